@@ -1,0 +1,72 @@
+"""Compiles the C++ kernels on first use, into Inductor's cache folder."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+SOURCES = Path(__file__).parent
+FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+VECTOR_FLAGS = {
+    "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
+    "AVX2": ["-mavx2", "-mfma"],
+}
+
+
+@functools.cache
+def load(name: str, capability: str | None = None) -> ctypes.CDLL:
+    """The library built from `name`.cpp, for this processor or for one of PyTorch's CPU capabilities."""
+    compiler = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
+    vector_flags = VECTOR_FLAGS.get(capability or torch.backends.cpu.get_cpu_capability(), [])
+    command = [*compiler, *FLAGS, *vector_flags, *_thread_flags()]
+    source = SOURCES / f"{name}.cpp"
+    digest = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
+    for path in (source, *sorted(SOURCES.glob("*.h"))):
+        digest.update(path.read_bytes())
+    library = Path(cache_dir()) / "bi_compile" / f"{name}-{digest.hexdigest()[:32]}.so"
+    if not _is_whole(library):
+        _compile([*command, str(source)], library)
+    return ctypes.CDLL(str(library))
+
+
+def _thread_flags() -> list[str]:
+    """OpenMP, from the runtime that PyTorch has loaded already, so that both use one pool of threads."""
+    if sys.platform != "darwin":
+        return ["-fopenmp"]
+    return ["-Xpreprocessor", "-fopenmp", "-undefined", "dynamic_lookup"]
+
+
+def _is_whole(library: Path) -> bool:
+    """A library ends with its own checksum: loading a truncated one would kill the process."""
+    try:
+        content = library.read_bytes()
+    except FileNotFoundError:
+        return False
+    return hashlib.sha256(content[:-32]).digest() == content[-32:] or (sys.platform == "darwin" and bool(content))
+
+
+def _compile(command: list[str], library: Path) -> None:
+    """Build beside `library` and rename, so that processes that race each other never see half a file."""
+    library.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        built = Path(folder) / library.name
+        try:
+            subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise RuntimeError(
+                "bi_compile could not build its CPU kernels. They need GCC 9 or Clang 10 or newer, with OpenMP; "
+                f"set CXX to choose one.\n  {shlex.join(command)}\n{getattr(error, 'stderr', None) or error}"
+            ) from error
+        if sys.platform != "darwin":  # there, a signature covers the whole file
+            content = built.read_bytes()
+            built.write_bytes(content + hashlib.sha256(content).digest())
+        built.replace(library)

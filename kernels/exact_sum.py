@@ -1,0 +1,85 @@
+"""A sum that has no order, written in ATen so that Inductor fuses it with its neighbours."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from bi_compile.kernels.library import define
+
+GRID = 2.0**35  # grid points in the power of two just below the largest term
+TERMS_IN_INT64 = 2**26
+TERMS_IN_FLOAT64 = 2**16
+LIMB_BITS = 18
+
+
+class Format(NamedTuple):
+    """How a floating-point type is laid out."""
+
+    integer: torch.dtype
+    fraction_bits: int
+    bias: int
+
+
+FORMATS = {torch.float32: Format(torch.int32, 23, 127), torch.float64: Format(torch.int64, 52, 1023)}
+
+
+def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool = False, unit: bool = False) -> Tensor:
+    """The sum or mean of float32 or float64 `x` over the non-empty `dims`, which are kept.
+
+    Order:    none. Terms are rounded to a grid of 2^-35 of the largest one's power of two, and added as integers.
+              float64 adds a second such sum of what the first one rounded away.
+    Rounding: the integer total, once; a mean is then divided. The grid never follows the number of terms.
+    Free:     tiling, splits, threads, layout, and any number of zeros.
+
+    `unit` promises that the largest magnitude is exactly 1, which saves the pass that finds it.
+    """
+    dims = list(dims)
+    count = math.prod(x.shape[dim] for dim in dims)
+    if unit:
+        total = _grid_total(x, dims, count)
+        return (divide(total, count) if mean else total).contiguous()
+
+    highest, lowest = x.amax(dims, keepdim=True), x.amin(dims, keepdim=True)
+    peak = torch.maximum(highest, -lowest).abs()
+    integer, fraction_bits, bias = FORMATS[x.dtype]
+    exponent = (peak.view(integer) >> fraction_bits).clamp(1, 2 * bias - 1)
+    scale, inverse = ((power << fraction_bits).view(x.dtype) for power in (exponent, 2 * bias - exponent))
+    total = _grid_total(x * inverse, dims, count)
+    total = (divide(total, count) if mean else total) * scale
+
+    special = highest + lowest
+    special = torch.where(special == special, special, math.nan)  # which NaN a maximum finds depends on its order
+    return torch.where(peak < math.inf, total, special).contiguous()
+
+
+def _grid_total(x: Tensor, dims: list[int], count: int) -> Tensor:
+    """The sum of terms below 4 in magnitude."""
+    scaled = x * GRID
+    points = scaled.round()
+    total = _integer_total(points, dims, count)
+    if x.dtype == torch.float64:
+        total = total + _integer_total(((scaled - points) * GRID).round(), dims, count) * (1 / GRID)
+    return total.to(x.dtype) * (1 / GRID) + 0.0
+
+
+def _integer_total(points: Tensor, dims: list[int], count: int) -> Tensor:
+    """The float64 nearest to the sum of whole numbers below 2^37. All three ways give that same value."""
+    if points.device.type == "cpu" and statically_known_true(count <= TERMS_IN_FLOAT64):
+        return points.double().sum(dims, keepdim=True)
+    integers = points.long()
+    if guard_or_false(count <= TERMS_IN_INT64):
+        return integers.sum(dims, keepdim=True).double()
+    high, low = integers >> LIMB_BITS, integers & (2**LIMB_BITS - 1)
+    return high.sum(dims, keepdim=True).double() * 2.0**LIMB_BITS + low.sum(dims, keepdim=True).double()
+
+
+def divide(x: Tensor, count: float) -> Tensor:
+    """A true division. Eager PyTorch on a GPU multiplies by the reciprocal of a Python number instead."""
+    return x / torch.full((), count, dtype=x.dtype, device=x.device)
+
+
+exact_sum = define("exact_sum(Tensor x, int[] dims, bool mean=False, bool unit=False) -> Tensor", _exact_sum)

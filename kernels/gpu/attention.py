@@ -1,0 +1,120 @@
+"""Launches attention."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.gpu.attention_kernels import attend, merge_segments
+from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.library import accumulator_type
+
+SEGMENT = 256
+
+
+class Arithmetic(NamedTuple):
+    """The blocks that reach the bits. They follow the type and the head sizes, and nothing else."""
+
+    keys: int
+    dim: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, itemsize: int, dim: int, value_dim: int) -> "Arithmetic":
+        widest = {2: 256, 4: 128, 8: 64}[itemsize]
+        dim, value_dim = (min(max(power_of_two_from(size), 16), widest) for size in (dim, value_dim))
+        return cls(64 if itemsize == 2 and max(dim, value_dim) <= 128 else 32, dim, value_dim)
+
+
+class Schedule(NamedTuple):
+    """The choices that do not reach the bits."""
+
+    rows: int
+    warps: int
+    stages: int
+    split: bool  # one program for each segment
+
+
+def choose_schedule(chip: Chip, itemsize: int, arithmetic: Arithmetic, pairs: int, rows: int, keys: int) -> Schedule:
+    """For `pairs` of a batch row and a key head, each with `rows` rows."""
+    roomy = chip.shared_memory > 200_000
+    if itemsize > 2:
+        height, warps, stages = (32, 4, 2 if roomy else 1)
+    elif not chip.proven:  # one instruction for every size, where no test has shown that they all agree
+        height, warps, stages = 64, 4, 2
+    elif rows <= 32:
+        height, warps, stages = 16, 4, 3
+    else:
+        height, warps, stages = 64, 4, 2
+    split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
+    return Schedule(height, warps, stages, split)
+
+
+def attention_into(
+    out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None, causal: bool, scale: float
+) -> None:
+    (B, H, L, dim), (_, key_heads, S, value_dim) = q.shape, v.shape
+    arithmetic = Arithmetic.of(q.itemsize, dim, value_dim)
+    schedule = choose_schedule(chip_of(q.device), q.itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
+    for launch in plan(out, q, k, v, mask, summary, causal, scale, schedule):
+        launch.run(q.device)
+
+
+def plan(
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    causal: bool,
+    scale: float,
+    schedule: Schedule,
+) -> list[Launch]:
+    """`out` is [B, L, H, Dv] in memory."""
+    (B, H, L, dim), (_, key_heads, S, value_dim) = q.shape, v.shape
+    arithmetic = Arithmetic.of(q.itemsize, dim, value_dim)
+    q, k, v = map(_aligned, (q, k, v))
+    mask_strides: tuple[int, ...] = (0,) * 7
+    if mask is not None and summary is not None:
+        mask_strides = (*mask.expand(B, H, L, S).stride(), *summary.expand(B, H, L, 4).stride()[:3])
+
+    segments, parts, statistics = 1, out, None
+    if schedule.split:
+        segments = ceil_div(S, SEGMENT)
+        parts = q.new_empty(B * L * H, segments, value_dim, dtype=accumulator_type(q.dtype))
+        statistics = parts.new_empty(B * L * H, segments, 2)
+    strides = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides)
+    launches = [
+        Launch(
+            attend,
+            (B * key_heads * ceil_div(L * H // key_heads, schedule.rows), segments, ceil_div(value_dim, arithmetic.value_dim)),
+            (parts, statistics, q, k, v, mask, summary, scale, L, S, key_heads, *strides),
+            {
+                "GROUP": H // key_heads,
+                "DIM": dim,
+                "VALUE_DIM": value_dim,
+                "CAUSAL": causal,
+                "ROWS": schedule.rows,
+                "DIM_BLOCK": arithmetic.dim,
+                "VALUE_BLOCK": arithmetic.value_dim,
+                "KEYS": arithmetic.keys,
+                "SEGMENT_TILES": SEGMENT // arithmetic.keys,
+                "PRECISION": dot_precision(q.dtype),
+                "num_warps": schedule.warps,
+                "num_stages": schedule.stages,
+                "enable_fp_fusion": False,
+            },
+        )
+    ]
+    if schedule.split:
+        options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
+        grid = (B * L * H, ceil_div(value_dim, 128))
+        launches.append(Launch(merge_segments, grid, (out, parts, statistics, B * L * H, segments), options))
+    return launches
+
+
+def _aligned(heads: Tensor) -> Tensor:
+    """The kernel reads a head's elements side by side."""
+    return heads if heads.stride(3) == 1 else heads.clone(memory_format=torch.contiguous_format)

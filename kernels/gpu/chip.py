@@ -1,0 +1,36 @@
+"""The facts about a GPU that launch choices depend on."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+# Where the tests have shown that every tile gives the same bits: (compute capability, Triton release).
+PROVEN = {((9, 0), "3.6")}
+
+
+class Chip(NamedTuple):
+    capability: tuple[int, int]
+    processors: int
+    shared_memory: int  # bytes that one program may use
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability[0] in (9, 10)
+
+    @property
+    def proven(self) -> bool:
+        return (self.capability, ".".join(triton.__version__.split(".")[:2])) in PROVEN
+
+
+@functools.cache
+def chip_of(device: torch.device) -> Chip:
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip or properties.major < 8:
+        raise NotImplementedError(
+            f"bi_compile needs an NVIDIA GPU of compute capability 8.0 or higher, and {device} is {properties.name}"
+        )
+    return Chip(
+        (properties.major, properties.minor), properties.multi_processor_count, properties.shared_memory_per_block_optin
+    )

@@ -1,0 +1,32 @@
+"""A kernel call as a value, so that tests can compile for a GPU that is not there."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]  # the kernel's constants, and Triton's own
+
+    def run(self, device: torch.device) -> None:
+        with torch.cuda.device(device.index if device.type == "cuda" else -1):
+            self.kernel[self.grid](*self.arguments, **self.options)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two_from(size: int) -> int:
+    """The smallest power of two that is at least `size`."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def dot_precision(dtype: torch.dtype, tf32: bool = False) -> str:
+    """How a tensor core reads its operands. bf16x6 keeps all of a float32 in three bfloat16 parts."""
+    if dtype != torch.float32:
+        return "ieee"
+    return "tf32" if tf32 else "bf16x6"

@@ -1,0 +1,105 @@
+"""out[m, n] = bias[m, n] + sum over k of a[m, k] * b[k, n]
+
+Order:    one float32 accumulator per output (float64 for float64), k ascending, never split.
+Rounding: once, to the output type, after the bias.
+Free:     every field of Tile, but for the exceptions that matmul_tiles.py states.
+"""
+
+import triton
+import triton.language as tl
+
+GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
+
+
+@triton.jit
+def _tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    per_group = GROUP * tl.cdiv(N, COLUMNS)
+    first = tile // per_group * GROUP
+    height = tl.minimum(tl.cdiv(M, ROWS) - first, GROUP)
+    return first + tile % per_group % height, tile % per_group // height
+
+
+@triton.jit
+def _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Adding 0 turns -0 into the +0 that a K padded with zeros would give."""
+    if bias is None:
+        total += 0.0
+    elif ROW_BIAS:
+        total += tl.load(bias + n * bias_n, n < N).to(total.dtype) + 0.0
+    else:
+        total += tl.load(bias + m * bias_m + n * bias_n, (m < M) & (n < N)).to(total.dtype) + 0.0
+    return total
+
+
+# `steps` is never a constant: of a loop that runs once, Triton would move the bias into the chain.
+@triton.jit(do_not_specialize=["M", "steps"])
+def pointer_matmul(  # type: ignore[no-untyped-def]
+    out, a, b, bias, M, N, K, steps,
+    a_batch, a_m, a_k, b_batch, b_k, b_n, bias_batch, bias_m, bias_n,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Batches of any strides. SWAPPED computes the transpose, which puts a few rows on the tensor core's short side."""
+    tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
+    batch = (tl.program_id(0) // tiles).to(tl.int64)
+    row_tile, column_tile = _tile_origin(tl.program_id(0) % tiles, M, N, ROWS, COLUMNS)
+    m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    k = tl.arange(0, DEPTH)
+    accumulator: tl.constexpr = tl.float64 if a.dtype.element_ty == tl.float64 else tl.float32
+    if SWAPPED:
+        m, n, k_in_a, k_in_b = m[None, :], n[:, None], k[:, None], k[None, :]
+        total = tl.zeros((COLUMNS, ROWS), accumulator)
+    else:
+        m, n, k_in_a, k_in_b = m[:, None], n[None, :], k[None, :], k[:, None]
+        total = tl.zeros((ROWS, COLUMNS), accumulator)
+
+    a += batch * a_batch + m * a_m + k_in_a.to(tl.int64) * a_k
+    b += batch * b_batch + n * b_n + k_in_b.to(tl.int64) * b_k
+    left = K
+    for _ in range(steps):
+        a_tile = tl.load(a, (m < M) & (k_in_a < left), 0.0)
+        b_tile = tl.load(b, (n < N) & (k_in_b < left), 0.0)
+        if SWAPPED:
+            total = tl.dot(b_tile, a_tile, total, input_precision=PRECISION, out_dtype=accumulator)
+        else:
+            total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=accumulator)
+        a += DEPTH * tl.cast(a_k, tl.int64)
+        b += DEPTH * tl.cast(b_k, tl.int64)
+        left -= DEPTH
+
+    if bias is not None:
+        bias += batch * bias_batch
+    total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+    tl.store(out + (batch * M + m) * N + n, total, (m < M) & (n < N))
+
+
+@triton.jit(do_not_specialize=["M", "steps"])
+def tma_matmul(  # type: ignore[no-untyped-def]
+    out, a, b, bias, M, N, steps, bias_m, bias_n,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PERSISTENT: tl.constexpr, TMA_STORE: tl.constexpr,
+    ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Aligned matrices, read by the tensor memory accelerator. A PERSISTENT program takes many tiles in turn."""
+    tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
+    finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the store overlap the next loads
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
+        row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
+        row, column = row_tile * ROWS, column_tile * COLUMNS
+        total = tl.zeros((ROWS, COLUMNS), tl.float32)
+        for step in range(steps):
+            a_tile = a.load([step * DEPTH, row]).T if A_TRANSPOSED else a.load([row, step * DEPTH])
+            b_tile = b.load([column, step * DEPTH]).T if B_TRANSPOSED else b.load([step * DEPTH, column])
+            total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
+
+        finished += tl.num_programs(0)
+        row_tile, column_tile = _tile_origin(finished, M, N, ROWS, COLUMNS)
+        row, column = row_tile * ROWS, column_tile * COLUMNS
+        m = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+        n = (column + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+        total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+        if TMA_STORE:
+            out.store([row, column], total.to(out.dtype))
+        else:
+            tl.store(out + m * N + n, total, (m < M) & (n < N))
