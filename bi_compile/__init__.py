@@ -1,0 +1,6 @@
+"""`torch.compile(model, backend="batch_invariant")`: a sample has the same bits alone, batched and padded."""
+
+from bi_compile.declarations import declare_invariant
+from bi_compile.errors import InvarianceWarning, UncoveredOpError
+
+__all__ = ["InvarianceWarning", "UncoveredOpError", "declare_invariant"]

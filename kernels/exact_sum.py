@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from bi_compile.kernels.library import define
+from bi_compile.kernels.library import define_in_aten
 
 GRID = 2.0**35  # grid points in the power of two just below the largest term
 TERMS_IN_INT64 = 2**26
@@ -27,8 +27,8 @@ class Format(NamedTuple):
 FORMATS = {torch.float32: Format(torch.int32, 23, 127), torch.float64: Format(torch.int64, 52, 1023)}
 
 
-def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool = False, unit: bool = False) -> Tensor:
-    """The sum or mean of float32 or float64 `x` over the non-empty `dims`, which are kept.
+def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor:
+    """The sum or mean of float32 or float64 `x` over `dims`, which are kept. They count from 0 and are not empty.
 
     Order:    none. Terms are rounded to a grid of 2^-35 of the largest one's power of two, and added as integers.
               float64 adds a second such sum of what the first one rounded away.
@@ -44,9 +44,9 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool = False, unit: bool = 
         return (divide(total, count) if mean else total).contiguous()
 
     highest, lowest = x.amax(dims, keepdim=True), x.amin(dims, keepdim=True)
-    peak = torch.maximum(highest, -lowest).abs()
+    peak = torch.maximum(highest, -lowest)
     integer, fraction_bits, bias = FORMATS[x.dtype]
-    exponent = (peak.view(integer) >> fraction_bits).clamp(1, 2 * bias - 1)
+    exponent = (peak.abs().view(integer) >> fraction_bits).clamp(1, 2 * bias - 1)
     scale, inverse = ((power << fraction_bits).view(x.dtype) for power in (exponent, 2 * bias - exponent))
     total = _grid_total(x * inverse, dims, count)
     total = (divide(total, count) if mean else total) * scale
@@ -82,4 +82,8 @@ def divide(x: Tensor, count: float) -> Tensor:
     return x / torch.full((), count, dtype=x.dtype, device=x.device)
 
 
-exact_sum = define("exact_sum(Tensor x, int[] dims, bool mean=False, bool unit=False) -> Tensor", _exact_sum)
+def _empty_sum(x: Tensor, dims: Sequence[int], *_: bool) -> Tensor:
+    return x.new_empty([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+
+exact_sum = define_in_aten("exact_sum(Tensor x, int[] dims, bool mean, bool unit) -> Tensor", _exact_sum, _empty_sum)

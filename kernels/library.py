@@ -8,16 +8,26 @@ import torch
 NAMESPACE = "bi_compile"
 _library = torch.library.Library(NAMESPACE, "DEF")
 
+# The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.
+WRITTEN_IN_ATEN: dict[Any, Callable[..., Any]] = {}
 
-def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
-    """Register an operator and return its overload. A kernel written in plain PyTorch is its own fake.
+
+def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], tags: tuple[torch.Tag, ...] = ()) -> Any:
+    """Register an operator and return its overload.
 
     Kernels take any strides, so Inductor never has to copy an operand for them.
     """
-    name = _library.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag))
+    name = _library.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake or kernel, lib=_library)
+    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
+
+
+def define_in_aten(schema: str, body: Callable[..., Any], fake: Callable[..., Any] | None = None) -> Any:
+    """Register an operator that is plain PyTorch. Its body can serve as its fake, at some cost in tracing time."""
+    operator = define(schema, body, fake or body)
+    WRITTEN_IN_ATEN[operator] = body
+    return operator
 
 
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import define
+from bi_compile.kernels.library import define_in_aten
 
 # Models hide a key with -inf, finfo.min, -1e9 or -10000, and bfloat16 stores the last as -9984.
 MASKED = -9984.0
@@ -54,5 +54,5 @@ def _anchors(first: Tensor, end: Tensor, solid: Tensor) -> Tensor:
     return first.gather(-1, torch.where(slides, 0, rows).cummax(-1).values)
 
 
-additive_mask = define("additive_mask(Tensor mask, ScalarType dtype) -> Tensor", _additive_mask)
-summarize_mask = define("summarize_mask(Tensor mask) -> Tensor", _summarize_mask)
+additive_mask = define_in_aten("additive_mask(Tensor mask, ScalarType dtype) -> Tensor", _additive_mask)
+summarize_mask = define_in_aten("summarize_mask(Tensor mask) -> Tensor", _summarize_mask)

@@ -1,0 +1,89 @@
+"""The `batch_invariant` backend. The package's entry point registers it with torch.compile."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch.fx import GraphModule
+
+from bi_compile import declarations, dynamo
+from bi_compile.errors import UncoveredOpError, forget_warnings, warn_once
+from bi_compile.options import Options
+from bi_compile.passes.audit import Finding
+from bi_compile.passes.pipeline import compile_graph
+
+dynamo.lift_recompile_limits()
+
+
+def batch_invariant(
+    module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """Errors are raised when the result is called, wherever Dynamo would wrap them or answer them with eager kernels."""
+    dynamo.lift_recompile_limits()
+    try:
+        chosen = Options.parse(mode, options)
+    except ValueError as error:
+        return _raising(error)
+    try:
+        _warn_about_eager_code(module)
+        report = functools.partial(_report, chosen)
+        return compile_graph(module, inputs, chosen.inductor, frozenset(declarations.declared), report)
+    except Exception as error:
+        if isinstance(error, UncoveredOpError | Warning) or dynamo.would_swallow(error):
+            return _raising(error)
+        raise
+
+
+def _reset() -> None:
+    """Called by `torch.compiler.reset()`."""
+    forget_warnings()
+    dynamo.reset_cuda_graphs()
+
+
+batch_invariant.reset = _reset  # type: ignore[attr-defined]
+
+
+def _raising(error: Exception) -> Callable[..., NoReturn]:
+    trace = None if isinstance(error, UncoveredOpError | ValueError) else error.__traceback__
+
+    def refuse(*_: Any) -> NoReturn:
+        raise error.with_traceback(trace)
+
+    return refuse
+
+
+def _warn_about_eager_code(module: GraphModule) -> None:
+    if found := dynamo.graph_break(module):
+        reason, line = found
+        warn_once(
+            f"The graph breaks here, and what runs between graphs is not batch-invariant: {reason}\n  {line}\n"
+            "Pass fullgraph=True to make every break an error."
+        )
+    if dynamo.suppresses_errors():
+        warn_once(
+            "torch._dynamo.config.suppress_errors is set, so a function that Dynamo fails to trace runs eagerly, "
+            "without the guarantee. Unset it, or pass fullgraph=True."
+        )
+
+
+def _report(options: Options, findings: list[Finding]) -> None:
+    lines: dict[str, str] = {}
+    for finding in findings:
+        if not finding.random:
+            lines.setdefault(finding.operator, finding.line)
+    messages = [f"{operator} has no batch-invariant form.\n  {line}\n" for operator, line in lines.items()]
+    if messages and options.uncovered == "error":
+        declarations.refused.update(lines)
+        raise UncoveredOpError(
+            "".join(messages) + 'Move it out of the compiled function, or pass options={"uncovered": "warn"} to run it '
+            "without the guarantee. To vouch for an operator of your own, call bi_compile.declare_invariant(op)."
+        )
+    for operator, message in zip(lines, messages, strict=True):
+        warn_once(message + "It runs without the guarantee.", topic=operator)
+    if draws := [finding for finding in findings if finding.random]:
+        line = next((draw.line for draw in draws if ":" in draw.line), draws[0].line)
+        warn_once(
+            f"A random operator's draws depend on a sample's place in the batch.\n  {line}\n"
+            "If it is dropout, call model.eval().",
+            topic="random",
+        )

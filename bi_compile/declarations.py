@@ -1,0 +1,41 @@
+"""The operators for which the user vouches."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+
+from bi_compile.passes.audit import kernel_name
+from bi_compile.passes.operators import name_of
+
+Operator = TypeVar("Operator")
+
+declared: set[str] = set()
+refused: set[str] = set()
+
+
+def declare_invariant(op: Operator) -> Operator:
+    """Vouch that a sample's bits in `op` depend on that sample alone, so that the audit lets it through.
+
+    `op` is a `torch.library.custom_op`, an entry of `torch.ops` (with all its overloads) or a Triton kernel.
+    It is returned, so this works as a decorator. Nothing checks the claim.
+    """
+    name = _name(op)
+    declared.add(name)
+    if name in refused:
+        refused.clear()
+        torch.compiler.reset()  # Dynamo has cached the refusal
+    return op
+
+
+def _name(op: Any) -> str:
+    if isinstance(op, CustomOpDef):
+        return name_of(op._opoverload)
+    if isinstance(op, OpOverloadPacket):
+        return name_of(getattr(op, op.overloads()[0]))
+    if isinstance(op, OpOverload):
+        return name_of(op)
+    if type(op).__module__.startswith("triton."):
+        return kernel_name(op)
+    raise TypeError(f"declare_invariant takes a custom op, an entry of torch.ops or a Triton kernel, not {op!r}")

@@ -1,0 +1,56 @@
+"""Checks the `mode` and `options` of torch.compile, which reach a backend unchecked."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from bi_compile.passes.inductor import settings
+
+_TUNED = {"max_autotune": True, "coordinate_descent_tuning": True}
+MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"triton.cudagraphs": True},
+    "max-autotune": {**_TUNED, "triton.cudagraphs": True},
+    "max-autotune-no-cudagraphs": _TUNED,
+}
+CHOICES = {"uncovered": ("error", "warn")}
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    inductor: dict[str, Any]
+    uncovered: str = "error"
+
+    @classmethod
+    def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":
+        if (mode or "default") not in MODES:
+            raise ValueError(f"batch_invariant has no mode {mode!r}. Its modes are {_listed(MODES)}.")
+        ours, inductor = {}, dict(MODES[mode or "default"])
+        for name, value in (options or {}).items():
+            if name not in CHOICES:
+                inductor[_inductor_setting(str(name).replace("-", "_"), value)] = value
+            elif value in CHOICES[name]:
+                ours[name] = value
+            else:
+                raise ValueError(f"The option {name!r} cannot be {value!r}. Its values are {_listed(CHOICES[name])}.")
+        return cls(inductor, **ours)
+
+
+def _inductor_setting(name: str, value: Any) -> str:
+    if not settings.exists(name):
+        known = [*CHOICES, *filter(settings.exists, settings.FREE)]
+        hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
+        raise ValueError(f"batch_invariant has no option {name!r}.{hint}")
+    if name in settings.PINNED:
+        if value != settings.PINNED[name]:
+            raise ValueError(f"The option {name!r} must stay {settings.PINNED[name]!r}: the guarantee rests on it.")
+    elif not settings.is_free(name):
+        raise ValueError(f"The Inductor option {name!r} is not known to keep results batch-invariant. Leave it out.")
+    elif not settings.accepts(name, value):
+        raise ValueError(f"The option {name!r} cannot be {value!r}, which has the wrong type.")
+    return name
+
+
+def _listed(names: Any) -> str:
+    return ", ".join(map(repr, names))

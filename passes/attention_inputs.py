@@ -1,0 +1,72 @@
+"""Gives attention its operands in the form that its kernels read fastest. Neither step changes a bit."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+from bi_compile.kernels.attention import attention
+from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+from bi_compile.passes.nodes import call_before, value
+
+aten = torch.ops.aten
+_RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+
+
+def undo_repeated_heads(graph: Graph) -> None:
+    """Before: attention(q, repeat_kv(k), repeat_kv(v)). After: attention(q, k, v)."""
+    for node in graph.find_nodes(op="call_function", target=attention):
+        k, v = (_grouped_heads(argument) for argument in node.args[1:3])
+        if k is not None and v is not None and statically_known_true(value(k).shape[1] == value(v).shape[1]):
+            node.update_arg(1, call_before(node, aten.select.int, k, 2, 0))
+            node.update_arg(2, call_before(node, aten.select.int, v, 2, 0))
+
+
+def _grouped_heads(node: Node) -> Node | None:
+    """The [B, Hkv, group, S, D] tensor, constant along its groups, of which `node` is a copy with merged heads."""
+    shape = value(node).shape
+    while node.target in (*_RESHAPES, aten.clone.default, aten.alias.default) or _expands_nothing(node):
+        node = node.all_input_nodes[0]
+    source = value(node)
+    if node.target is not aten.expand.default or source.ndim != 5:
+        return None
+    batch, heads, group, *rest = source.shape
+    merged = sym_eq((batch, heads * group, *rest), tuple(shape))
+    return node if statically_known_true(source.stride(2) == 0) and statically_known_true(merged) else None
+
+
+def _expands_nothing(node: Node) -> bool:
+    if node.target is not aten.expand.default:
+        return False
+    return statically_known_true(value(node).numel() == value(node.args[0]).numel())
+
+
+def share_mask_summaries(graph: Graph) -> None:
+    """Before: each layer's GPU attention summarizes its mask. After: each mask is summarized once, in the graph."""
+    prepared: dict[Hashable, tuple[Node, Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=attention):
+        q, mask = value(node.args[0]), node.args[3]
+        if mask is None or not q.is_cuda:
+            continue
+        key = (_identity(mask), q.dtype)
+        if key not in prepared:
+            if value(mask).dtype == torch.bool:
+                mask = call_before(node, additive_mask, mask, q.dtype)
+            prepared[key] = mask, call_before(node, summarize_mask, mask)
+        node.update_arg(3, prepared[key][0])
+        node.update_arg(4, prepared[key][1])
+
+
+def _identity(argument: Any) -> Hashable:
+    """Equal for equal views of one tensor, which each layer takes for itself."""
+    if isinstance(argument, list | tuple):
+        return tuple(map(_identity, argument))
+    if not isinstance(argument, Node):
+        return argument
+    if isinstance(value(argument), torch.SymInt):
+        return str(value(argument))
+    if getattr(argument.target, "is_view", False) and not argument.kwargs:
+        return argument.target, _identity(argument.args)
+    return argument

@@ -1,0 +1,61 @@
+"""Finds the nodes of a rewritten graph for which the guarantee does not hold."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._ops import OpOverload
+from torch.fx import GraphModule, Node
+
+from bi_compile.passes.nodes import graphs
+from bi_compile.passes.operators import Kind, kind_of, name_of
+
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n(?: {4}(.+))?')
+_TORCH = Path(torch.__file__).parent
+
+
+class Finding(NamedTuple):
+    operator: str
+    line: str  # the user's, as `model.py:41 in forward:  code`
+    random: bool
+
+
+def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
+    """`declared` names the operators and Triton kernels for which the user vouches."""
+    findings = []
+    for node in (node for graph in graphs(module) for node in graph.nodes):
+        kind = kind_of(node)
+        if kind in (Kind.UNCOVERED, Kind.RANDOM) and (name := _called(node)) not in declared:
+            findings.append(Finding(name, user_line(node.meta.get("stack_trace") or ""), kind is Kind.RANDOM))
+    return list(dict.fromkeys(findings))
+
+
+def kernel_name(kernel: object) -> str:
+    """The name of the function under a Triton kernel's decorators."""
+    while hasattr(kernel, "fn"):
+        kernel = kernel.fn
+    return f"{kernel.__module__}.{name_of(kernel)}"
+
+
+def user_line(stack_trace: str) -> str:
+    """The innermost frame outside PyTorch."""
+    frames = _FRAME.findall(stack_trace)
+    outside = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)]
+    if not frames:
+        return "(PyTorch recorded no line)"
+    path, number, function, code = (outside or frames)[-1]
+    return f"{path}:{number} in {function}:  {code.strip()}"
+
+
+def _called(node: Node) -> str:
+    """The operator's name, from inside the wrapper that functionalization puts around mutation and side effects."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator):
+        if "kernel_idx" in node.kwargs:
+            return kernel_name(kernel_side_table.get_kernel(node.kwargs["kernel_idx"]))  # type: ignore[arg-type]
+        for argument in node.args:
+            if isinstance(argument, OpOverload):
+                return name_of(argument)
+    return name_of(node.target)

@@ -1,0 +1,84 @@
+"""Changes to Inductor's code generation, made only while it compiles one of our graphs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import cpu_vec_isa, lowering
+from torch._inductor.codegen import cpp
+
+_C_TYPES = {torch.float32: "float", torch.float64: "double"}
+
+# Inductor takes these from libm in a scalar loop and from a vector library otherwise, and shapes decide which.
+VECTOR_FORMULAS = {
+    name: f"{{0}}.{name}()"
+    for name in (
+        *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erf", "erfc", "erfinv", "exp", "exp2", "expm1"),
+        *("log", "log10", "log1p", "log2", "rsqrt", "sinh", "tanh"),
+    )
+} | {
+    "atan2": "{0}.atan2({1})",
+    "hypot": "{0}.hypot({1})",
+    "pow": "{0}.pow({1})",
+    "sigmoid": "(decltype({0})(1) + {0}.neg().exp()).reciprocal()",
+}
+# The vector library reduces the arguments of these in a way that follows the other lanes.
+LANE_BY_LANE = ("sin", "cos", "tan", "lgamma")
+
+
+@contextlib.contextmanager
+def one_formula_everywhere() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in _replacements():
+            stack.enter_context(mock.patch.object(owner, name, replacement))
+        yield
+
+
+def _replacements() -> Iterator[tuple[Any, str, Any]]:
+    # A division by a static size would become a multiplication, and one by a symbolic size would not.
+    yield lowering, "get_constant_value", lambda _: None
+    # This cancels a rounding to 16 bits against the widening that follows it.
+    yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
+    for name in LANE_BY_LANE:
+        scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
+        yield cpp.CppOverrides, name, staticmethod(scalar)
+        yield cpp.CppVecOverrides, name, staticmethod(_named(name, cpp.CppVecOverrides._scalarize(scalar)))
+    for name, formula in VECTOR_FORMULAS.items():
+        yield cpp.CppOverrides, name, staticmethod(_for_floats(name, cpp.CppOverrides, _in_lane_zero(name, formula)))
+        yield cpp.CppVecOverrides, name, staticmethod(_for_floats(name, cpp.CppVecOverrides, formula.format))
+
+
+def _for_floats(name: str, owner: type, formula: Callable[..., str | None]) -> Callable[..., Any]:
+    stock = getattr(owner, name)
+
+    def choose(*operands: Any) -> Any:
+        floating = getattr(operands[0], "dtype", None) in _C_TYPES
+        return (formula(*operands) if floating else None) or stock(*operands)
+
+    return _named(name, choose)
+
+
+def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor finds a vector operator's scalar twin by this name."""
+    function.__name__ = name
+    return function
+
+
+def _in_lane_zero(name: str, formula: str) -> Callable[..., str | None]:
+    def scalar(*operands: Any) -> str | None:
+        if not cpu_vec_isa.pick_vec_isa():
+            return None
+        c_type, names = _C_TYPES[operands[0].dtype], ["x", "y"][: len(operands)]
+        vector = f"at::vec::Vectorized<{c_type}>"
+        body = f"{c_type} lanes[{vector}::size()]; ({formula.format(*names)}).store(lanes); return lanes[0];"
+        parameters = ", ".join(f"{vector} {each}" for each in names)
+        return f"[]({parameters}) {{ {body} }}({', '.join(f'{vector}({c_type}({each}))' for each in operands)})"
+
+    return scalar
+
+
+def _from_libm(name: str) -> Callable[..., str]:
+    """`volatile` stops the compiler from working out a constant's result itself, with other last bits."""
+    return lambda x: f"[](auto x) {{ volatile auto opaque = x; return std::{name}(opaque); }}({x})"

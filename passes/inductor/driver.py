@@ -1,0 +1,86 @@
+"""Runs AOTAutograd and Inductor with our rules in place of theirs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+from torch._C import DispatchKey
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+from torch._inductor.decomposition import select_decomp_table
+from torch._ops import OpOverload
+from torch.fx import GraphModule
+
+from bi_compile.passes.inductor.codegen import one_formula_everywhere
+from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule
+
+_COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
+
+
+def compile_with_rules(
+    module: GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], is_clean: Callable[[GraphModule], bool]
+) -> Any:
+    """`is_clean` sees each rewritten graph before Inductor does, and may raise."""
+    with config.patch(dict(settings)), intercepting():
+        inner = functools.partial(_compile_rewritten, is_clean)
+        return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
+
+
+def decompositions() -> dict[OpOverload, Rule]:
+    stock = select_decomp_table()
+    return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in REWRITES.items()}
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[None]:
+    """Only tracing reads these kernels: eager code, on any thread, goes straight to the C++ dispatcher."""
+    saved = {operator: dict(operator.py_kernels) for operator in INTERCEPTS}
+    try:
+        for operator, rule in INTERCEPTS.items():
+            _set_kernels(operator, saved[operator] | dict.fromkeys(_COMPOSITE_KEYS, rule))
+        yield
+    finally:
+        for operator, kernels in saved.items():
+            _set_kernels(operator, kernels)
+
+
+def _set_kernels(operator: OpOverload, kernels: Mapping[DispatchKey, Rule]) -> None:
+    operator.py_kernels.clear()
+    operator.py_kernels.update(kernels)
+    operator._dispatch_cache.clear()
+
+
+def _or_else(rule: Rule, stock: Rule | None) -> Rule:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        result = rule(*args, **kwargs)
+        return stock(*args, **kwargs) if result is NotImplemented and stock is not None else result
+
+    return apply
+
+
+def _compile_rewritten(
+    is_clean: Callable[[GraphModule], bool], module: GraphModule, inputs: Sequence[Any], **kwargs: Any
+) -> Any:
+    kwargs.pop("get_decomp_fn", None)  # torch 2.14 cannot hash it, and would turn its caches off
+    try:
+        clean = is_clean(module)
+    except Exception as refusal:
+        if not kwargs.get("is_backward"):
+            raise
+        return _raising(refusal)  # a backward graph may be compiled ahead of time, for a caller that never runs it
+    # A cache hit would skip the audit, and with it the warning.
+    uncached = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with config.patch(uncached), one_formula_everywhere():
+        compiled = compile_fx_inner(module, inputs, **kwargs)
+    if not clean:
+        compiled._fx_graph_cache_key = None
+    return compiled
+
+
+def _raising(error: Exception) -> Callable[..., NoReturn]:
+    def refuse(_: list[Any]) -> NoReturn:
+        raise error.with_traceback(None)
+
+    refuse._boxed_call = True  # type: ignore[attr-defined]
+    return refuse

@@ -1,0 +1,44 @@
+"""Opens the kernels that are written in ATen, so that Inductor fuses them with their neighbours."""
+
+from typing import Any
+
+from torch._guards import detect_fake_mode
+from torch._inductor.pattern_matcher import fwd_only
+from torch.fx import Graph, Node
+
+from bi_compile.kernels.library import WRITTEN_IN_ATEN
+from bi_compile.passes.nodes import inherit_origin, tensors, value
+
+
+def inline_kernels(graph: Graph) -> None:
+    traces: dict[str, Graph] = {}
+    for node in [node for node in graph.nodes if node.target in WRITTEN_IN_ATEN]:
+        operands = [argument for argument in node.args if isinstance(argument, Node)]
+        layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in tensors(*operands)]
+        key = repr((node.target, layouts, [None if isinstance(each, Node) else each for each in node.args]))
+        if key not in traces:
+            traces[key] = _trace(node, operands)
+        _splice(traces[key], node, operands)
+
+
+def _trace(node: Node, operands: list[Node]) -> Graph:
+    def body(*values: Any) -> Any:
+        supply = iter(values)
+        return WRITTEN_IN_ATEN[node.target](*(next(supply) if isinstance(a, Node) else a for a in node.args))
+
+    with detect_fake_mode(tensors(*operands)):  # type: ignore[union-attr]
+        return fwd_only(body, value(operands)).graph
+
+
+def _splice(body: Graph, node: Node, operands: list[Node]) -> None:
+    copies = dict(zip(body.find_nodes(op="placeholder"), operands, strict=True))
+    with node.graph.inserting_before(node):
+        result = node.graph.graph_copy(body, copies)
+    for original, copy in copies.items():
+        if original.op != "placeholder":
+            inherit_origin(copy, node)
+            if tensors(copy):  # Inductor tells aliases by their storage, which the copies of one trace would share
+                with detect_fake_mode(tensors(copy)):  # type: ignore[union-attr]
+                    copy.meta["val"] = copy.target(*value(copy.args), **value(copy.kwargs))  # type: ignore[operator]
+    node.replace_all_uses_with(result)  # type: ignore[arg-type]
+    node.graph.erase_node(node)

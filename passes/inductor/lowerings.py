@@ -1,0 +1,24 @@
+"""Our additions to Inductor's lowerings."""
+
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.virtualized import ops
+from torch._ops import OpOverload
+
+from bi_compile.kernels.library import define
+
+rounded = define("rounded(Tensor x) -> Tensor", torch.clone, torch.empty_like, tags=(torch.Tag.pointwise,))
+
+
+@lowering.register_lowering(rounded, type_promotion_kind=None)
+def _lower_rounded(x: Any) -> Any:
+    """Down to the tensor's own type, and up again to the float32 in which a fused kernel holds it."""
+    dtype = x.get_dtype()
+    return lowering.make_pointwise(lambda v: ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype))(x)
+
+
+def is_generated(operator: OpOverload) -> bool:
+    """Whether Inductor writes the operator's code, and does not call its eager kernel."""
+    return operator in lowering.lowerings and operator not in lowering.fallbacks

@@ -1,0 +1,58 @@
+"""The Inductor settings on which the guarantee rests, and those that a user may change."""
+
+from typing import Any
+
+from torch._inductor import config
+
+PINNED: dict[str, Any] = {
+    # One rounding for each operator: no fused multiply-adds, no approximate division, no fast math.
+    "emulate_precision_casts": True,
+    "eager_numerics.division_rounding": True,
+    "use_fast_math": False,
+    "triton.codegen_upcast_to_fp32": True,
+    "cpp.enable_floating_point_contract_flag": "off",
+    "cpp.enable_unsafe_math_opt_flag": False,
+    # These rewrite or fold arithmetic where shapes are known, and so not where they are symbolic.
+    "pattern_matcher": False,
+    "joint_graph_constant_folding": False,
+    "constant_and_index_propagation": False,
+    "freezing": False,
+    "permute_fusion": False,
+    # The CPU's pointwise code is generated, vectorized, and never left to eager kernels.
+    "cpp.enable_tiling_heuristics": False,
+    "cpu_backend": "cpp",
+    "cuda_backend": "triton",
+    "fallback_by_default": False,
+    "selective_decompose": False,
+    # Our passes run, and nothing changes the graph after the audit but them.
+    "use_post_grad_passes": True,
+    "post_grad_custom_pre_pass": None,
+    "cpp_wrapper": False,
+}
+
+# These change the schedule, the caches or the logs. A name that ends in a dot or an underscore is a prefix.
+FREE = (
+    "triton.cudagraphs", "triton.cudagraph_", "graph_partition", "max_autotune", "max_autotune_pointwise",
+    "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "triton.autotune_pointwise",
+    "combo_kernels", "benchmark_combo_kernel", "epilogue_fusion", "aggressive_fusion", "max_fusion_size",
+    "split_reductions", "triton.multi_kernel", "triton.persistent_reductions", "cpp.threads", "cpp.dynamic_threads",
+    "memory_planning", "fallback_random", "size_asserts", "nan_asserts", "compile_threads", "fx_graph_cache",
+    "force_disable_caches", "debug", "trace.", "triton.unique_kernel_names",
+)  # fmt: skip
+
+
+def exists(name: str) -> bool:
+    return name in config._config  # type: ignore[attr-defined]
+
+
+def is_free(name: str) -> bool:
+    return any(name.startswith(free) if free[-1] in "._" else name == free for free in FREE)
+
+
+def pinned_settings(last_pass: object) -> dict[str, Any]:
+    return {name: value for name, value in PINNED.items() if exists(name)} | {"post_grad_custom_post_pass": last_pass}
+
+
+def accepts(name: str, value: Any) -> bool:
+    default = config._config[name].default  # type: ignore[attr-defined]
+    return isinstance(value, type(default)) if isinstance(default, bool | int | str) else True

@@ -1,0 +1,29 @@
+"""Keeps the memory order that Dynamo saw, for the operators whose rules choose their own."""
+
+import torch
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch.fx import GraphModule
+
+from bi_compile.passes.nodes import graphs
+
+_REORDERED = {"scaled_dot_product_attention", "einsum"}
+
+
+def keep_traced_layouts(module: GraphModule) -> None:
+    """The program may `view` a result in a way that only eager's strides allow. A copy is made only if they differ."""
+    for graph in graphs(module):
+        for node in list(graph.nodes):
+            example = node.meta.get("example_value")
+            name = getattr(node.target, "__name__", "").partition(".")[0]
+            if node.op != "call_function" or name not in _REORDERED or not isinstance(example, torch.Tensor):
+                continue
+            order, _ = compute_elementwise_output_logical_to_physical_perm(example)
+            users = list(node.users)
+            with graph.inserting_before(node.next):
+                dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
+                restored = graph.call_method("permute", (dense, [order.index(dim) for dim in range(example.ndim)]))
+            restored.meta["example_value"] = example
+            for user in users:
+                user.replace_input_with(node, restored)
+        if graph.owning_module is not None:
+            graph.owning_module.recompile()

@@ -1,0 +1,39 @@
+"""Reading and adding the nodes of an ATen graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
+
+# What tells Inductor and the user where a node came from.
+_ORIGIN = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "source_fn_stack", "custom")
+
+
+def value(node: Any) -> Any:
+    """The fake tensor or symbol that a node stands for. Arguments that are no nodes stand for themselves."""
+    return map_arg(node, lambda each: each.meta.get("val"))
+
+
+def tensors(*nodes: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value(nodes)) if isinstance(leaf, Tensor)]
+
+
+def graphs(module: GraphModule) -> Iterator[Graph]:
+    """The module's graph, and those of its branches, loops and checkpoints."""
+    return (each.graph for each in module.modules() if isinstance(each, GraphModule))
+
+
+def inherit_origin(node: Node, source: Node) -> None:
+    node.meta.update({key: source.meta[key] for key in _ORIGIN if key in source.meta})
+
+
+def call_before(place: Node, operator: Any, *arguments: Any) -> Node:
+    with place.graph.inserting_before(place):
+        node = place.graph.call_function(operator, arguments)
+    with detect_fake_mode(tensors(*arguments)):  # type: ignore[union-attr]
+        node.meta["val"] = operator(*value(arguments))
+    inherit_origin(node, place)
+    return node

@@ -1,0 +1,113 @@
+"""What each operator that is left after the rules does to the bits. One that is not known here is uncovered."""
+
+import enum
+import operator
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx import Node
+
+from bi_compile.kernels.library import NAMESPACE
+from bi_compile.passes.inductor.lowerings import is_generated
+from bi_compile.passes.nodes import tensors
+
+
+class Kind(enum.Enum):
+    OURS = "one of our kernels"
+    EXACT = "moves, selects or counts values, and rounds none"
+    EXTREME = "a maximum or minimum, in which only the sign of a zero follows the order"
+    POINTWISE = "computes each element from its own inputs, by one formula"
+    RANDOM = "draws from the global generator"
+    UNCOVERED = "anything else"
+
+
+def _names(namespace: str, names: str) -> set[str]:
+    return {f"{namespace}::{name}" for name in names.split()}
+
+
+MOVES = _names(
+    "aten",
+    """_unsafe_view reshape view_copy as_strided_copy permute_copy expand_copy slice_copy select_copy squeeze_copy
+    unsqueeze_copy t_copy transpose_copy alias_copy diagonal_copy unfold_copy split_copy split_with_sizes_copy
+    unbind_copy narrow_copy lift_fresh_copy unsafe_split unsafe_split_with_sizes clone copy copy_ set set_ resize
+    resize_ resize_as _resize_output cat stack repeat flip roll where tril triu embedding index _unsafe_index
+    _unsafe_masked_index index_select gather take masked_select masked_scatter slice_scatter select_scatter
+    diagonal_scatter as_strided_scatter reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col _pin_memory complex
+    empty empty_strided empty_like empty_permuted new_empty new_empty_strided _efficientzerotensor""",
+) | _names("prims", "rev device_put _data_set inductor_force_stride_order copy_strided collapse_view")
+SELECTIONS = _names(
+    "aten",
+    """argmax argmin any all nonzero nonzero_static count_nonzero searchsorted bucketize isin equal cummax cummin
+    _unique2 unique_dim unique_consecutive max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d""",
+) | _names("prims", "_low_memory_max_pool_with_offsets _low_memory_max_pool_offsets_to_indices")
+BOOKKEEPING = _names(
+    "aten",
+    """sym_size sym_stride sym_numel sym_storage_offset _local_scalar_dense _assert_async _assert_scalar
+    _assert_tensor_metadata _functional_assert_async _functional_assert_scalar sym_constrain_range
+    sym_constrain_range_for_size _print""",
+) | _names("prims", "_make_token _sink_tokens")
+EXTREMES = _names("aten", "amax amin aminmax max min")
+# These put a number of the program's into a tensor, which rounds it.
+CONVERSIONS = _names("aten", "full full_like scalar_tensor fill constant_pad_nd _to_copy") | _names(
+    "prims", "convert_element_type iota"
+)
+DRAWS = _names("prims", "inductor_seed inductor_seeds inductor_lookup_seed inductor_random inductor_randint")
+# Which of several equal values comes first follows the kernel, for integers too.
+TIE_BREAKERS = _names("aten", "topk sort kthvalue median nanmedian mode")
+# The place of the argument that makes these add instead of overwrite.
+WRITES = {"aten::index_put": 3, "aten::index_put_": 3, "aten::_unsafe_index_put": 3, "aten::put": 3}
+# These only run graphs, which are audited in their turn.
+CONTROL_FLOW = {"cond", "while_loop", "while_loop_stack_output", "invoke_subgraph", "map_impl", "scan"}
+
+
+def name_of(target: Any) -> str:
+    """As a user would write it: `aten.linalg_eigh`."""
+    if isinstance(target, OpOverload):
+        return target._schema.name.replace("::", ".")
+    return getattr(target, "__name__", str(target))
+
+
+def kind_of(node: Node) -> Kind:
+    target = node.target
+    if node.op != "call_function" or target is operator.getitem:
+        return Kind.EXACT
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
+    values = tensors(node, node.all_input_nodes)
+    if not isinstance(target, OpOverload):
+        return Kind.UNCOVERED if values else Kind.EXACT
+    if target.namespace == NAMESPACE:
+        return Kind.OURS
+    if target.namespace == "profiler":
+        return Kind.EXACT
+    if target.namespace not in ("aten", "prims"):
+        return Kind.UNCOVERED
+    return _kind_of_builtin(node, target, values)
+
+
+def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor]) -> Kind:
+    name = target._schema.name
+    if name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name):
+        return Kind.RANDOM
+    if name in TIE_BREAKERS:
+        return Kind.EXACT if node.kwargs.get("stable") else Kind.UNCOVERED
+    if target.is_view or name in MOVES or name in SELECTIONS or name in BOOKKEEPING:
+        return Kind.EXACT
+    if not any(each.is_floating_point() or each.is_complex() for each in values):
+        return Kind.EXACT
+    if name in WRITES:
+        adds = node.kwargs.get("accumulate") or any(node.args[WRITES[name] : WRITES[name] + 1])
+        return Kind.UNCOVERED if adds else Kind.EXACT
+    if name == "aten::scatter":
+        return Kind.UNCOVERED if "reduce" in target._overloadname else Kind.EXACT
+    if name in CONVERSIONS:
+        return Kind.POINTWISE
+    if torch.Tag.pointwise in target.tags or name in _names("prims", "fma"):
+        # The CPU's eager kernels use one formula in their vector loop and another in its tail.
+        on_gpu = any(each.is_cuda for each in values)
+        generated = is_generated(target) and not any(each.is_complex() for each in values)
+        return Kind.POINTWISE if on_gpu or generated else Kind.UNCOVERED
+    return Kind.EXTREME if name in EXTREMES else Kind.UNCOVERED

@@ -1,0 +1,67 @@
+"""From a Dynamo graph to compiled code: intercept, rewrite, audit, finish, and hand over to Inductor."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from bi_compile.kernels import library
+from bi_compile.passes import rules
+from bi_compile.passes.arithmetic import round_every_result, unsign_extreme_zeros
+from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
+from bi_compile.passes.audit import Finding, audit
+from bi_compile.passes.inductor import driver
+from bi_compile.passes.inductor.inlining import inline_kernels
+from bi_compile.passes.inductor.settings import pinned_settings
+from bi_compile.passes.layouts import keep_traced_layouts
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    declared: frozenset[str],
+    report: Callable[[list[Finding]], None],
+) -> Callable[..., Any]:
+    """`report` is given what the audit finds in the forward or the backward graph, and raises to refuse it."""
+
+    def is_clean(rewritten: GraphModule) -> bool:
+        findings = audit(rewritten, declared)
+        report(findings)
+        return not findings
+
+    keep_traced_layouts(module)
+    finish = Finish((source_digest(), sorted(declared), rules.products.tf32_allowed()))
+    return driver.compile_with_rules(module, inputs, {**settings, **pinned_settings(finish)}, is_clean)
+
+
+@dataclasses.dataclass
+class Finish(CustomGraphPass):
+    """The passes between the audit and code generation. Its `uuid` keeps our cache entries apart from all others."""
+
+    inputs_of_the_rules: object
+
+    def __call__(self, graph: Graph) -> None:
+        undo_repeated_heads(graph)
+        share_mask_summaries(graph)
+        graph.eliminate_dead_code()
+        unsign_extreme_zeros(graph)
+        inline_kernels(graph)
+        round_every_result(graph)
+
+    def uuid(self) -> str:
+        return repr(self.inputs_of_the_rules)
+
+
+@functools.cache
+def source_digest() -> str:
+    digest = hashlib.sha256()
+    for folder in (Path(__file__).parent, Path(library.__file__).parent):
+        for path in sorted(folder.resolve().rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,100 @@
+"""Matrix products. Every one is the same chain over K, so a row's bits do not follow the operator that computed it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.matmul import matmul as chain
+from bi_compile.passes.table import intercepts, rewrites
+
+aten = torch.ops.aten
+
+
+def tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@rewrites(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype)
+def addmm(
+    bias: Tensor | None, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    """As in BLAS, a term whose factor is 0 is not read, so its NaNs do not spread."""
+    if not a.is_floating_point():
+        return NotImplemented
+    out_dtype, tf32 = out_dtype or a.dtype, a.is_cuda and a.dtype == torch.float32 and tf32_allowed()
+    if beta == 0:
+        bias = None
+    if alpha == 1 and (bias is None or beta == 1):
+        return chain(a, b, bias, out_dtype, tf32)
+    wide = accumulator_type(a.dtype)
+    if alpha == 0:
+        total = a.new_zeros((*a.shape[:-1], b.shape[-1]), dtype=wide)
+    else:
+        total = chain(a, b, None, wide, tf32) * alpha
+    return (total if bias is None else total + bias.to(wide) * beta).to(out_dtype)
+
+
+@rewrites(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype)
+def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+    return addmm(None, a, b, out_dtype)
+
+
+@rewrites(aten.addbmm.default)
+def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """The batches lie end to end along K."""
+    return aten.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
+
+
+@rewrites(aten.addmv.default)
+def addmv(bias: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    """A vector is a matrix of one column."""
+    return aten.addmm(bias.unsqueeze(-1), matrix, vector.unsqueeze(-1), beta=beta, alpha=alpha).squeeze(-1)
+
+
+@rewrites(aten.mv.default)
+def mv(matrix: Tensor, vector: Tensor) -> Tensor:
+    return aten.mm(matrix, vector.unsqueeze(-1)).squeeze(-1)
+
+
+@rewrites(aten.dot.default, aten.vdot.default)
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    if not a.is_floating_point():
+        return NotImplemented
+    return mv(a.unsqueeze(0), b).squeeze(0)
+
+
+@intercepts(aten.linear.default)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The bias joins the accumulator whatever the strides of `x`. PyTorch adds it after rounding for some."""
+    if weight.ndim == 1:
+        return linear(x, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
+    shape = (*x.shape[:-1], weight.shape[0])
+    if bias is None:
+        return _new_shape(aten.mm(_rows(x), weight.t()), shape)
+    if bias.ndim > 1:
+        bias = _rows(bias.expand(shape))
+    return _new_shape(aten.addmm(bias, _rows(x), weight.t()), shape)
+
+
+@intercepts(aten.matmul.default)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    if b.ndim == 1:
+        return matmul(a, b.unsqueeze(-1)).squeeze(-1)
+    if b.ndim == 2:
+        return linear(a, b.t())
+    if a.ndim == 1:
+        return matmul(a.unsqueeze(0), b).squeeze(-2)
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
+    return _new_shape(aten.bmm(a, b), (*batch, a.shape[1], b.shape[2]))
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _new_shape(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A view that autograd takes for a new tensor, so that the caller may change it in place."""
+    return result if result.ndim == len(shape) else aten._unsafe_view(result, shape)

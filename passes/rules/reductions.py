@@ -1,0 +1,149 @@
+"""Sums, and what is built on them. PyTorch's own decompositions of the norm layers and losses end in these rules."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from bi_compile.kernels.exact_sum import divide, exact_sum
+from bi_compile.kernels.library import accumulator_type
+from bi_compile.passes.table import rewrites
+
+aten, prims = torch.ops.aten, torch.ops.prims
+Dims = Sequence[int] | None
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(accumulator_type(x.dtype))
+
+
+def _chosen(x: Tensor, dims: Dims) -> list[int]:
+    """No dimensions means all of them."""
+    return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
+
+
+def _count(x: Tensor, dims: list[int]) -> int:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
+def _total(x: Tensor, dims: list[int], mean: bool = False, unit: bool = False) -> Tensor:
+    """`exact_sum`, for a scalar and for no terms too."""
+    if guard_or_false(_count(x, dims) == 0):
+        return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], math.nan if mean else 0)
+    return exact_sum(x, dims, mean, unit) if dims else x + 0.0
+
+
+def _finished(result: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
+    return (result if keepdim else result.squeeze(dims)).to(dtype)
+
+
+def _sum_or_mean(x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Tensor:
+    dtype, dims = dtype or x.dtype, _chosen(x, dim)
+    if not dtype.is_floating_point:
+        return NotImplemented
+    return _finished(_total(widened(x.to(dtype)), dims, mean), dims, keepdim, dtype)
+
+
+@rewrites(aten.sum.default, aten.sum.dim_IntList)
+def sum_(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _sum_or_mean(x, dim, keepdim, dtype, mean=False)
+
+
+@rewrites(aten.mean.default, aten.mean.dim)
+def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
+    return _sum_or_mean(x, dim, keepdim, dtype, mean=True)
+
+
+@rewrites(prims.sum.default)
+def primitive_sum(x: Tensor, dims: Dims, *, output_dtype: torch.dtype | None = None) -> Tensor:
+    return sum_(x, dims, dtype=output_dtype)
+
+
+def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root: bool) -> tuple[Tensor, Tensor]:
+    """Two passes: the mean, then the squares around it."""
+    wide, dims = widened(x), _chosen(x, dim)
+    center = _total(wide, dims, mean=True)
+    deviation = wide - center
+    correction = 1 if correction is None else correction
+    if correction == 0:
+        spread = _total(deviation * deviation, dims, mean=True)
+    else:
+        freedom = _count(x, dims) - (int(correction) if correction == int(correction) else correction)
+        spread = divide(_total(deviation * deviation, dims), torch.sym_max(freedom, 0))
+    spread = spread.sqrt() if root else spread
+    return _finished(spread, dims, keepdim, x.dtype), _finished(center, dims, keepdim, x.dtype)
+
+
+@rewrites(aten.var_mean.correction)
+def var_mean(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Sequence[Tensor]:
+    return NotImplemented if x.is_complex() else _moments(x, dim, correction, keepdim, root=False)
+
+
+@rewrites(aten.std_mean.correction)
+def std_mean(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Sequence[Tensor]:
+    return NotImplemented if x.is_complex() else _moments(x, dim, correction, keepdim, root=True)
+
+
+@rewrites(aten.var.correction)
+def var(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    return NotImplemented if x.is_complex() else _moments(x, dim, correction, keepdim, root=False)[0]
+
+
+@rewrites(aten.std.correction)
+def std(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Tensor:
+    return NotImplemented if x.is_complex() else _moments(x, dim, correction, keepdim, root=True)[0]
+
+
+@rewrites(prims.var.default)
+def primitive_var(x: Tensor, dims: Dims, correction: float | None = 1, *, output_dtype: None = None) -> Tensor:
+    return var(x, dims, correction=correction)
+
+
+@rewrites(aten.linalg_vector_norm.default)
+def vector_norm(
+    x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    magnitude, dims = x.to(dtype or x.dtype).abs(), _chosen(x, dim)
+    wide = widened(magnitude)
+    if ord in (math.inf, -math.inf):
+        norm = wide.amax(dims, keepdim=True) if ord > 0 else wide.amin(dims, keepdim=True)
+    elif ord == 0:
+        norm = _total((wide != 0).to(wide.dtype), dims)
+    elif ord == 1:
+        norm = _total(wide, dims)
+    elif ord == 2:
+        norm = _total(wide * wide, dims).sqrt()
+    else:
+        norm = _total(wide**ord, dims) ** (1 / ord)
+    return _finished(norm, dims, keepdim, magnitude.dtype)
+
+
+@rewrites(aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dtype, aten.norm.ScalarOpt_dim_dtype)
+def norm(
+    x: Tensor, p: float | None = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    return vector_norm(x, 2 if p is None else p, dim, keepdim, dtype=dtype)
+
+
+def _softmax(x: Tensor, dim: int, half_to_float: bool, log: bool) -> Tensor:
+    dtype, dims = torch.float32 if half_to_float else x.dtype, _chosen(x, [dim])
+    if guard_or_false(x.numel() == 0):
+        return x.new_empty(x.shape, dtype=dtype)
+    wide = widened(x)
+    peak = wide.amax(dims, keepdim=True)
+    shifted = wide - peak
+    weights = shifted.exp()
+    total = torch.where(peak.abs() < math.inf, _total(weights, dims, unit=True), math.nan)
+    return (shifted - total.log() if log else weights * total.reciprocal()).to(dtype).contiguous()
+
+
+@rewrites(aten._softmax.default)
+def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return _softmax(x, dim, half_to_float, log=False)
+
+
+@rewrites(aten._log_softmax.default)
+def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    return _softmax(x, dim, half_to_float, log=True)
