@@ -1,54 +1,13 @@
 """Launches attention."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from bi_compile.kernels.gpu.attention_kernels import attend, merge_segments
-from bi_compile.kernels.gpu.chip import Chip, chip_of
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule
+from bi_compile.kernels.gpu.chip import chip_of
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
 from bi_compile.kernels.library import accumulator_type
-
-SEGMENT = 256
-
-
-class Arithmetic(NamedTuple):
-    """The blocks that reach the bits. They follow the type and the head sizes, and nothing else."""
-
-    keys: int
-    dim: int
-    value_dim: int
-
-    @classmethod
-    def of(cls, itemsize: int, dim: int, value_dim: int) -> "Arithmetic":
-        widest = {2: 256, 4: 128, 8: 64}[itemsize]
-        dim, value_dim = (min(max(power_of_two_from(size), 16), widest) for size in (dim, value_dim))
-        return cls(64 if itemsize == 2 and max(dim, value_dim) <= 128 else 32, dim, value_dim)
-
-
-class Schedule(NamedTuple):
-    """The choices that do not reach the bits."""
-
-    rows: int
-    warps: int
-    stages: int
-    split: bool  # one program for each segment
-
-
-def choose_schedule(chip: Chip, itemsize: int, arithmetic: Arithmetic, pairs: int, rows: int, keys: int) -> Schedule:
-    """For `pairs` of a batch row and a key head, each with `rows` rows."""
-    roomy = chip.shared_memory > 200_000
-    if itemsize > 2:
-        height, warps, stages = (32, 4, 2 if roomy else 1)
-    elif not chip.proven:  # one instruction for every size, where no test has shown that they all agree
-        height, warps, stages = 64, 4, 2
-    elif rows <= 32:
-        height, warps, stages = 16, 4, 3
-    else:
-        height, warps, stages = 64, 4, 2
-    split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
-    return Schedule(height, warps, stages, split)
 
 
 def attention_into(

@@ -24,6 +24,9 @@ class Chip(NamedTuple):
         return (self.capability, ".".join(triton.__version__.split(".")[:2])) in PROVEN
 
 
+HOPPER = Chip((9, 0), 132, 232_448)  # the H100 and H200, on which the launch choices were measured
+
+
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
     properties = torch.cuda.get_device_properties(device)

@@ -30,3 +30,7 @@ def choose_tile(chip: Chip, batches: int, M: int, N: int, itemsize: int, precisi
     if M <= 256:
         return Tile(64, 128, 128, 4, 4, "tma")
     return Tile(128, 256, 64, 8, 3, "persistent")
+
+
+def tiles(chip, itemsize, precision):
+    return list(dict.fromkeys([reference_tile(itemsize)] + [choose_tile(chip, 1, M, N, itemsize, precision, t) for M in (1, 64, 256, 4096) for N in (64, 8192) for t in (False, True)]))

@@ -1,0 +1,53 @@
+"""The blocks of the attention kernel: those that are part of its arithmetic, and those that are free."""
+
+from typing import NamedTuple
+
+from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.launch import ceil_div, power_of_two_from
+
+SEGMENT = 256
+
+
+class Arithmetic(NamedTuple):
+    """The blocks that reach the bits. They follow the type and the head sizes, and nothing else."""
+
+    keys: int
+    dim: int
+    value_dim: int
+
+    @classmethod
+    def of(cls, itemsize: int, dim: int, value_dim: int) -> "Arithmetic":
+        widest = {2: 256, 4: 128, 8: 64}[itemsize]
+        dim, value_dim = (min(max(power_of_two_from(size), 16), widest) for size in (dim, value_dim))
+        return cls(64 if itemsize == 2 and max(dim, value_dim) <= 128 else 32, dim, value_dim)
+
+
+class Schedule(NamedTuple):
+    """The choices that do not reach the bits."""
+
+    rows: int
+    warps: int
+    stages: int
+    split: bool  # one program for each segment
+
+
+def schedules(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[Schedule]:
+    """Every schedule that `choose_schedule` can return."""
+    return [Schedule(*shape, split) for shape in _shapes(chip, itemsize, arithmetic) for split in (False, True)]
+
+
+def choose_schedule(chip: Chip, itemsize: int, arithmetic: Arithmetic, pairs: int, rows: int, keys: int) -> Schedule:
+    """For `pairs` of a batch row and a key head, each with `rows` rows."""
+    shapes = _shapes(chip, itemsize, arithmetic)
+    height, warps, stages = shapes[0] if rows <= 32 else shapes[-1]
+    split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
+    return Schedule(height, warps, stages, split)
+
+
+def _shapes(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[tuple[int, int, int]]:
+    """Rows, warps and stages, from the fewest rows to the most."""
+    if itemsize > 2:
+        return [(32, 4, 2 if chip.shared_memory > 200_000 else 1)]
+    if not chip.proven:  # one instruction for every size, where no test has shown that they all agree
+        return [(64, 4, 2)]
+    return [(16, 4, 3), (64, 4, 2)]

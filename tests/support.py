@@ -1,0 +1,81 @@
+"""The device, test values, two ways to compile, and the assertions."""
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from bi_compile.passes.audit import audit
+from bi_compile.passes.inductor import driver
+from bi_compile.passes.layouts import keep_traced_layouts
+from bi_compile.passes.pipeline import rules  # noqa: F401
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+
+
+def dtypes(*chosen):
+    return pytest.mark.parametrize("dtype", chosen or FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
+
+
+def mixed(*shape, dtype=torch.float32, device=DEVICE):
+    """Values whose magnitudes differ, so that a change of order shows in the last bit."""
+    return (torch.randn(shape) * 2 ** torch.empty(shape).uniform_(-3, 1)).to(device, dtype)
+
+
+def compiled(fn, **arguments):
+    return torch.compile(fn, backend="batch_invariant", **{"fullgraph": True} | arguments)
+
+
+def rewritten(fn, graphs=None, **arguments):
+    """`fn` through the rules and the audit, but run node by node, which spares Inductor's compile time."""
+
+    def run_as_it_is(module, _):
+        assert audit(module, ()) == []
+        if graphs is not None:
+            graphs.append(module.graph)
+        return make_boxed_func(module.forward)
+
+    def backend(module, inputs):
+        keep_traced_layouts(module)
+        with driver.intercepting():
+            return aot_autograd(fw_compiler=run_as_it_is, decompositions=driver.decompositions())(module, inputs)
+
+    return torch.compile(fn, backend=backend, **{"fullgraph": True} | arguments)
+
+
+def changed(a, b):
+    """How many elements differ in their bits. All NaNs count as one value."""
+    assert (a.shape, a.dtype) == (b.shape, b.dtype)
+    return int((((a != b) | (a.signbit() != b.signbit())) & ~(a.isnan() & b.isnan())).sum())
+
+
+def assert_same_bits(got, want, what=""):
+    for index, (a, b) in enumerate(zip(tree_leaves(got), tree_leaves(want), strict=True)):
+        assert changed(a, b) == 0, f"{what} (result {index}): {changed(a, b)} of {a.numel()} elements differ"
+
+
+def doubled(tree):
+    return tree_map_only(torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, tree)
+
+
+def assert_close_to(got, exact, roundings=2, what=""):
+    """Within so many roundings of the float64 result, in norm, and with its infinities and NaNs."""
+    finite = exact.isfinite()
+    torch.testing.assert_close(got[~finite].double(), exact[~finite], equal_nan=True, msg=f"{what}: special values")
+    error, size = (got.double() - exact)[finite].norm(), exact[finite].norm()
+    assert error <= roundings * torch.finfo(got.dtype).eps * size, f"{what}: error {error / size:.2e}"
+
+
+def assert_accurate(got, fn, *inputs, what=""):
+    """`got` has the shapes and types of `fn(*inputs)`, and at most a few times its error against float64."""
+    for ours, eager, exact in zip(*map(tree_leaves, (got, fn(*inputs), fn(*doubled(inputs)))), strict=True):
+        assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), what
+        if not ours.is_floating_point():
+            assert torch.equal(ours, eager), what
+            continue
+        finite = exact.isfinite()
+        eager_error = ((eager.double() - exact)[finite].norm() / exact[finite].norm()).nan_to_num(0)
+        slack = 1 if ours.itemsize == 2 else 12
+        assert_close_to(ours, exact.double(), slack + 3 * eager_error / torch.finfo(ours.dtype).eps, what)

@@ -1,0 +1,108 @@
+"""The C++ and the Triton attention kernels, called directly."""
+
+import pytest
+import torch
+from attention_cases import causal, heads, padded, reference
+from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
+
+from bi_compile.kernels.attention import attention
+from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+
+GPU = torch.cuda.is_available()
+LENGTH = 600 if GPU else 290  # past the end of a segment
+each_dtype = dtypes() if GPU else dtypes(torch.float32)
+
+
+def run_triton(q, k, v, mask=None, is_causal=False, schedule=None):
+    from bi_compile.kernels.gpu import attention as gpu
+
+    out = q.new_full((len(q), q.shape[2], q.shape[1], v.shape[3]), torch.nan).transpose(1, 2)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = additive_mask(mask, q.dtype)
+    operands = (out, q, k, v, mask, None if mask is None else summarize_mask(mask), is_causal, q.shape[-1] ** -0.5)
+    if schedule is None and q.is_cuda:
+        gpu.attention_into(*operands)
+    else:
+        for launch in gpu.plan(*operands, schedule or gpu.Schedule(128, 4, 1, split=q.shape[2] == 1)):
+            launch.run(q.device)
+    return out
+
+
+def run_cpp(q, k, v, mask=None, is_causal=False):
+    return attention(q, k, v, mask, None, is_causal, None).transpose(1, 2)
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def engine(request):
+    return (run_cpp, "cpu") if request.param == "cpp" else (run_triton, request.getfixturevalue("triton_device"))
+
+
+@each_dtype
+def test_a_causal_sample_has_one_result(engine, dtype):
+    run, device = engine
+    (q, k, v), mask = heads(LENGTH, dtype, device), causal(LENGTH, device)
+    alone = run(q, k, v, is_causal=True)
+    assert_close_to(alone, reference(q, k, v, mask), 8)
+    assert_same_bits(run(q, k, v, torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)), alone, "additive")
+    for left, right, filler in [(37, 5, torch.nan), (1, 0, torch.finfo(dtype).max)]:
+        got = run(*padded((q, k, v), mask, left, right, filler))
+        assert_same_bits(got[1:, :, left : left + LENGTH], alone, f"padding of {filler}")
+    for start, stop in [(0, 1), (63, 64), (256, 257), (LENGTH - 1, LENGTH), (250, 270)]:
+        got = run(q[:, :, start:stop], k, v, mask[:, :, start:stop])
+        assert_same_bits(got, alone[:, :, start:stop], f"queries {start}:{stop}")
+
+
+@each_dtype
+def test_a_sliding_window_and_packed_documents_ignore_their_place(engine, dtype):
+    run, device = engine
+    tensors, mask = heads(90, dtype, device), causal(90, device, window=20)
+    alone = run(*tensors, mask)
+    assert_close_to(alone, reference(*tensors, mask), 8)
+    assert_same_bits(run(*padded(tensors, mask, 11, 3, 1.0))[1:, :, 11:101], alone, "window")
+    packed = run(*(x.repeat(1, 1, 2, 1) for x in tensors), torch.block_diag(mask[0, 0], mask[0, 0])[None, None])
+    assert_same_bits(packed, alone.repeat(1, 1, 2, 1), "packed")
+
+
+@each_dtype
+@pytest.mark.parametrize("dim, value_dim", [(3, 5), (80, 80), (192, 128), (320, 288)])
+def test_any_head_size_with_a_bias_and_a_blind_row(engine, dtype, dim, value_dim):
+    run, device = engine
+    tensors, bias = heads(40, dtype, device, 1, dim, value_dim), mixed(1, 4, 40, 40, dtype=dtype, device=device)
+    bias[:, :, 7] = bias[:, 1, :, 20:30] = -torch.inf
+    got = run(*tensors, bias)
+    assert_close_to(got, reference(*tensors, bias), 8)
+    assert_same_bits(run(tensors[0][:, :, 9:10], *tensors[1:], bias[:, :, 9:10]), got[:, :, 9:10])
+
+
+def test_a_later_nan_does_not_reach_earlier_rows(engine):
+    run, device = engine
+    q, k, v = heads(40, torch.float32, device)
+    before = run(q, k, v, is_causal=True)
+    v[:, :, 30] = torch.nan
+    after = run(q, k, v, is_causal=True)
+    assert_same_bits(after[:, :, :30], before[:, :, :30])
+    assert after[:, :, 30:].isnan().all()
+
+
+@each_dtype
+@pytest.mark.parametrize("dim", [64, 128, 256] if GPU else [16])
+@pytest.mark.parametrize("biased", [False, True], ids=["causal", "biased"])
+def test_schedules_agree(triton_device, dtype, dim, biased):
+    from bi_compile.kernels.gpu.attention_schedules import Arithmetic, schedules
+    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+
+    chip = chip_of(torch.device("cuda", 0)) if GPU else HOPPER
+    q, k, v = heads(LENGTH, dtype, triton_device, dim=dim)
+    mask = mixed(1, 4, 40, LENGTH, dtype=dtype, device=triton_device) if biased else causal(LENGTH, triton_device)
+    choices = schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim))
+    first, *others = (run_triton(q[:, :, -40:], k, v, mask[:, :, -40:], schedule=each) for each in choices)
+    assert others
+    for schedule, got in zip(choices[1:], others, strict=True):
+        assert_same_bits(got, first, schedule)
+
+
+def test_stock_attention_does_follow_its_padding():
+    tensors, mask = heads(LENGTH, torch.float32, "cpu"), causal(LENGTH, "cpu")
+    stock = torch.nn.functional.scaled_dot_product_attention
+    got = stock(*padded(tensors, mask, 37, 5, 1.0), enable_gqa=True)[1:, :, 37 : 37 + LENGTH]
+    assert changed(got, stock(*tensors, mask, enable_gqa=True)) > 0

@@ -1,0 +1,87 @@
+"""The C++ and the Triton matrix products, called directly."""
+
+import functools
+
+import pytest
+import torch
+from attention_cases import heads
+from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
+
+from bi_compile.kernels import cpu
+from bi_compile.kernels.attention import attention
+from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.matmul import matmul
+
+GPU = torch.cuda.is_available()
+
+
+def product(a, b, bias=None):
+    return matmul(a, b, bias, a.dtype, False)
+
+
+@dtypes()
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_output_ignores_the_other_rows_and_columns_and_the_layout(dtype, device):
+    a, b, bias = (mixed(*shape, dtype=dtype, device=device) for shape in [(1100, 1040), (1040, 304), (304,)])
+    whole = product(a, b, bias)
+    assert_close_to(whole, a.double() @ b.double() + bias, 1 if dtype.itemsize == 2 else 16)
+    for rows in (1, 2, 7, 16, 17, 33, 65, 129, 257, 513):
+        assert_same_bits(product(a[-rows:], b.T.contiguous().T, bias), whole[-rows:], f"{rows} rows")
+    assert_same_bits(product(a.T.contiguous().T, b[:, 3:4], bias[3:4]), whole[:, 3:4], "one column")
+    assert_same_bits(product(a.view(4, 275, -1), b.expand(4, -1, -1), bias), whole.view(4, 275, -1), "batched")
+    pad = torch.nn.functional.pad
+    assert_same_bits(product(pad(a, (0, 77)), pad(b, (0, 0, 0, 77)), bias), whole, "zeros after K")
+
+
+def test_stock_products_do_follow_the_other_rows():
+    a, b = mixed(300, 1040), mixed(1040, 304)
+    assert changed(a[:1] @ b, (a @ b)[:1]) > 0
+
+
+@pytest.mark.parametrize("dtype, tf32", [
+    pytest.param(torch.bfloat16, False, marks=pytest.mark.gpu),
+    pytest.param(torch.float32, True, marks=pytest.mark.gpu),
+    (torch.float16, False), (torch.float32, False), (torch.float64, False),
+], ids=str)  # fmt: skip
+@pytest.mark.parametrize("transposed", [True, False], ids=["weights", "rows"])
+def test_tiles_agree(triton_device, dtype, tf32, transposed):
+    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+    from bi_compile.kernels.gpu.launch import dot_precision
+    from bi_compile.kernels.gpu.matmul import plan
+    from bi_compile.kernels.gpu.matmul_tiles import tiles
+
+    chip, precision = chip_of(torch.device("cuda", 0)) if GPU else HOPPER, dot_precision(dtype, tf32)
+    M, N, K = (300, 528, 1104) if GPU else (20, 40, 72)
+    a, b, bias = (mixed(*shape, dtype=dtype, device=triton_device) for shape in [(M, K), (K, N), (N,)])
+    b = b.T.contiguous().T if transposed else b
+
+    def run(tile):
+        out = a.new_full((M, N), torch.nan, dtype=accumulator_type(dtype))
+        plan(out, a, b, bias.expand(M, N), precision, tile, chip).run(a.device)
+        return out
+
+    first, *others = tiles(chip, dtype.itemsize, precision)
+    want = run(first)
+    assert_close_to(want, a.double() @ b.double() + bias, 2**13 if tf32 else 32)
+    for tile in others:
+        assert_same_bits(run(tile), want, tile)
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="has one build only")
+@pytest.mark.parametrize("capability", ["AVX2", "DEFAULT"])
+def test_every_cpu_build_gives_the_same_bits(capability, monkeypatch):
+    a, b = mixed(37, 300, device="cpu"), mixed(300, 70, device="cpu")
+    q, k, v = heads(150, torch.float32, "cpu")
+
+    def results():
+        cpu._function.cache_clear()
+        return [
+            (product(x.to(dtype), b.to(dtype)), attention(*(t.to(dtype) for t in (q, k, v)), None, None, True, None))
+            for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+            for x in (a, a[:1])
+        ]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(cpu.build, "load", functools.partial(cpu.build.load, capability=capability))
+        other = results()
+    assert_same_bits(other, results())
