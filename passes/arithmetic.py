@@ -1,21 +1,52 @@
 """Writes into the graph the roundings and signs that Inductor would otherwise leave to its fusions."""
 
+from collections.abc import Collection
+
 import torch
+from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
 from bi_compile.passes.inductor.lowerings import rounded
-from bi_compile.passes.nodes import call_before, value
+from bi_compile.passes.nodes import call_before, tensors, value
 from bi_compile.passes.operators import Kind, kind_of
 
 aten = torch.ops.aten
+convert = torch.ops.prims.convert_element_type.default
 LOW_PRECISION = (torch.bfloat16, torch.float16)
+COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+
+
+def spell_out_conversions(graph: Graph) -> None:
+    """Before: a 16-bit operator converts its operands itself. After: nodes do, as eager PyTorch would.
+
+    Inductor rounds a number to 16 bits or not, according to whether it is a constant or a symbolic size.
+    """
+    for node in list(graph.nodes):
+        result = value(node)
+        if node.target in (aten.full.default, aten.scalar_tensor.default) and result.dtype in LOW_PRECISION:
+            node.update_kwarg("dtype", torch.float32)
+            _narrow_afterwards(node)
+        elif getattr(node.target, "overloadpacket", None) in COMPARISONS:
+            if (common := torch.result_type(*value(node.args))) in LOW_PRECISION:
+                if _is_number(node.args[1]):
+                    place = {"dtype": torch.float32, "device": result.device}
+                    node.update_arg(1, call_before(node, aten.full.default, [], node.args[1], **place))
+                    node.target = node.target.overloadpacket.Tensor
+                _convert_operands(node, common)
+        elif _is_low(result) and node.target is not convert and torch.Tag.pointwise in getattr(node.target, "tags", ()):
+            # A symbolic float arrives as a wider tensor without dimensions.
+            scalars = [each for each in node.all_input_nodes if _is_wide_scalar(value(each))]
+            _convert_operands(node, result.dtype, but=scalars)
+            if scalars or any(map(_is_number, (*node.args, *node.kwargs.values()))):
+                _convert_operands(node, torch.float32)
+                _narrow_afterwards(node)
 
 
 def round_every_result(graph: Graph) -> None:
     """Inductor keeps a 16-bit value in float32 until it is stored, and what it stores follows the shapes."""
     for node in list(graph.nodes):
         node.meta.pop("low_precision_pointwise_barrier", None)  # Inductor's own mark misses decomposed operators
-        if getattr(value(node), "dtype", None) in LOW_PRECISION and kind_of(node) is Kind.POINTWISE:
+        if _is_low(value(node)) and (kind_of(node) is Kind.POINTWISE or _converts_as_it_moves(node)):
             _follow(node, rounded)
 
 
@@ -30,3 +61,37 @@ def unsign_extreme_zeros(graph: Graph) -> None:
 def _follow(node: Node, operator: object, *arguments: object) -> None:
     follower = call_before(node.next, operator, node, *arguments)
     node.replace_all_uses_with(follower, lambda user: user is not follower)
+
+
+def _is_low(result: object) -> bool:
+    return isinstance(result, torch.Tensor) and result.dtype in LOW_PRECISION
+
+
+def _is_wide_scalar(operand: object) -> bool:
+    return isinstance(operand, torch.Tensor) and operand.ndim == 0 and operand.dtype in (torch.float32, torch.float64)
+
+
+def _is_number(argument: object) -> bool:
+    number = value(argument)
+    return isinstance(number, int | float | torch.SymInt | torch.SymFloat) and not isinstance(number, bool)
+
+
+def _converts_as_it_moves(node: Node) -> bool:
+    if kind_of(node) is not Kind.EXACT or not isinstance(node.target, OpOverload) or node.target.is_view:
+        return False
+    sources = [x for x in tensors(node.all_input_nodes) if x.is_floating_point() or node.target is aten.copy.default]
+    return not node.target._schema.is_mutable and any(x.dtype != value(node).dtype for x in sources)
+
+
+def _convert_operands(node: Node, dtype: torch.dtype, but: Collection[Node] = ()) -> None:
+    for operand in node.all_input_nodes:
+        if operand not in but and getattr(value(operand), "dtype", dtype) not in (dtype, torch.bool):
+            node.replace_input_with(operand, call_before(node, convert, operand, dtype))
+
+
+def _narrow_afterwards(node: Node) -> None:
+    """For a node that now gives float32 in place of its 16-bit value."""
+    narrow = value(node)
+    with narrow.fake_mode:
+        node.meta["val"] = narrow.float()
+    _follow(node, convert, narrow.dtype)

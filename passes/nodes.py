@@ -30,10 +30,10 @@ def inherit_origin(node: Node, source: Node) -> None:
     node.meta.update({key: source.meta[key] for key in _ORIGIN if key in source.meta})
 
 
-def call_before(place: Node, operator: Any, *arguments: Any) -> Node:
+def call_before(place: Node, operator: Any, *arguments: Any, **keywords: Any) -> Node:
     with place.graph.inserting_before(place):
-        node = place.graph.call_function(operator, arguments)
-    with detect_fake_mode(tensors(*arguments)):  # type: ignore[union-attr]
-        node.meta["val"] = operator(*value(arguments))
+        node = place.graph.call_function(operator, arguments, keywords)
+    with detect_fake_mode(tensors(place, *arguments)):  # type: ignore[union-attr]
+        node.meta["val"] = operator(*value(arguments), **keywords)
     inherit_origin(node, place)
     return node

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from bi_compile.kernels import library
 from bi_compile.passes import rules
-from bi_compile.passes.arithmetic import round_every_result, unsign_extreme_zeros
+from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.audit import Finding, audit
 from bi_compile.passes.inductor import driver
@@ -52,6 +52,7 @@ class Finish(CustomGraphPass):
         graph.eliminate_dead_code()
         unsign_extreme_zeros(graph)
         inline_kernels(graph)
+        spell_out_conversions(graph)
         round_every_result(graph)
 
     def uuid(self) -> str:

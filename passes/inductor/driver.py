@@ -68,19 +68,21 @@ def _compile_rewritten(
     except Exception as refusal:
         if not kwargs.get("is_backward"):
             raise
-        return _raising(refusal)  # a backward graph may be compiled ahead of time, for a caller that never runs it
+        # A backward graph may be compiled ahead of time, for a caller that never runs it.
+        return _uncached(functools.partial(_raise, refusal))
     # A cache hit would skip the audit, and with it the warning.
-    uncached = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    with config.patch(uncached), one_formula_everywhere():
+    caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with config.patch(caches), one_formula_everywhere():
         compiled = compile_fx_inner(module, inputs, **kwargs)
-    if not clean:
-        compiled._fx_graph_cache_key = None
-    return compiled
+    return compiled if clean else _uncached(compiled)
 
 
-def _raising(error: Exception) -> Callable[..., NoReturn]:
-    def refuse(_: list[Any]) -> NoReturn:
-        raise error.with_traceback(None)
+def _uncached(compiled: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """AOTAutograd stores only what carries Inductor's cache key."""
+    bare = functools.partial(compiled)
+    bare._boxed_call = True  # type: ignore[attr-defined]
+    return bare
 
-    refuse._boxed_call = True  # type: ignore[attr-defined]
-    return refuse
+
+def _raise(error: Exception, _: list[Any]) -> NoReturn:
+    raise error.with_traceback(None)

@@ -1,0 +1,1 @@
+"""Times the backend beside stock torch.compile on a GPU: `python -m benchmarks --help`."""

@@ -1,0 +1,76 @@
+"""The case table. Each entry takes a batch `x` [rows, 6, 40] and weights `w` [40, 40], and keeps rows first."""
+
+import torch
+import torch.nn.functional as F
+
+sdpa = F.scaled_dot_product_attention
+
+
+def split(x):
+    """[rows, 4 heads, 6, 10]"""
+    return x.unflatten(2, (4, 10)).transpose(1, 2)
+
+
+def lower(x):
+    return torch.ones(6, 6, dtype=torch.bool, device=x.device).tril()
+
+
+PRODUCTS = {
+    "linear": lambda x, w: F.linear(x, w, w[0]),
+    "linear of a strided input": lambda x, w: F.linear(x[:, -1:], w, w[0]),
+    "linear to one output": lambda x, w: F.linear(x, w[0]),
+    "linear, then changed in place": lambda x, w: F.linear(x, w).relu_(),
+    "addmm with factors": lambda x, w: torch.addmm(x[:, 0, :1], x[:, 1], w, beta=0.5, alpha=-3),
+    "addmm without its product": lambda x, w: torch.addmm(x[:, 0], x[:, 1], w, alpha=0),
+    "baddbmm": lambda x, w: torch.baddbmm(w[0, :6], x, x.mT),
+    "addbmm": lambda x, w: torch.addbmm(w[0], x.transpose(0, 1), w.expand(6, -1, -1), beta=2),
+    "mv": lambda x, w: torch.mv(x[:, 0], w[0]),
+    "addmv": lambda x, w: torch.addmv(x[:, 0, 0], x[:, 1], w[0], alpha=2),
+    "dot": lambda x, w: x * torch.dot(w[0], w[1]),
+    "matrix times batch": lambda x, w: w @ x.mT,
+    "vector times batch": lambda x, w: w[0] @ x.mT,
+    "broadcast matmul": lambda x, w: split(x) @ w.view(4, 10, 40),
+    "no inner dimension": lambda x, w: x[..., :0] @ w[:0],
+    "einsum": lambda x, w: torch.einsum("bhld,bhsd->blhs", split(x), split(x)),
+    "einsum of three": lambda x, w: torch.einsum("bsi,ij,bsj->b", x, w, x),
+    "einsum with an ellipsis": lambda x, w: torch.einsum("...k,nk", x, w),
+    "einsum with a diagonal": lambda x, w: torch.einsum("bii,ij->bj", x[..., :6], w[:6]),
+    "einsum that broadcasts": lambda x, w: torch.einsum("bsk,sk,n->bn", x, w[:1], w[1]),
+    "einsum, then a view": lambda x, w: torch.einsum("bsk,nk->bsn", x, w).view(len(x), -1),
+    "tensordot": lambda x, w: torch.tensordot(x, w[:6], 2),
+    "multi_dot": lambda x, w: torch.linalg.multi_dot([x[:, 0], w, w[:, :3]]),
+}
+REDUCTIONS = {
+    "sum": lambda x, w: x.sum((1, -1)),
+    "sum in another type": lambda x, w: x.sum(1, keepdim=True, dtype=torch.float64),
+    "sum of nothing": lambda x, w: x[:, :0].sum(1),
+    "sum of booleans": lambda x, w: (x > 0).sum(2) + (x > 0).sum(2, dtype=x.dtype),
+    "sum of a scalar": lambda x, w: x * w[0, 0].sum(0),
+    "nansum": lambda x, w: x.log().nansum(2),
+    "mean": lambda x, w: x.mT.mean(2),
+    "mean of nothing": lambda x, w: x[:, :0].mean(1),
+    "var": lambda x, w: x.var(2),
+    "var without freedom": lambda x, w: x[:, :1].var(1),
+    "std_mean": lambda x, w: torch.stack(torch.std_mean(x, (1, 2), correction=0.5), 1),
+    "norms": lambda x, w: torch.stack([x.norm(p, 2) for p in (0, 1, 2, 3.5, -1, torch.inf, -torch.inf)], 1),
+    "matrix norm": lambda x, w: torch.linalg.matrix_norm(x),
+    "softmax": lambda x, w: x.softmax(1),
+    "softmax in another type": lambda x, w: x.softmax(-1, dtype=torch.float64),
+    "log_softmax": lambda x, w: x.log_softmax(-1),
+    "logsumexp": lambda x, w: x.logsumexp((1, 2)),
+    "layer_norm": lambda x, w: F.layer_norm(x, (6, 40), w[:6], w[6:12]),
+    "rms_norm": lambda x, w: F.rms_norm(x, (40,), w[0], 1e-6),
+}
+ATTENTION = {
+    "attention": lambda x, w: sdpa(split(x), split(x), split(x.flip(1))),
+    "causal attention with fewer queries": lambda x, w: sdpa(split(x)[:, :, :4], split(x), split(x), is_causal=True),
+    "grouped heads": lambda x, w: sdpa(split(x), split(x)[:, :2], split(x)[:, 2:], lower(x), enable_gqa=True),
+    "one key head": lambda x, w: sdpa(split(x), split(x)[:, :1], split(x)[:, 1:2], w[:6, :6], scale=0.2),
+    "keys shared by the batch": lambda x, w: sdpa(split(x), w.view(4, 40, 10), w.view(4, 40, 10)),
+    "attention without heads": lambda x, w: sdpa(x, x, x[..., :7], x[:, :1, :6]),
+    "attention in five dimensions": lambda x, w: sdpa(*[split(x).unflatten(1, (2, 2))] * 3, x[:, None, None, :, :6]),
+    "an expanded mask": lambda x, w: sdpa(*[split(x)] * 3, x[:, None, :1, :6].expand(-1, 4, 6, 6)),
+    "no keys": lambda x, w: sdpa(split(x), split(x)[:, :, :0], split(x)[:, :, :0]),
+}
+FAMILIES = {"products": PRODUCTS, "reductions": REDUCTIONS, "attention": ATTENTION}
+CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}

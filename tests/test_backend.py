@@ -1,0 +1,200 @@
+"""The guarantee holds, or the user is told."""
+
+import subprocess
+import sys
+import threading
+import warnings
+
+import pytest
+import torch
+import torch._inductor.config
+from support import DEVICE, assert_same_bits, compiled, mixed
+from torch._dynamo.utils import counters
+
+import bi_compile
+from bi_compile import InvarianceWarning, UncoveredOpError, declarations
+
+
+@torch.library.custom_op("tests::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+@torch.library.custom_op("tests::in_place", mutates_args=("x",))
+def in_place(x: torch.Tensor) -> None:
+    x.mul_(2)
+
+
+@torch.library.custom_op("tests::opaque_backward", mutates_args=())
+def opaque_backward(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+opaque.register_fake(torch.empty_like)
+opaque_backward.register_fake(torch.empty_like)
+opaque_backward.register_autograd(lambda _, gradient: opaque(gradient))
+
+
+@pytest.fixture(autouse=True)
+def nothing_declared(monkeypatch):
+    monkeypatch.setattr(declarations, "declared", set())
+
+
+def eigenvalues(x):
+    values, _ = torch.linalg.eigh(x)
+    return values
+
+
+def python(program, folder, *arguments):
+    run = subprocess.run([sys.executable, "-c", program, *arguments], cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.split()
+
+
+def test_a_refusal_names_the_operator_the_line_and_the_way_out():
+    with pytest.raises(UncoveredOpError) as refusal:
+        compiled(eigenvalues)(torch.eye(3, device=DEVICE))
+    operator, line, advice = str(refusal.value).splitlines()
+    assert "linalg_eigh has no batch-invariant form" in operator
+    assert f"test_backend.py:{eigenvalues.__code__.co_firstlineno + 1} in eigenvalues" in line
+    assert line.endswith("values, _ = torch.linalg.eigh(x)")
+    assert '{"uncovered": "warn"}' in advice
+
+
+@pytest.mark.parametrize("fn, name", [
+    (lambda x: in_place(x), "tests.in_place"),
+    (lambda x: torch.cond(x.sum() > 0, lambda x: opaque(x), torch.clone, (x,)), "tests.opaque"),
+    (lambda x: opaque(x.long()), "tests.opaque"),
+    (lambda x: torch.fft.rfft(x), "fft"),
+    (lambda x: x.cfloat() @ x.cfloat(), "aten.mm"),
+], ids=["mutation", "branch", "integers", "fft", "complex"])  # fmt: skip
+def test_an_operator_cannot_hide(fn, name):
+    with pytest.raises(UncoveredOpError, match=name):
+        compiled(fn)(mixed(4, 4))
+
+
+def test_suppress_errors_hides_neither_a_refusal_nor_a_crash(monkeypatch):
+    with torch._dynamo.config.patch(suppress_errors=True), pytest.warns(InvarianceWarning, match="suppress_errors"):
+        with pytest.raises(UncoveredOpError):
+            compiled(eigenvalues, fullgraph=False)(torch.eye(3, device=DEVICE))
+        monkeypatch.setattr("bi_compile.backend.compile_graph", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            compiled(lambda x: x + 1, fullgraph=False)(mixed(3))
+
+
+def test_warn_runs_the_operator_and_says_so_once_even_with_a_warm_cache():
+    for _ in range(2):
+        torch.compiler.reset()
+        run = compiled(lambda x: opaque(x), options={"uncovered": "warn"})
+        with pytest.warns(InvarianceWarning, match="tests.opaque") as said:
+            for x in (mixed(2), mixed(3)):
+                assert_same_bits(run(x), x)
+        assert sum(each.category is InvarianceWarning for each in said) == 1
+    with pytest.raises(UncoveredOpError):
+        compiled(lambda x: opaque(x))(mixed(2))
+
+
+@pytest.mark.parametrize("spelling", [opaque, torch.ops.tests.opaque, torch.ops.tests.opaque.default], ids=type)
+def test_a_declared_operator_runs_even_after_a_refusal(spelling):
+    run, x = compiled(lambda x: opaque(x)), mixed(2)
+    with pytest.raises(UncoveredOpError):
+        run(x)
+    assert bi_compile.declare_invariant(spelling) is spelling
+    assert_same_bits(run(x), x)
+
+
+def test_only_an_operator_can_be_declared():
+    with pytest.raises(TypeError, match="custom op"):
+        bi_compile.declare_invariant(torch.linalg.eigh)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_uncovered_backward_is_refused_only_when_it_runs(dynamic):
+    bi_compile.declare_invariant(opaque_backward)
+    with torch.enable_grad():
+        result = compiled(lambda x: opaque_backward(x).sum(), dynamic=dynamic)(mixed(5).requires_grad_())
+        with pytest.raises(UncoveredOpError, match="tests.opaque has"):
+            result.backward()
+
+
+def test_dropout_runs_with_a_warning():
+    with pytest.warns(InvarianceWarning, match="random operator"):
+        assert 0 < compiled(torch.nn.Dropout())(torch.ones(100, device=DEVICE)).count_nonzero() < 100
+
+
+def test_a_graph_break_warns_and_a_whole_graph_does_not():
+    def broken(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x
+
+    with pytest.warns(InvarianceWarning, match=r"(?s)graph breaks.*test_backend.py"):
+        compiled(broken, fullgraph=False)(mixed(2))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", InvarianceWarning)
+        compiled(lambda x: x + 1, fullgraph=False)(mixed(2))
+
+
+@pytest.mark.parametrize("arguments, message", [
+    ({"mode": "lite"}, "no mode 'lite'"),
+    ({"options": {"uncoverd": "warn"}}, "Did you mean 'uncovered'"),
+    ({"options": {"uncovered": "ignore"}}, "cannot be 'ignore'"),
+    ({"options": {"pattern_matcher": True}}, "'pattern_matcher' must stay False"),
+    ({"options": {"cpp.simdlen": 1}}, "'cpp.simdlen' is not known"),
+    ({"options": {"triton.cudagraphs": "no"}}, "wrong type"),
+])  # fmt: skip
+def test_a_wrong_option_is_refused_by_name(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        compiled(lambda x: x + 1, **arguments)(mixed(2))
+
+
+def test_no_thread_reaches_the_recompile_limit():
+    run = compiled(lambda x, size: (x[:size], torch.compiler.is_compiling()), fullgraph=False, dynamic=False)
+    x, answers = mixed(20), []
+    run(x, 1)
+    thread = threading.Thread(target=lambda: answers.extend(run(x, size)[1] for size in range(2, 14)))
+    thread.start()
+    thread.join()
+    assert answers == [True] * 12
+
+
+def test_a_second_compilation_is_served_from_the_cache_but_stock_is_not():
+    def fn(x):
+        return x @ x.T
+
+    x = mixed(30, 1000)
+    ours = compiled(fn)(x)
+    torch.compiler.reset()
+    counters.clear()
+    assert_same_bits(compiled(fn)(x), ours)
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+    assert_same_bits(torch.compile(fn)(x), fn(x))
+    assert not torch.equal(ours, fn(x))
+
+
+def test_compiling_leaves_pytorch_as_it_was():
+    def state():
+        from torch._inductor.codegen.cpp import CppOverrides
+
+        kernels = dict(torch.ops.aten.linear.default.py_kernels)
+        return kernels, dict(vars(CppOverrides)), torch._inductor.config.get_config_copy()
+
+    compiled(lambda x: x.sum())(mixed(3))
+    before = state()
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        compiled(lambda x: torch.nn.functional.linear(x, x).exp())(mixed(3, 3))
+    with pytest.raises(UncoveredOpError):
+        compiled(eigenvalues)(torch.eye(3, device=DEVICE))
+    assert state() == before
+    assert not torch.ops.aten.linear.default.py_kernels
+
+
+def test_it_works_without_an_import_and_without_triton(tmp_path):
+    program = """
+import sys
+sys.modules["triton"] = None
+import torch
+attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x @ x).sum()
+print(torch.compile(attend, backend="batch_invariant", fullgraph=True)(torch.ones(2, 2)).item())
+"""
+    assert python(program, tmp_path) == ["8.0"]

@@ -1,0 +1,76 @@
+"""The passes between the audit and code generation, on graphs of fake CUDA tensors."""
+
+import pytest
+import torch
+from support import DEVICE, mixed
+from torch._inductor.pattern_matcher import fwd_only
+from torch._subclasses import FakeTensorMode
+
+from bi_compile.kernels.attention import attention
+from bi_compile.kernels.exact_sum import exact_sum
+from bi_compile.kernels.library import WRITTEN_IN_ATEN
+from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.matmul import matmul
+from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
+from bi_compile.passes.inductor.inlining import inline_kernels
+from bi_compile.passes.inductor.lowerings import rounded
+from bi_compile.passes.nodes import value
+
+
+def traced(fn):
+    with FakeTensorMode():
+        q, k = (torch.empty(2, heads, 5, 16, device="cuda") for heads in (6, 2))
+        return fwd_only(fn, (q, k, torch.empty(2, 5, 5, dtype=torch.bool, device="cuda"))).graph
+
+
+def calls(graph, operator):
+    return graph.find_nodes(op="call_function", target=operator)
+
+
+def interleaved(k):
+    return k.unsqueeze(2).expand(-1, -1, 3, -1, -1).flatten(1, 2)
+
+
+def tiled(k):
+    return k.unsqueeze(1).expand(-1, 3, -1, -1, -1).flatten(1, 2)
+
+
+@pytest.mark.parametrize(
+    "keys, values, heads", [(interleaved, interleaved, 2), (tiled, tiled, 6), (interleaved, tiled, 6)]
+)
+def test_only_heads_that_repeat_in_groups_are_undone(keys, values, heads):
+    graph = traced(lambda q, k, mask: attention(q, keys(k), values(k), None, None, True, None))
+    undo_repeated_heads(graph)
+    (node,) = calls(graph, attention)
+    assert [operand.shape[1] for operand in value(node.args[1:3])] == [heads, heads]
+
+
+def test_layers_share_the_summary_of_one_mask_but_not_of_two():
+    def layers(q, k, mask):
+        masks = [mask.unsqueeze(1), mask.unsqueeze(1), mask.mT.unsqueeze(1)]
+        return [attention(q, k, k, each, None, False, None) for each in masks]
+
+    graph = traced(layers)
+    share_mask_summaries(graph)
+    assert len(calls(graph, summarize_mask)) == 2
+    inline_kernels(graph)
+    graph.lint()
+    assert not any(node.target in WRITTEN_IN_ATEN for node in graph.nodes)
+    first, second, third = (node.args[4] for node in calls(graph, attention))
+    assert first is second is not third
+
+
+def test_every_operator_passes_opcheck():
+    x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
+    samples = {
+        matmul: (x[0], x[1].mT, x[0, 0, 0, :5], torch.float32, False),
+        attention: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),
+        exact_sum: (x.mT, [1, 3], True, False),
+        additive_mask: (mask, torch.float16),
+        summarize_mask: (additive_mask(mask, torch.float32),),
+        rounded: (x.half(),),
+    }
+    defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bi_compile::")}
+    assert {operator.name() for operator in samples} == defined
+    for operator, arguments in samples.items():
+        torch.library.opcheck(operator, arguments)

@@ -1,0 +1,61 @@
+"""Pointwise code gives an element the same bits in a vector, in a tail, alone, fused or not."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed
+
+UNARY = """acos acosh asin asinh atan atanh cos cosh erf erfc erfinv exp exp2 expm1 lgamma log log10 log1p log2
+reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh"""
+BINARY = "atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum pow remainder xlogy"
+
+
+def every_function(x, y):
+    results = {name: getattr(torch, name)(x) for name in UNARY.split()}
+    results |= {name: getattr(torch, name)(x, y) for name in BINARY.split()}
+    results |= {f.__name__: f(x) for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.hardswish)}
+    return results | {"lerp": torch.lerp(x, y, 0.3), "addcmul": torch.addcmul(x, x, y), "power": 1.3**x}
+
+
+@dtypes(torch.bfloat16, torch.float32, torch.float64)
+def test_an_element_ignores_its_place_and_its_neighbours(dtype):
+    x, y = mixed(2, 205, dtype=dtype)
+    x[::9] = torch.tensor([torch.nan, torch.inf, -0.0, 0.0, 200.5, 7e4, 1e20, -1e-20], device=DEVICE).repeat(3)[:23]
+    run = compiled(every_function)
+    alone = [run(x[i : i + 1].clone(), y[i : i + 1].clone()) for i in range(len(x))]
+    for name, together in run(x, y).items():
+        assert_same_bits(together, torch.cat([each[name] for each in alone]), name)
+    x, y = mixed(2, 205, dtype=dtype)
+    for name, got in run(x.clone(), y.clone()).items():
+        assert_accurate(got, lambda x, y, name=name: every_function(x, y)[name], x, y, what=name)
+
+
+@dtypes(torch.bfloat16, torch.float16)
+def test_a_fused_chain_rounds_after_each_operator_as_eager_does(dtype):
+    def chain(x, y):
+        return ((x * y + y) * 0.3 - torch.full_like(x, 0.1)).float() * 3, (x.float() * 1.1).to(dtype).float()
+
+    x, y = mixed(2, 1000, dtype=dtype)
+    assert_same_bits(compiled(chain)(x, y), chain(x, y))
+    assert changed(torch.compile(chain)(x, y)[0], chain(x, y)[0]) > 0
+
+
+@dtypes(torch.bfloat16, torch.float32)
+@pytest.mark.parametrize("size", [7, 301])
+def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dtype, size):
+    def fn(x, number):
+        n = x.shape[1]
+        steps = torch.arange(n, device=DEVICE)
+        scaled = [x / n, x * n, x + n, x * n**-0.5, x * (1 / n), x / number, x * number, x + number, x > 1 / n]
+        return *scaled, x.mean(1), x.var(1), (steps / n).exp(), (steps * 0.1).to(dtype) * x, x + x.new_full((), n)
+
+    x = mixed(50, size, dtype=dtype)
+    static = compiled(fn, dynamic=False)(x, 0.37)
+    torch.compiler.reset()
+    pairs = zip(compiled(fn, dynamic=True)(x, 0.37), static, strict=True)
+    assert [index for index, pair in enumerate(pairs) if changed(*pair)] == []
+
+
+def test_the_maximum_of_zeros_has_one_sign():
+    x = torch.tensor([[0.0, -0.0], [-0.0, 0.0]], device=DEVICE).repeat(1, 20)
+    assert not compiled(lambda x: x.amax(1))(x).signbit().any()

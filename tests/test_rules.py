@@ -1,0 +1,75 @@
+"""Every row of the case table is right, passes the audit, and ignores the other rows of its batch."""
+
+import pytest
+import torch
+from cases import CASES, FAMILIES
+from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, rewritten
+
+each_case = pytest.mark.parametrize("name", CASES)
+
+
+def inputs(dtype=torch.float32, rows=19):
+    return mixed(rows, 6, 40, dtype=dtype), mixed(40, 40, dtype=dtype)
+
+
+@each_case
+@dtypes(torch.float16, torch.float64)
+def test_a_case_is_accurate(name, dtype):
+    x, w = inputs(dtype)
+    assert_accurate(rewritten(CASES[name])(x, w), CASES[name], x, w)
+
+
+@each_case
+def test_a_case_has_the_right_gradients(name):
+    def gradients(fn, x, w):
+        with torch.enable_grad():
+            x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
+            loss = fn(x, w).nan_to_num(0).sin().sum() + x.sum() + w.sum()
+            return torch.autograd.grad(loss, (x, w))
+
+    x, w = inputs(torch.float64, rows=3)
+    want = gradients(CASES[name], x, w)
+    torch.testing.assert_close(gradients(rewritten(CASES[name]), x, w), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@dtypes(torch.bfloat16, torch.float32)
+def test_a_compiled_row_is_the_same_alone_and_in_a_dynamic_batch(family, dtype):
+    def every_case(x, w):
+        return {name: case(x, w) for name, case in FAMILIES[family].items()}
+
+    (x, w), run = inputs(dtype), compiled(every_case)
+    alone = run(x[11:12].clone(), w)
+    for name, together in run(x, w).items():
+        assert_same_bits(together[11:12], alone[name], name)
+        assert_accurate(together, CASES[name], x, w, what=name)
+
+
+def test_stock_compilation_fails_that_check():
+    x, w = mixed(300, 1000), mixed(1000, 100)
+    run = torch.compile(lambda x: x @ w)
+    assert changed(run(x[11:12].clone()), run(x)[11:12]) > 0
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_autocast_and_grad_modes_keep_the_bits(mode):
+    layer = torch.nn.MultiheadAttention(40, 4, device=DEVICE).eval()
+    x, _ = inputs()
+
+    def attend(x):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return layer(x, x, x, need_weights=False)[0].softmax(-1)
+
+    want = compiled(attend)(x)
+    with mode():
+        assert_same_bits(compiled(attend)(x), want)
+    assert want.dtype == attend(x).dtype
+    torch.testing.assert_close(want, attend(x), atol=1e-3, rtol=0.05)
+
+
+def test_integer_products_and_sums_stay_exact():
+    def fn(x):
+        return (x @ x.T if x.is_cpu else x).sum(0), x.cumsum(1), torch.einsum("ij->j", x)
+
+    x = torch.randint(2**28, (5, 7), device=DEVICE)
+    assert_same_bits(rewritten(fn)(x), fn(x))
