@@ -9,7 +9,6 @@ from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
 from bi_compile.kernels import cpu
 from bi_compile.kernels.attention import attention
-from bi_compile.kernels.library import accumulator_type
 from bi_compile.kernels.matmul import matmul
 
 GPU = torch.cuda.is_available()
@@ -51,20 +50,21 @@ def test_tiles_agree(triton_device, dtype, tf32, transposed):
     from bi_compile.kernels.gpu.matmul_tiles import tiles
 
     chip, precision = chip_of(torch.device("cuda", 0)) if GPU else HOPPER, dot_precision(dtype, tf32)
-    M, N, K = (300, 528, 1104) if GPU else (20, 40, 72)
+    M, N, K = (300, 528, 552) if GPU else (20, 40, 40)
     a, b, bias = (mixed(*shape, dtype=dtype, device=triton_device) for shape in [(M, K), (K, N), (N,)])
-    b = b.T.contiguous().T if transposed else b
 
-    def run(tile):
-        out = a.new_full((M, N), torch.nan, dtype=accumulator_type(dtype))
+    def run(tile, a, b, bias):
+        out, b = a.new_full((M, N), torch.nan), b.T.contiguous().T if transposed else b
         plan(out, a, b, bias.expand(M, N), precision, tile, chip).run(a.device)
         return out
 
-    first, *others = tiles(chip, dtype.itemsize, precision)
-    want = run(first)
-    assert_close_to(want, a.double() @ b.double() + bias, 2**13 if tf32 else 32)
-    for tile in others:
-        assert_same_bits(run(tile), want, tile)
+    # These terms cancel and leave the accumulator's rounding errors, which a 16-bit result would otherwise hide.
+    cancelling = (torch.cat([a, a], 1), torch.cat([b, -b]), bias * 1e-6)
+    want = run(tiles(chip, dtype.itemsize)[0], *cancelling)
+    assert changed(run(tiles(chip, dtype.itemsize)[0], *(x.flip(d) for x, d in zip(cancelling[:2], (1, 0), strict=True)), cancelling[2]), want) > 0
+    for tile in tiles(chip, dtype.itemsize):
+        assert_same_bits(run(tile, *cancelling), want, tile)
+        assert_close_to(run(tile, a, b, bias), a.double() @ b.double() + bias, {2: 1}.get(dtype.itemsize, 2**14 if tf32 else 32))
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="has one build only")

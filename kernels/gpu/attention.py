@@ -45,32 +45,31 @@ def plan(
         parts = q.new_empty(B * L * H, segments, value_dim, dtype=accumulator_type(q.dtype))
         statistics = parts.new_empty(B * L * H, segments, 2)
     strides = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides)
-    launches = [
-        Launch(
-            attend,
-            (B * key_heads * ceil_div(L * H // key_heads, schedule.rows), segments, ceil_div(value_dim, arithmetic.value_dim)),
-            (parts, statistics, q, k, v, mask, summary, scale, L, S, key_heads, *strides),
-            {
-                "GROUP": H // key_heads,
-                "DIM": dim,
-                "VALUE_DIM": value_dim,
-                "CAUSAL": causal,
-                "ROWS": schedule.rows,
-                "DIM_BLOCK": arithmetic.dim,
-                "VALUE_BLOCK": arithmetic.value_dim,
-                "KEYS": arithmetic.keys,
-                "SEGMENT_TILES": SEGMENT // arithmetic.keys,
-                "PRECISION": dot_precision(q.dtype),
-                "num_warps": schedule.warps,
-                "num_stages": schedule.stages,
-                "enable_fp_fusion": False,
-            },
-        )
-    ]
+    row_tiles = ceil_div(L * H // key_heads, schedule.rows)
+    grid = (B * key_heads * row_tiles, segments, ceil_div(value_dim, arithmetic.value_dim))
+    arguments = (parts, statistics, q, k, v, mask, summary, scale, L, S, key_heads, *strides)
+    options = {
+        "GROUP": H // key_heads,
+        "DIM": dim,
+        "VALUE_DIM": value_dim,
+        "CAUSAL": causal,
+        "ROWS": schedule.rows,
+        "DIM_BLOCK": arithmetic.dim,
+        "VALUE_BLOCK": arithmetic.value_dim,
+        "KEYS": arithmetic.keys,
+        "SEGMENT_TILES": SEGMENT // arithmetic.keys,
+        "PRECISION": dot_precision(q.dtype),
+        "num_warps": schedule.warps,
+        "num_stages": schedule.stages,
+        "enable_fp_fusion": False,
+    }
+    # A tall program that can also read the mask runs out of registers, and takes twice as long without reading it.
+    shares = ("all",) if mask is None or schedule.rows <= 16 else ("plain", "other")
+    launches = [Launch(attend, grid, arguments, options | {"TAKES": share}) for share in shares]
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
-        grid = (B * L * H, ceil_div(value_dim, 128))
-        launches.append(Launch(merge_segments, grid, (out, parts, statistics, B * L * H, segments), options))
+        merges = (B * L * H, ceil_div(value_dim, 128))
+        launches.append(Launch(merge_segments, merges, (out, parts, statistics, B * L * H, segments), options))
     return launches
 
 

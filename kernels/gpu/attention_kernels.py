@@ -92,12 +92,13 @@ def attend(  # type: ignore[no-untyped-def]
     mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
-    KEYS: tl.constexpr, SEGMENT_TILES: tl.constexpr, PRECISION: tl.constexpr,
+    KEYS: tl.constexpr, SEGMENT_TILES: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr,
 ):  # fmt: skip
     """ROWS rows of `out` [B, L, H, Dv].
 
     With `statistics`, only segment program_id(1): `out` then takes its numerators, [B, L, H, segments, Dv], and
     `statistics` its peaks and denominators, for `merge_segments`.
+    TAKES is "all", or only the "plain" rows, whose mask is a range, or only the "other" rows.
     """
     SEGMENT: tl.constexpr = KEYS * SEGMENT_TILES
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
@@ -115,7 +116,6 @@ def attend(  # type: ignore[no-untyped-def]
     q += (batch * q_batch + head * q_head + position * q_row)[:, None] + dims[None, :]
     k += batch * k_batch + key_head * k_head
     v += batch * v_batch + key_head * v_head + columns[None, :]
-    queries = tl.load(q, dims[None, :] < DIM, 0.0)
     place = ((batch * L + position) * key_heads * GROUP + head) * tl.num_programs(1) + tl.program_id(1)
     if mask is None:
         first = tl.zeros((ROWS,), tl.int32)
@@ -126,6 +126,11 @@ def attend(  # type: ignore[no-untyped-def]
         summary += batch * summary_batch + head * summary_head + position * summary_row
         first, end = tl.load(summary), tl.load(summary + 1)
         plain, anchor = tl.load(summary + 2), tl.load(summary + 3)
+        if TAKES != "all":
+            pending &= (plain > 0) == (TAKES == "plain")
+    if TAKES == "other" and tl.max(pending.to(tl.int32)) == 0:
+        return
+    queries = tl.load(q, dims[None, :] < DIM, 0.0)
 
     # One pass serves the rows that share an anchor. 0 times NaN is NaN, so a value that a row does not see can spoil
     # it if another row of the pass does. Then the row is done again, among rows that see the same range.
@@ -138,7 +143,7 @@ def attend(  # type: ignore[no-untyped-def]
             high = tl.max(tl.where(active & (first == low), end, 0))
             active &= (first == low) & (end == high)
         shared_low, shared_high = tl.max(tl.where(active, first, 0)), tl.min(tl.where(active, end, NEVER))
-        if mask is not None:
+        if mask is not None and TAKES == "all":
             ranges_suffice = tl.min(tl.where(active, plain, 1)) > 0
 
         first_tile = low - (low - origin) % KEYS
@@ -151,7 +156,7 @@ def attend(  # type: ignore[no-untyped-def]
         mixed = tl.zeros((ROWS, VALUE_BLOCK), accumulator)
         for segment in range(begin, finish, SEGMENT):
             start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
-            if mask is None or ranges_suffice:
+            if mask is None or TAKES == "plain" or (TAKES == "all" and ranges_suffice):
                 next_peak, next_total, next_mixed = _segment(
                     queries, q, k, v, None, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high,
                     first, end, scale, in_value, DIM, DIM_BLOCK, KEYS, PRECISION,

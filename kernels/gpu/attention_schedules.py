@@ -39,7 +39,8 @@ def schedules(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[Schedul
 def choose_schedule(chip: Chip, itemsize: int, arithmetic: Arithmetic, pairs: int, rows: int, keys: int) -> Schedule:
     """For `pairs` of a batch row and a key head, each with `rows` rows."""
     shapes = _shapes(chip, itemsize, arithmetic)
-    height, warps, stages = shapes[0] if rows <= 32 else shapes[-1]
+    filling = [shape for shape in shapes if shape[0] < 2 * rows and 2 * pairs * rows >= shape[0] * chip.processors]
+    height, warps, stages = filling[-1] if filling else shapes[0]
     split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
     return Schedule(height, warps, stages, split)
 
@@ -50,4 +51,4 @@ def _shapes(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[tuple[int
         return [(32, 4, 2 if chip.shared_memory > 200_000 else 1)]
     if not chip.proven:  # one instruction for every size, where no test has shown that they all agree
         return [(64, 4, 2)]
-    return [(16, 4, 3), (64, 4, 2)]
+    return [(16, 4, 2), (64, 4, 2)] + ([(128, 8, 3)] if arithmetic.value_dim == 128 >= arithmetic.dim else [])

@@ -9,17 +9,21 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from bi_compile.kernels.gpu.chip import Chip, chip_of
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
 from bi_compile.kernels.gpu.matmul_kernels import pointer_matmul, tma_matmul
-from bi_compile.kernels.gpu.matmul_tiles import Tile, choose_tile, reference_tile
+from bi_compile.kernels.gpu.matmul_tiles import Problem, Tile, choose_tile, reference_tile
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
     chip, precision = chip_of(a.device), dot_precision(a.dtype, tf32)
-    batches = a.shape[0] if a.ndim == 3 else 1
-    tma = chip.has_tma and suits_tma(a) and suits_tma(b)
-    tile = choose_tile(chip, batches, a.shape[-2], b.shape[-1], a.itemsize, precision, tma)
+    tile = choose_tile(chip, describe(out, a, b, chip))
     if not chip.proven:
         tile = _checked(tile, a.device, a.dtype, precision)
     plan(out, a, b, bias, precision, tile, chip).run(a.device)
+
+
+def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
+    streams = a.shape[-1] > 128 and _aligned(a) and _aligned(b)
+    tma = streams and chip.has_tma and a.ndim == 2
+    return Problem(len(a) if a.ndim == 3 else 1, *out.shape[-2:], a.itemsize, streams, tma, tma and _stores_by_tma(out))
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:
@@ -41,15 +45,13 @@ def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str,
         return Launch(pointer_matmul, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
 
     persistent = tile.style == "persistent"
-    tma_store = persistent and out.itemsize == 2 and out.stride(1) == 1 and suits_tma(out)
     options |= {
         "A_TRANSPOSED": a.stride(1) != 1,
         "B_TRANSPOSED": b.stride(1) != 1,
         "PERSISTENT": persistent,
-        "TMA_STORE": tma_store,
     }
     operands = (
-        _descriptor(out, tile.rows, tile.columns) if tma_store else out,
+        _descriptor(out, tile.rows, tile.columns) if persistent else out,
         _descriptor(a, tile.rows, tile.depth),
         _descriptor(b, tile.depth, tile.columns),
     )
@@ -57,13 +59,17 @@ def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str,
     return Launch(tma_matmul, grid, (*operands, bias, M, N, steps, *bias_strides[1:]), options)
 
 
-def suits_tma(matrix: Tensor) -> bool:
-    """Whether it is dense in one direction, and its lines start on 16-byte boundaries without overlapping."""
-    if matrix.ndim != 2 or matrix.data_ptr() % 16 or not 0 < min(matrix.shape) <= max(matrix.shape) < 2**31:
+def _aligned(matrices: Tensor) -> bool:
+    """Whether each is dense in one direction, and its lines start on 16-byte boundaries without overlapping."""
+    if matrices.data_ptr() % 16 or max(matrices.shape) >= 2**31:
         return False
-    along = 1 if matrix.stride(1) == 1 else 0
-    pitch = matrix.stride(1 - along)
-    return matrix.stride(along) == 1 and pitch >= matrix.shape[along] and pitch * matrix.itemsize % 16 == 0
+    along, across = (-1, -2) if matrices.stride(-1) == 1 else (-2, -1)
+    pitch = matrices.stride(across)
+    return matrices.stride(along) == 1 and pitch >= matrices.shape[along] and pitch * matrices.itemsize % 16 == 0
+
+
+def _stores_by_tma(out: Tensor) -> bool:
+    return out.itemsize == 2 and out.stride(1) == 1 and _aligned(out)
 
 
 def _descriptor(matrix: Tensor, height: int, width: int) -> TensorDescriptor:
@@ -81,7 +87,7 @@ def _checked(tile: Tile, device: torch.device, dtype: torch.dtype, precision: st
     reference = reference_tile(dtype.itemsize)
     verdicts = _verdicts(device, dtype, precision)
     if tile not in verdicts and tile != reference and not torch.cuda.is_current_stream_capturing():
-        verdicts[tile] = torch.equal(*(sample_product(t, device, dtype, precision) for t in (tile, reference)))
+        verdicts[tile] = torch.equal(*(_sample_product(t, device, dtype, precision) for t in (tile, reference)))
     return tile if verdicts.get(tile) else reference
 
 
@@ -90,10 +96,11 @@ def _verdicts(device: torch.device, dtype: torch.dtype, precision: str) -> dict[
     return {}
 
 
-def sample_product(tile: Tile, device: torch.device, dtype: torch.dtype, precision: str) -> Tensor:
-    """The accumulators of one fixed product, whose mixed magnitudes show any change of order."""
-    values = torch.randn(2, 2, 272, 1104, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+def _sample_product(tile: Tile, device: torch.device, dtype: torch.dtype, precision: str) -> Tensor:
+    """One fixed product whose terms cancel, so that a change of order shows even in a 16-bit result."""
+    values = torch.randn(2, 2, 272, 552, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
     a, b = (values[0] * values[1].exp()).to(device, dtype)
-    out = a.new_empty(len(a), len(b), dtype=torch.promote_types(dtype, torch.float32))
+    a, b = torch.cat([a, a], 1), torch.cat([b, -b], 1)
+    out = a.new_empty(len(a), len(b))
     plan(out, a, b.T, None, precision, tile, chip_of(device)).run(device)
     return out

@@ -78,10 +78,13 @@ def pointer_matmul(  # type: ignore[no-untyped-def]
 def tma_matmul(  # type: ignore[no-untyped-def]
     out, a, b, bias, M, N, steps, bias_m, bias_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PERSISTENT: tl.constexpr, TMA_STORE: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PERSISTENT: tl.constexpr,
     ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Aligned matrices, read by the tensor memory accelerator. A PERSISTENT program takes many tiles in turn."""
+    """Aligned matrices, read by the tensor memory accelerator.
+
+    A PERSISTENT program takes many tiles in turn, and stores through the accelerator too.
+    """
     tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the store overlap the next loads
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
@@ -99,7 +102,7 @@ def tma_matmul(  # type: ignore[no-untyped-def]
         m = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         n = (column + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
         total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
-        if TMA_STORE:
+        if PERSISTENT:
             out.store([row, column], total.to(out.dtype))
         else:
             tl.store(out + m * N + n, total, (m < M) & (n < N))

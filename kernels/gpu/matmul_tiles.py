@@ -1,8 +1,14 @@
-"""Which tile a matrix product runs on. The choice follows the sizes at run time and changes no bit."""
+"""Which tile a matrix product runs on. The choice follows the sizes at run time and changes no bit.
 
+float32 is the exception: bf16x6 sums its six partial products for each step, so all its tiles are 32 deep, and none
+is swapped. Each ladder runs from small tiles to large ones; `python -m benchmarks.tiles` measures them.
+"""
+
+import functools
 from typing import Literal, NamedTuple
 
 from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.launch import ceil_div
 
 
 class Tile(NamedTuple):
@@ -14,23 +20,79 @@ class Tile(NamedTuple):
     style: Literal["plain", "swapped", "tma", "persistent"] = "plain"
 
 
+class Problem(NamedTuple):
+    batches: int
+    M: int
+    N: int
+    itemsize: int
+    streams: bool  # K is long, and both operands can be read in aligned 16-byte pieces
+    tma: bool  # they are single matrices too, on a chip that has the accelerator
+    tma_store: bool  # and the result is 16 bits wide, with aligned rows
+
+
+FEW_ROWS = [Tile(16, 16, 512, 2, 4), Tile(16, 64, 128, 4, 5, "swapped"), Tile(32, 64, 128, 4, 5, "swapped")]
+TMA = [
+    Tile(64, 16, 256, 4, 5, "tma"),
+    Tile(64, 32, 256, 4, 4, "tma"),
+    Tile(64, 64, 128, 4, 6, "tma"),
+    Tile(64, 128, 128, 4, 4, "tma"),
+]
+STORED_BY_TMA = [Tile(128, 128, 64, 4, 5, "persistent"), Tile(128, 256, 64, 8, 3, "persistent")]
+STORED_PLAINLY = [Tile(128, 128, 64, 8, 6, "tma"), Tile(128, 256, 64, 8, 4, "tma")]
+STREAMING = [Tile(64, 32, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 4, 3)]
+ANY_LAYOUT = [Tile(16, 32, 64, 4, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 32, 8, 3)]
+FLOAT32 = [
+    Tile(16, 16, 32, 2, 8),
+    Tile(64, 16, 32, 4, 6),
+    Tile(64, 32, 32, 4, 5),
+    Tile(64, 64, 32, 4, 3),
+    Tile(64, 128, 32, 4, 3),
+]
+FLOAT64 = [Tile(32, 32, 32, 4, 2)]
+
+
 def reference_tile(itemsize: int) -> Tile:
-    return Tile(64, 64, 32, 4, 3) if itemsize < 8 else Tile(32, 32, 32, 4, 2)
+    """The tile that fits every chip, and against which the others are checked."""
+    return Tile(64, 64, 32, 4, 3) if itemsize < 8 else FLOAT64[0]
 
 
-def choose_tile(chip: Chip, batches: int, M: int, N: int, itemsize: int, precision: str, tma: bool) -> Tile:
-    if itemsize > 2:
-        return reference_tile(itemsize)
-    if M <= 16:
-        return Tile(16, 64, 128, 4, 5, "swapped") if N > 2048 else Tile(16, 16, 512, 2, 4)
-    if not tma:
-        return Tile(64, 64, 64, 4, 4)
-    if M <= 64:
-        return Tile(64, 32, 256, 4, 4, "tma") if N <= 4096 else Tile(64, 64, 128, 4, 6, "tma")
-    if M <= 256:
-        return Tile(64, 128, 128, 4, 4, "tma")
-    return Tile(128, 256, 64, 8, 3, "persistent")
+def tiles(chip: Chip, itemsize: int) -> list[Tile]:
+    """Every tile that `choose_tile` can return, the reference first."""
+    halves = FEW_ROWS + STREAMING + ANY_LAYOUT + (TMA + STORED_BY_TMA + STORED_PLAINLY if chip.has_tma else [])
+    ladder = [reference_tile(itemsize), *{2: halves, 4: FLOAT32, 8: FLOAT64}[itemsize]]
+    return list(dict.fromkeys(_fitted(tile, chip, itemsize) for tile in ladder))
 
 
-def tiles(chip, itemsize, precision):
-    return list(dict.fromkeys([reference_tile(itemsize)] + [choose_tile(chip, 1, M, N, itemsize, precision, t) for M in (1, 64, 256, 4096) for N in (64, 8192) for t in (False, True)]))
+@functools.lru_cache(maxsize=4096)
+def choose_tile(chip: Chip, problem: Problem) -> Tile:
+    """The smallest tile that covers the result in one wave of programs, or else the largest that its rows can use."""
+
+    def waves(tile: Tile) -> int:
+        programs = problem.batches * ceil_div(problem.M, tile.rows) * ceil_div(problem.N, tile.columns)
+        return ceil_div(programs, chip.processors * (2 if problem.itemsize > 2 else 1))
+
+    ladder = _ladder(problem)
+    choice = next((tile for tile in ladder if waves(tile) == 1), ladder[-1])
+    if choice.columns == 256 and waves(ladder[-2]) < 1.85 * waves(choice):  # a tile twice as wide takes 1.85 as long
+        choice = ladder[-2]
+    return _fitted(choice, chip, problem.itemsize)
+
+
+def _ladder(problem: Problem) -> list[Tile]:
+    if problem.itemsize > 2:
+        ladder = FLOAT32 if problem.itemsize == 4 else FLOAT64
+    elif not problem.streams:
+        ladder = ANY_LAYOUT
+    elif problem.M <= 32:
+        ladder = FEW_ROWS
+    elif problem.tma:
+        ladder = TMA + (STORED_BY_TMA if problem.tma_store else STORED_PLAINLY)
+    else:
+        ladder = STREAMING
+    return [tile for tile in ladder if tile.rows < 2 * problem.M or tile.rows == ladder[0].rows]
+
+
+def _fitted(tile: Tile, chip: Chip, itemsize: int) -> Tile:
+    """With no more stages than the chip's shared memory holds."""
+    stage = (tile.rows + tile.columns) * tile.depth * itemsize
+    return tile._replace(stages=min(tile.stages, (chip.shared_memory - 1024) // stage))

@@ -1,0 +1,52 @@
+"""Compiles kernels for a GPU that is not there: `python ahead_of_time.py 89` prints what outgrows its shared memory."""
+
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from bi_compile.kernels.gpu import attention, matmul
+from bi_compile.kernels.gpu.attention_schedules import Arithmetic, schedules
+from bi_compile.kernels.gpu.chip import HOPPER, Chip
+from bi_compile.kernels.gpu.launch import dot_precision
+from bi_compile.kernels.gpu.matmul_tiles import tiles
+
+CHIPS = {80: Chip((8, 0), 108, 166_912), 89: Chip((8, 9), 128, 101_376), 90: HOPPER}
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, _):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def build(launch, capability):
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+
+
+def launches(chip):
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        x = torch.empty(512, 512, dtype=dtype)
+        for tile in tiles(chip, dtype.itemsize):
+            yield matmul.plan(x, x, x.T, x[0].expand_as(x), dot_precision(dtype), tile, chip)
+        for dim in (128, 256) if dtype.itemsize == 2 else (256,):  # the widest heads of each key tile
+            q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
+            for schedule in schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim)):
+                yield from attention.plan(q, q, q, q, x[None, None], summary, False, 1.0, schedule)
+
+
+if __name__ == "__main__":
+    capability = int(sys.argv[1])
+    for launch in launches(CHIPS[capability]):
+        needed = build(launch, capability).metadata.shared
+        print("fits" if needed <= CHIPS[capability].shared_memory else f"{launch.options} needs {needed} bytes")
