@@ -2,5 +2,6 @@
 
 from bi_compile.declarations import declare_invariant
 from bi_compile.errors import InvarianceWarning, UncoveredOpError
+from bi_compile.wrapping import unwrap, wrap
 
-__all__ = ["InvarianceWarning", "UncoveredOpError", "declare_invariant"]
+__all__ = ["InvarianceWarning", "UncoveredOpError", "declare_invariant", "unwrap", "wrap"]

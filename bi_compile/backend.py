@@ -9,10 +9,10 @@ from torch.fx import GraphModule
 from bi_compile import declarations, dynamo
 from bi_compile.errors import UncoveredOpError, forget_warnings, warn_once
 from bi_compile.options import Options
-from bi_compile.passes.audit import Finding
+from bi_compile.passes.audit import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
 
-dynamo.lift_recompile_limits()
+dynamo.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
 
 
 def batch_invariant(
@@ -26,6 +26,7 @@ def batch_invariant(
         return _raising(error)
     try:
         _warn_about_eager_code(module)
+        _warn_about_batch_statistics(module)
         report = functools.partial(_report, chosen)
         return compile_graph(module, inputs, chosen.inductor, frozenset(declarations.declared), report)
     except Exception as error:
@@ -63,6 +64,15 @@ def _warn_about_eager_code(module: GraphModule) -> None:
         warn_once(
             "torch._dynamo.config.suppress_errors is set, so a function that Dynamo fails to trace runs eagerly, "
             "without the guarantee. Unset it, or pass fullgraph=True."
+        )
+
+
+def _warn_about_batch_statistics(module: GraphModule) -> None:
+    for line in batch_statistics(module):
+        warn_once(
+            f"BatchNorm in training mode, or without running statistics, mixes the samples of a batch.\n  {line}\n"
+            "Call model.eval().",
+            topic="BatchNorm",
         )
 
 

@@ -1,9 +1,15 @@
 """Closes the ways in which Dynamo goes back to eager kernels in silence. Its private names stay in this module."""
 
+import contextlib
+import dataclasses
+import os
 import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import config, exc
+from torch._dynamo import config, eval_frame, exc
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
 from bi_compile.passes.audit import user_line
@@ -44,3 +50,68 @@ def reset_cuda_graphs() -> None:
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
         reset_cudagraph_trees()
+
+
+def require_compilation() -> None:
+    """Refuses the switches under which a compiled function runs eagerly, or under another backend."""
+    stance = eval_frame._stance
+    if stance.stance not in ("default", "fail_on_recompile") or stance.backend is not None:
+        forced = "" if stance.backend is None else f", force_backend={stance.backend!r}"
+        _refuse(f"torch.compiler.set_stance({stance.stance!r}{forced})")
+    for variable in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
+        if os.environ.get(variable) == "1":
+            _refuse(f"{variable}=1")
+    if config.disable:
+        _refuse("torch._dynamo.config.disable")
+    if torch._C._len_torch_dispatch_stack():
+        modes = torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+        _refuse(f"the active TorchDispatchMode {type(modes[-1]).__name__}")
+
+
+def refuse_eager_run() -> NoReturn:
+    _refuse("a switch of Dynamo's, or a tracer such as torch.jit.trace,")
+
+
+def _refuse(switch: str) -> NoReturn:
+    raise RuntimeError(
+        f"With {switch} a wrapped model would run stock kernels, and lose its batch invariance. "
+        "Switch that off, or call bi_compile.unwrap(model)."
+    )
+
+
+@torch.compiler.assume_constant_result
+def is_tracing_for_us() -> bool:
+    """Whether the graph that Dynamo is tracing goes to our backend."""
+    backend = InstructionTranslator.current_tx().output.compiler_fn
+    return "batch_invariant" in (getattr(backend, "compiler_name", None), getattr(backend, "_compiler_name", None))
+
+
+@torch.compiler.assume_constant_result
+def trace_for_any_shape() -> None:
+    """For this trace only: sizes that happen to be equal stay independent, and a model's floats are constants."""
+    output = InstructionTranslator.current_tx().output
+    output.shape_env.settings = dataclasses.replace(output.shape_env.settings, duck_shape=False)
+    patches = contextlib.ExitStack()
+    patches.enter_context(config.patch(specialize_float=True))
+    output.add_cleanup_hook(patches.close)
+
+
+def never_traced(reason: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: torch.compiler.disable(function, reason=reason)
+
+
+def is_compiled_module(model: object) -> bool:
+    return isinstance(model, eval_frame.OptimizedModule)
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    if not hasattr(tensor, "_dynamo_static_input_type"):
+        torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def function_mode() -> object:
+    return torch.overrides._get_current_function_mode()
+
+
+def without_function_mode() -> contextlib.AbstractContextManager[Any]:
+    return torch.overrides._pop_mode_temporarily()

@@ -36,6 +36,10 @@ class Options:
                 raise ValueError(f"The option {name!r} cannot be {value!r}. Its values are {_listed(CHOICES[name])}.")
         return cls(inductor, **ours)
 
+    def spelled_out(self) -> dict[str, Any]:
+        """As `options` alone, without a mode."""
+        return self.inductor | {name: getattr(self, name) for name in CHOICES}
+
 
 def _inductor_setting(name: str, value: Any) -> str:
     if not settings.exists(name):

@@ -13,6 +13,7 @@ from bi_compile.passes.operators import Kind, kind_of
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
 LOW_PRECISION = (torch.bfloat16, torch.float16)
+CLAMPS = (aten.relu, aten.maximum, aten.minimum, aten.clamp_min, aten.clamp_max)
 COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 
 
@@ -51,10 +52,11 @@ def round_every_result(graph: Graph) -> None:
 
 
 def unsign_extreme_zeros(graph: Graph) -> None:
-    """The maximum of 0 and -0 is whichever came last. Adding 0 makes it 0."""
+    """The maximum of 0 and -0 follows the order and the instruction. Adding 0 makes it 0."""
     for node in list(graph.nodes):
         result = value(node)
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and kind_of(node) is Kind.EXTREME:
+        compares = kind_of(node) is Kind.EXTREME or getattr(node.target, "overloadpacket", None) in CLAMPS
+        if compares and isinstance(result, torch.Tensor) and result.is_floating_point():
             _follow(node, aten.add.Tensor, 0.0)
 
 

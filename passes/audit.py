@@ -33,6 +33,17 @@ def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
     return list(dict.fromkeys(findings))
 
 
+def batch_statistics(module: GraphModule) -> list[str]:
+    """The user's lines, in a Dynamo graph, that normalize by the batch. Once rewritten, these look like any mean."""
+    return [
+        user_line(node.meta.get("stack_trace") or "")
+        for graph in graphs(module)
+        for node in graph.nodes
+        if node.target in (torch.nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm)
+        and (node.kwargs.get("training") or any(node.args[5:6]))
+    ]
+
+
 def kernel_name(kernel: object) -> str:
     """The name of the function under a Triton kernel's decorators."""
     while hasattr(kernel, "fn"):

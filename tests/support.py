@@ -28,21 +28,20 @@ def compiled(fn, **arguments):
     return torch.compile(fn, backend="batch_invariant", **{"fullgraph": True} | arguments)
 
 
-def rewritten(fn, graphs=None, **arguments):
-    """`fn` through the rules and the audit, but run node by node, which spares Inductor's compile time."""
+def node_by_node(module, inputs):
+    """A backend of the rules and the audit alone, which spares Inductor's compile time."""
 
-    def run_as_it_is(module, _):
-        assert audit(module, ()) == []
-        if graphs is not None:
-            graphs.append(module.graph)
-        return make_boxed_func(module.forward)
+    def run_as_it_is(graph, _):
+        assert audit(graph, ()) == []
+        return make_boxed_func(graph.forward)
 
-    def backend(module, inputs):
-        keep_traced_layouts(module)
-        with driver.intercepting():
-            return aot_autograd(fw_compiler=run_as_it_is, decompositions=driver.decompositions())(module, inputs)
+    keep_traced_layouts(module)
+    with driver.intercepting():
+        return aot_autograd(fw_compiler=run_as_it_is, decompositions=driver.decompositions())(module, inputs)
 
-    return torch.compile(fn, backend=backend, **{"fullgraph": True} | arguments)
+
+def rewritten(fn, **arguments):
+    return torch.compile(fn, backend=node_by_node, **{"fullgraph": True} | arguments)
 
 
 def changed(a, b):

@@ -43,7 +43,7 @@ def test_a_causal_sample_has_one_result(engine, dtype):
     (q, k, v), mask = heads(LENGTH, dtype, device), causal(LENGTH, device)
     alone = run(q, k, v, is_causal=True)
     assert_close_to(alone, reference(q, k, v, mask), 8)
-    assert_same_bits(run(q, k, v, torch.where(mask, 0, torch.finfo(dtype).min).to(dtype)), alone, "additive")
+    assert_same_bits(run(q, k, v, (~mask).to(dtype) * torch.finfo(dtype).min), alone, "additive")
     for left, right, filler in [(37, 5, torch.nan), (1, 0, torch.finfo(dtype).max)]:
         got = run(*padded((q, k, v), mask, left, right, filler))
         assert_same_bits(got[1:, :, left : left + LENGTH], alone, f"padding of {filler}")

@@ -85,3 +85,13 @@ def test_every_cpu_build_gives_the_same_bits(capability, monkeypatch):
         patch.setattr(cpu.build, "load", functools.partial(cpu.build.load, capability=capability))
         other = results()
     assert_same_bits(other, results())
+
+
+def test_a_single_row_streams_whatever_stride_inductor_gives_it():
+    pytest.importorskip("triton")
+    from bi_compile.kernels.gpu.chip import HOPPER
+    from bi_compile.kernels.gpu.matmul import describe
+
+    row, weight = torch.empty(512).as_strided((1, 512), (0, 1)), torch.empty(64, 512)
+    assert describe(torch.empty(1, 64), row, weight.T, HOPPER).streams
+    assert not describe(torch.empty(1, 64), row[:, 1:], weight.T[1:], HOPPER).streams

@@ -2,15 +2,9 @@
 
 import pytest
 import torch
-import transformers
 from support import DEVICE, assert_same_bits, changed, compiled
+from tiny_models import llama
 from torch._dynamo.utils import counters
-
-
-def llama(dtype):
-    sizes = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=500, num_hidden_layers=1, **sizes)
-    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(DEVICE).eval()
 
 
 def batch(rows=3, length=90, padding=21):

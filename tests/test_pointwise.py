@@ -13,7 +13,7 @@ BINARY = "atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum p
 def every_function(x, y):
     results = {name: getattr(torch, name)(x) for name in UNARY.split()}
     results |= {name: getattr(torch, name)(x, y) for name in BINARY.split()}
-    results |= {f.__name__: f(x) for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.hardswish)}
+    results |= {f.__name__: f(x) for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.relu6)}
     return results | {"lerp": torch.lerp(x, y, 0.3), "addcmul": torch.addcmul(x, x, y), "power": 1.3**x}
 
 

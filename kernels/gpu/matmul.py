@@ -22,7 +22,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bo
 
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
     streams = a.shape[-1] > 128 and _aligned(a) and _aligned(b)
-    tma = streams and chip.has_tma and a.ndim == 2
+    tma = streams and chip.has_tma and a.ndim == 2 and min(out.shape) > 1
     return Problem(len(a) if a.ndim == 3 else 1, *out.shape[-2:], a.itemsize, streams, tma, tma and _stores_by_tma(out))
 
 
@@ -64,7 +64,7 @@ def _aligned(matrices: Tensor) -> bool:
     if matrices.data_ptr() % 16 or max(matrices.shape) >= 2**31:
         return False
     along, across = (-1, -2) if matrices.stride(-1) == 1 else (-2, -1)
-    pitch = matrices.stride(across)
+    pitch = matrices.stride(across) if matrices.shape[across] > 1 else 2**31  # a single line's stride means nothing
     return matrices.stride(along) == 1 and pitch >= matrices.shape[along] and pitch * matrices.itemsize % 16 == 0
 
 

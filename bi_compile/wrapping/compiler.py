@@ -1,0 +1,53 @@
+"""Runs a function under the backend, or raises: never eagerly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from bi_compile import dynamo
+from bi_compile.backend import batch_invariant
+from bi_compile.options import Options
+
+_FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
+
+
+class Compiler:
+    """torch.compile with one set of arguments."""
+
+    def __init__(
+        self, *, mode: str | None = None, options: dict[str, Any] | None = None, dynamic: bool | None = True, **rest: Any
+    ) -> None:
+        for name, value in rest.items():
+            if name not in _FIXED:
+                raise TypeError(f"wrap has no argument {name!r}. It takes mode, options and dynamic.")
+            if value != _FIXED[name]:
+                raise ValueError(f"wrap needs {name}={_FIXED[name]!r}: with {value!r} the guarantee would not hold.")
+        self.options, self.dynamic = Options.parse(mode, options).spelled_out(), dynamic
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"options": self.options, "dynamic": self.dynamic}
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool = False) -> Any:
+        dynamo.require_compilation()
+        return (self._graphed if cuda_graphs else self._plain)(function, args, kwargs)
+
+    @functools.cached_property
+    def _plain(self) -> Callable[..., Any]:
+        return self._compile(self.options)
+
+    @functools.cached_property
+    def _graphed(self) -> Callable[..., Any]:
+        return self._compile({"triton.cudagraphs": True} | self.options)
+
+    def _compile(self, options: dict[str, Any]) -> Callable[..., Any]:
+        return torch.compile(_call, backend=batch_invariant, fullgraph=True, dynamic=self.dynamic, options=options)
+
+
+def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The one frame that Dynamo compiles. It skips the frames of torch.nn, but not what this one calls."""
+    if not torch.compiler.is_dynamo_compiling():
+        dynamo.refuse_eager_run()
+    dynamo.trace_for_any_shape()
+    return function(*args, **kwargs)

@@ -1,0 +1,114 @@
+"""What `wrap` knows about transformers. Nothing here imports it: a model of its kind has done so already."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bi_compile import dynamo
+
+Arguments = tuple[Any, dict[str, Any]]
+
+# What each switch may be set to, and the call that sets it.
+_IMPLEMENTATIONS = {
+    "_attn_implementation": (("sdpa", "eager"), 'model.set_attn_implementation("sdpa")'),
+    "_experts_implementation": (("grouped_mm", "batched_mm", "auto"), 'model.set_experts_implementation("grouped_mm")'),
+}
+
+
+def is_model(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def check_supported(module: nn.Module) -> None:
+    """Refuses by name what would void the guarantee."""
+    kinds = getattr(module, "rope_type", None)
+    for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+        if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
+            raise ValueError(
+                f"{type(module).__name__} has rope_type={kind!r}, a RoPE whose frequencies follow the longest sequence "
+                'in the batch. Load the model with a fixed one, such as "default", "linear" or "yarn".'
+            )
+    has_experts = hasattr(module, "num_experts") and hasattr(module, "down_proj")
+    for switch, (allowed, remedy) in _IMPLEMENTATIONS.items():
+        applies = has_experts if "experts" in switch else is_model(module)
+        chosen = getattr(getattr(module, "config", None), switch, None) if applies else None
+        if chosen is not None and chosen not in allowed:
+            raise ValueError(f"bi_compile cannot see into {switch[1:]}={chosen!r}. Call {remedy} before wrap.")
+
+
+class Inputs:
+    """Prepares the arguments of one model's `forward`."""
+
+    def __init__(self, model: Any) -> None:
+        parameters = inspect.signature(type(model).forward).parameters
+        self.names = tuple(name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
+        self.counts_positions = "position_ids" in parameters and _is_plain_decoder(model)
+
+    def in_one_form(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
+        """Equivalent calls are spelled alike, so that they share a graph."""
+        args, kwargs = self._by_name(args, kwargs)
+        tokens, cache = _tokens(kwargs), _cache(kwargs)
+        if self.counts_positions and tokens is not None and cache is not None:
+            if kwargs.get("attention_mask") is None and not cache.is_compileable:  # `generate` drops a mask of ones
+                size = (len(tokens), cache.get_seq_length() + tokens.shape[1])
+                kwargs["attention_mask"] = torch.ones(size, dtype=torch.long, device=tokens.device)
+            if isinstance(positions := kwargs.get("position_ids"), Tensor) and positions.ndim == 2:
+                kwargs["position_ids"] = positions.expand(len(tokens), -1)
+        args, kwargs = self.with_positions(args, kwargs)
+        return args, {name: _dense(kwargs[name]) for name in sorted(kwargs)}
+
+    def with_positions(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
+        """A decoder's positions count its real tokens, as in `generate`. Dynamo traces this for a nested model."""
+        if not self.counts_positions:
+            return args, kwargs
+        args, kwargs = self._by_name(args, kwargs)
+        mask, tokens, cache = kwargs.get("attention_mask"), _tokens(kwargs), _cache(kwargs)
+        if kwargs.get("position_ids") is not None or tokens is None or not isinstance(mask, Tensor) or mask.ndim != 2:
+            return args, kwargs
+        places = torch.arange(tokens.shape[1], device=mask.device) + (0 if cache is None else cache.get_seq_length())
+        positions = ((mask != 0).cumsum(1) - 1).clamp(min=0)[:, places]
+        return args, {**kwargs, "position_ids": positions.to(tokens.device)}
+
+    def _by_name(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
+        names = self.names[: len(args)]
+        if len(names) < len(args) or any(name in kwargs for name in names):  # the model has its own answer to these
+            return args, {**kwargs}
+        return (), {**dict(zip(names, args, strict=True)), **kwargs}
+
+
+def pin_cache(kwargs: dict[str, Any]) -> None:
+    """CUDA graphs may only change inputs that stay in place. A cache that was filled inside a graph does not say so."""
+    cache = _cache(kwargs)
+    for part in (cache, getattr(cache, "self_attention_cache", None), getattr(cache, "cross_attention_cache", None)):
+        for layer in getattr(part, "layers", ()):
+            for state in vars(layer).values():
+                for tensor in state.values() if isinstance(state, dict) else [state]:
+                    if isinstance(tensor, Tensor) and tensor.is_cuda:
+                        dynamo.mark_static_address(tensor)
+
+
+def _is_plain_decoder(model: Any) -> bool:
+    """Whether it is causal, with positions that are by default 0, 1, 2 and so on."""
+    parts = list(model.modules())
+    own_scheme = ("get_rope_index", "create_position_ids_from_input_ids")
+    if model.config.is_encoder_decoder or any(hasattr(part, name) for part in parts for name in own_scheme):
+        return False
+    return model.can_generate() or any(getattr(part, "is_causal", False) is True for part in parts)
+
+
+def _tokens(kwargs: dict[str, Any]) -> Tensor | None:
+    return kwargs.get("inputs_embeds") if kwargs.get("input_ids") is None else kwargs["input_ids"]
+
+
+def _cache(kwargs: dict[str, Any]) -> Any:
+    return kwargs.get("cache") if kwargs.get("past_key_values") is None else kwargs["past_key_values"]
+
+
+def _dense(value: Any) -> Any:
+    """Token tensors are small, and a slice of one would need a graph for its strides."""
+    if isinstance(value, Tensor) and value.ndim == 2 and not value.is_floating_point() and value._is_view():
+        return value.clone(memory_format=torch.contiguous_format)
+    return value

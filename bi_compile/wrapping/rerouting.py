@@ -1,0 +1,36 @@
+"""Compiles the few calls that libraries make on a batch after the model: beam scores, normalization, activations."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from bi_compile import dynamo
+from bi_compile.wrapping.compiler import Compiler
+
+_NAMES = ("softmax", "log_softmax", "logsumexp", "normalize", "sigmoid", "tanh", "topk")
+REROUTED = {getattr(owner, name) for owner in (torch, Tensor, functional) for name in _NAMES if hasattr(owner, name)}
+
+
+class _Rerouting(TorchFunctionMode):
+    def __init__(self, compiler: Compiler) -> None:
+        super().__init__()
+        self.compiler = compiler
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in REROUTED and not torch.compiler.is_dynamo_compiling():
+            return self.compiler.run(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def rerouting(compiler: Compiler) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext() if isinstance(dynamo.function_mode(), _Rerouting) else _Rerouting(compiler)
+
+
+def not_rerouting() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo would trace the mode, and need other graphs with it than without."""
+    return dynamo.without_function_mode() if isinstance(dynamo.function_mode(), _Rerouting) else contextlib.nullcontext()

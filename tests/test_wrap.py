@@ -1,0 +1,111 @@
+"""`wrap` on plain modules."""
+
+import copy
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import DEVICE, assert_same_bits, changed, compiled, mixed
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
+
+from bi_compile import InvarianceWarning, unwrap, wrap
+
+
+@pytest.fixture
+def model():
+    return nn.Sequential(nn.Linear(1000, 100), nn.Linear(100, 10)).to(DEVICE)
+
+
+@pytest.fixture
+def x():
+    return mixed(30, 1000)
+
+
+def test_every_call_is_ours_until_unwrap(model, x):
+    attributes, stock = [set(vars(module)) for module in model.modules()], model(x)
+    ours = compiled(copy.deepcopy(model))(x)
+    assert changed(stock, ours) > 0
+    assert wrap(wrap(model)) is model
+    for result in (model(x), model.forward(x), model[1](model[0](x)), compiled(model)(x), torch.compile(model)(x)):
+        assert_same_bits(result, ours)
+    assert unwrap(unwrap(model)) is model
+    assert [set(vars(module)) - {"_is_torch_compile"} for module in model.modules()] == attributes
+    assert_same_bits(model(x), stock)
+
+
+def saved_and_loaded(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_and_loaded])
+def test_a_copy_is_wrapped_and_has_its_own_weights(model, x, duplicate):
+    stock, ours = model(x), wrap(model)(x)
+    other = duplicate(model)
+    model[0].weight.zero_()
+    assert_same_bits(other(x), ours)
+    assert_same_bits(other[1](other[0](x)), ours)
+    assert_same_bits(unwrap(other)(x), stock)
+    assert changed(model(x), ours) > 0
+
+
+def test_state_and_conversions_keep_working(model, x):
+    keys = list(model.state_dict())
+    assert list(wrap(model).state_dict()) == keys
+    model.load_state_dict({name: value * 2 for name, value in model.state_dict().items()})
+    got = model.to(torch.bfloat16)(x.bfloat16())
+    assert_same_bits(got, compiled(unwrap(model))(x.bfloat16()))
+
+
+def test_threads_compile_at_once_and_then_share_their_graphs(model, x):
+    def first_row(size):
+        with torch.no_grad():
+            return model(x[:size].clone())[0]
+
+    wrap(model)
+    with ThreadPoolExecutor(3) as pool:
+        cold = list(pool.map(first_row, range(1, 7)))
+    counters.clear()
+    with ThreadPoolExecutor(3) as pool:
+        warm = list(pool.map(first_row, range(1, 31)))
+    assert_same_bits(cold + warm, [cold[0]] * 36)
+    assert counters["stats"]["unique_graphs"] == 0
+
+
+@pytest.mark.parametrize("switch, name", [
+    (lambda: torch.compiler.set_stance("force_eager"), "force_eager"),
+    (lambda: torch.compiler.set_stance("eager_on_recompile"), "eager_on_recompile"),
+    (lambda: torch.compiler.set_stance(force_backend="inductor"), "force_backend"),
+    (lambda: torch._dynamo.config.patch(disable=True), "config.disable"),
+    (lambda: FlopCounterMode(display=False), "TorchDispatchMode"),
+])  # fmt: skip
+def test_a_switch_to_stock_kernels_is_refused_by_name(model, x, switch, name):
+    wrap(model)
+    with switch(), pytest.raises(RuntimeError, match=name):
+        model(x)
+
+
+def test_disabling_dynamo_from_the_environment_is_refused(model, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    with pytest.raises(RuntimeError, match="TORCHDYNAMO_DISABLE"):
+        wrap(model)
+
+
+@pytest.mark.parametrize("layer, name", [(nn.Dropout(), "dropout"), (nn.BatchNorm1d(1000), "BatchNorm")])
+def test_training_mode_is_warned_about(layer, name, x):
+    with pytest.warns(InvarianceWarning, match=name):
+        wrap(layer.to(DEVICE))(x)
+
+
+def test_wrong_arguments_leave_the_model_alone(model):
+    for arguments in ({"fullgraph": False}, {"backend": "inductor"}, {"mode": "fastest"}, {"dynamc": True}):
+        with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
+            wrap(model, **arguments)
+    for other in (torch.compile(model), len):
+        with pytest.raises(TypeError, match="wrap takes"):
+            wrap(other)
+    assert "forward" not in vars(model)

@@ -1,0 +1,164 @@
+"""`wrap` on every road into a Hugging Face model."""
+
+import copy
+import random
+
+import pytest
+import torch
+import transformers
+from support import DEVICE, assert_same_bits, changed, node_by_node, rewritten
+from tiny_models import SIZES, TEXT, build, llama, padded, prompt
+from torch._dynamo.utils import counters
+
+from bi_compile import unwrap, wrap
+
+bert = {"kind": "bert", "auto": transformers.AutoModel, **TEXT}
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """For tests of what Dynamo is given. Graphs run node by node, after the rules and the audit."""
+    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, inputs, *_: node_by_node(module, inputs))
+
+
+@pytest.fixture
+def only_dynamo(monkeypatch):
+    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, *_: module.forward)
+    counters.clear()
+
+
+def generate(model, prompts, steps=6, side="left", **arguments):
+    inputs = padded(prompts, side) | {"max_new_tokens": steps, "do_sample": False}
+    return model.generate(**inputs, return_dict_in_generate=True, output_logits=True, output_scores=True, **arguments)
+
+
+def logits(result, row=0):
+    return torch.stack(result.logits, 1)[row]
+
+
+def crowds(needle, count):
+    """The needle at a random place in random batches of mixed lengths."""
+    rng = random.Random(0)
+    for _ in range(count):
+        prompts = [prompt(rng.randint(2, 120)) for _ in range(rng.randint(0, 12))]
+        place = rng.randint(0, len(prompts))
+        yield [*prompts[:place], needle, *prompts[place:]], place
+
+
+def test_a_needle_has_one_completion_where_stock_has_several():
+    model, needle = llama(torch.bfloat16, initializer_range=0.3), prompt(70)
+
+    def completions():
+        tokens, logprobs = set(), set()
+        for prompts, place in crowds(needle, 12):
+            result = generate(model, prompts, steps=40)
+            tokens.add(tuple(result.sequences[place, -40:].tolist()))
+            logprobs.add(logits(result, place).cpu().log_softmax(-1).numpy().tobytes())
+        return len(tokens), len(logprobs)
+
+    assert min(completions()) > 1
+    wrap(model)
+    assert completions() == (1, 1)
+
+
+def test_caches_chunks_and_a_scoring_pass_agree(without_inductor):
+    model, prompts = wrap(llama()), [prompt(9), prompt(30)]
+    result = generate(model, prompts)
+    for way in ({"cache_implementation": "static"}, {"prefill_chunk_size": 8}):
+        assert_same_bits(generate(model, prompts, **way).logits, result.logits, way)
+    mask = torch.nn.functional.pad(padded(prompts)["attention_mask"], (0, 6), value=1)
+    assert_same_bits(model(result.sequences, mask).logits[0, -7:-1], logits(result))
+
+
+def test_beam_scores_ignore_the_batch(without_inductor):
+    model, prompts = wrap(llama(vocab_size=501)), [prompt(9), prompt(30), prompt(4)]
+    alone, together = (generate(model, each, num_beams=3) for each in (prompts[2:], prompts))
+    assert together.sequences[2, -6:].tolist() == alone.sequences[0, -6:].tolist()
+    assert_same_bits(together.sequences_scores[2:], alone.sequences_scores)
+    assert_same_bits(together.scores[0][6:], rewritten(lambda x: x.log_softmax(-1))(together.logits[0][6:]))
+
+
+def test_an_encoder_decoder_compiles_its_encoder_too(without_inductor):
+    sizes = {"d_model": 128, "d_ff": 320, "num_layers": 1, "num_heads": 4, "decoder_start_token_id": 0}
+    model = build("t5", auto=transformers.AutoModelForSeq2SeqLM, vocab_size=500, **sizes)
+    prompts = [prompt(3), prompt(60)]
+
+    def both():
+        return (logits(generate(model, each, side="right", min_new_tokens=6)) for each in (prompts[:1], prompts))
+
+    assert changed(*both()) > 0
+    wrap(model)
+    assert_same_bits(*both())
+
+
+def test_a_decoder_inside_another_module_gets_its_positions(without_inductor):
+    class Embedder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decoder = llama().model
+
+        def forward(self, input_ids, attention_mask):
+            return self.decoder(input_ids, attention_mask, use_cache=False).last_hidden_state[:, -1]
+
+    model, prompts = wrap(Embedder()), [prompt(5), prompt(40)]
+    assert_same_bits(model(**padded(prompts))[0], model(**padded(prompts[:1]))[0])
+
+
+def test_clip_text_features(without_inductor):
+    text = TEXT | {"eos_token_id": 499}
+    model = build("clip", auto=transformers.AutoModel, text_config=text, vision_config=SIZES)
+    prompts = [torch.cat([prompt(length) % 400 + 3, prompt(1) * 0 + 499]) for length in (4, 50, 9)]
+
+    def both():
+        return (model.get_text_features(**padded(each, "right")).pooler_output[0] for each in (prompts[:1], prompts))
+
+    assert changed(*both()) > 0
+    wrap(model)
+    assert_same_bits(*both())
+
+
+def test_200_random_shapes_take_four_graphs_for_a_decoder(only_dynamo):
+    model = wrap(llama())
+    for prompts, _ in crowds(prompt(2), 200):
+        generate(model, prompts, steps=3)
+    assert counters["stats"]["unique_graphs"] == 4
+
+
+def test_200_random_shapes_take_two_graphs_for_an_encoder(only_dynamo):
+    model = wrap(build(**bert))
+    for prompts, _ in crowds(prompt(2), 200):
+        model(**padded(prompts, "right"))
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_saving_and_copying(only_dynamo, tmp_path):
+    model, inputs = wrap(llama()), padded([prompt(3), prompt(8)])
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    assert_same_bits(loaded.state_dict(), model.state_dict())
+    assert_same_bits(copy.deepcopy(model)(**inputs).logits, model(**inputs).logits)
+    assert changed(model(**inputs).logits, unwrap(model)(**inputs).logits) > 0
+
+
+def test_what_would_void_the_guarantee_is_refused_by_name():
+    with pytest.raises(ValueError, match="rope_type='dynamic'"):
+        wrap(llama(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
+    model = llama()
+    model.config._attn_implementation = "flash_attention_2"
+    with pytest.raises(ValueError, match="flash_attention_2"):
+        wrap(model)
+    model = build("mixtral", **TEXT, num_key_value_heads=2, num_local_experts=2)
+    model.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match="experts_implementation='eager'"):
+        wrap(model)
+
+
+@pytest.mark.gpu
+def test_a_static_cache_decodes_under_cuda_graphs():
+    model, prompts = wrap(llama(torch.bfloat16)), [prompt(9), prompt(30)]
+    want = generate(model, prompts).logits
+    counters.clear()
+    for _ in range(2):
+        assert_same_bits(generate(model, prompts, cache_implementation="static").logits, want)
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert any(torch._inductor.cudagraph_trees.get_manager(0).roots.values())

@@ -1,0 +1,25 @@
+"""Hugging Face models of one layer, with random weights."""
+
+import torch
+import transformers
+from support import DEVICE
+
+SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_hidden_layers": 1}
+TEXT = SIZES | {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+
+
+def build(kind, dtype=torch.float32, auto=transformers.AutoModelForCausalLM, **config):
+    return auto.from_config(transformers.AutoConfig.for_model(kind, **config), dtype=dtype).to(DEVICE).eval()
+
+
+def llama(dtype=torch.float32, **changes):
+    return build("llama", dtype, **TEXT | {"num_key_value_heads": 2} | changes)
+
+
+def prompt(length):
+    return torch.randint(3, 500, (length,), device=DEVICE)
+
+
+def padded(prompts, side="left"):
+    ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
+    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
