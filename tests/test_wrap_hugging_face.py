@@ -46,13 +46,13 @@ def crowds(needle, count):
 
 
 def test_a_needle_has_one_completion_where_stock_has_several():
-    model, needle = llama(torch.bfloat16, initializer_range=0.3), prompt(70)
+    model, needle = llama(torch.bfloat16, initializer_range=0.15, num_hidden_layers=2), prompt(70)
 
     def completions():
         tokens, logprobs = set(), set()
         for prompts, place in crowds(needle, 12):
-            result = generate(model, prompts, steps=40)
-            tokens.add(tuple(result.sequences[place, -40:].tolist()))
+            result = generate(model, prompts, steps=100)
+            tokens.add(tuple(result.sequences[place, -100:].tolist()))
             logprobs.add(logits(result, place).cpu().log_softmax(-1).numpy().tobytes())
         return len(tokens), len(logprobs)
 
@@ -131,7 +131,7 @@ def test_200_random_shapes_take_two_graphs_for_an_encoder(only_dynamo):
     assert counters["stats"]["unique_graphs"] == 2
 
 
-def test_saving_and_copying(only_dynamo, tmp_path):
+def test_saving_and_copying(without_inductor, tmp_path):
     model, inputs = wrap(llama()), padded([prompt(3), prompt(8)])
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
