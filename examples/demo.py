@@ -26,7 +26,7 @@ def first_prompt_logits(run: torch.nn.Module, prompts: list[str]) -> torch.Tenso
 print(f"{NAME}, bfloat16, {device}: logits of one prompt that change in a left-padded batch of {len(PROMPTS)}")
 for label, run in {
     "stock PyTorch": model,
-    "batch_invariant": torch.compile(model, backend="batch_invariant", fullgraph=True),
+    "batch_invariant": torch.compile(model, backend="batch_invariant", fullgraph=True, dynamic=False),
 }.items():
     alone, batched = first_prompt_logits(run, PROMPTS[:1]), first_prompt_logits(run, PROMPTS)
     changed = (alone.view(torch.int16) != batched.view(torch.int16)).sum()
