@@ -56,7 +56,9 @@ def report_speed() -> None:
     with SPAWN.Manager() as manager:
         signals = manager.Barrier(len(llama.ROWS)), manager.Lock()
         lines = side_by_side(time_row, [(name, *signals) for name in llama.ROWS], len(llama.ROWS))
-    print("\n| Llama, under CUDA graphs | ours, µs | stock, µs | ratio |\n|---|---|---|---|", *lines, sep="\n", flush=True)
+    print(
+        "\n| Llama, under CUDA graphs | ours, µs | stock, µs | ratio |\n|---|---|---|---|", *lines, sep="\n", flush=True
+    )
 
 
 def main() -> None:
@@ -78,5 +80,3 @@ def main() -> None:
         report_speed()
     if "gemm" in chosen:
         gemm.report()
-
-

@@ -18,10 +18,12 @@ dynamo.lift_recompile_limits()  # stock graphs count too: a function at its limi
 def batch_invariant(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """Errors are raised when the result is called, wherever Dynamo would wrap them or answer them with eager kernels."""
+    """An error that Dynamo would wrap, or answer with eager kernels, is raised when the result is called."""
     dynamo.lift_recompile_limits()
     try:
         chosen = Options.parse(mode, options)
+        if dynamo.has_own_recompile_limit():
+            raise ValueError("batch_invariant takes no recompile_limit: past it, the function would run stock kernels.")
     except ValueError as error:
         return _raising(error)
     try:

@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._dynamo import config, eval_frame, exc
+from torch._dynamo import config, convert_frame, eval_frame, exc
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
@@ -22,6 +23,12 @@ def lift_recompile_limits() -> None:
     for name in _LIMITS:
         config._config[name].default = sys.maxsize  # type: ignore[attr-defined]
         setattr(config, name, sys.maxsize)
+
+
+def has_own_recompile_limit() -> bool:
+    """Whether this compilation comes from `torch.compile(recompile_limit=...)`, which no setting can lift."""
+    callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_globals is vars(convert_frame))
+    return any(getattr(frame.f_locals.get("self"), "_recompile_limit", None) is not None for frame in callers)
 
 
 def suppresses_errors() -> bool:

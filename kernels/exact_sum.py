@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ def _integer_total(points: Tensor, dims: list[int], count: int) -> Tensor:
     return high.sum(dims, keepdim=True).double() * 2.0**LIMB_BITS + low.sum(dims, keepdim=True).double()
 
 
-def divide(x: Tensor, count: float) -> Tensor:
+def divide(x: Tensor, count: Any) -> Tensor:
     """A true division. Eager PyTorch on a GPU multiplies by the reciprocal of a Python number instead."""
     return x / torch.full((), count, dtype=x.dtype, device=x.device)
 

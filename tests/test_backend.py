@@ -1,5 +1,6 @@
 """The guarantee holds, or the user is told."""
 
+import inspect
 import subprocess
 import sys
 import threading
@@ -113,7 +114,7 @@ def test_an_uncovered_backward_is_refused_only_when_it_runs(dynamic):
     bi_compile.declare_invariant(opaque_backward)
     with torch.enable_grad():
         result = compiled(lambda x: opaque_backward(x).sum(), dynamic=dynamic)(mixed(5).requires_grad_())
-        with pytest.raises(UncoveredOpError, match="tests.opaque has"):
+        with pytest.raises(UncoveredOpError, match="opaque has"):
             result.backward()
 
 
@@ -146,6 +147,12 @@ def test_a_graph_break_warns_and_a_whole_graph_does_not():
 def test_a_wrong_option_is_refused_by_name(arguments, message):
     with pytest.raises(ValueError, match=message):
         compiled(lambda x: x + 1, **arguments)(mixed(2))
+
+
+@pytest.mark.skipif("recompile_limit" not in inspect.signature(torch.compile).parameters, reason="a newer argument")
+def test_a_recompile_limit_of_its_own_is_refused():
+    with pytest.raises(ValueError, match="recompile_limit"):
+        compiled(lambda x: x + 1, recompile_limit=2)(mixed(2))
 
 
 def test_no_thread_reaches_the_recompile_limit():

@@ -59,12 +59,13 @@ def test_tiles_agree(triton_device, dtype, tf32, transposed):
         return out
 
     # These terms cancel and leave the accumulator's rounding errors, which a 16-bit result would otherwise hide.
-    cancelling = (torch.cat([a, a], 1), torch.cat([b, -b]), bias * 1e-6)
-    want = run(tiles(chip, dtype.itemsize)[0], *cancelling)
-    assert changed(run(tiles(chip, dtype.itemsize)[0], *(x.flip(d) for x, d in zip(cancelling[:2], (1, 0), strict=True)), cancelling[2]), want) > 0
-    for tile in tiles(chip, dtype.itemsize):
-        assert_same_bits(run(tile, *cancelling), want, tile)
-        assert_close_to(run(tile, a, b, bias), a.double() @ b.double() + bias, {2: 1}.get(dtype.itemsize, 2**14 if tf32 else 32))
+    left, right, tiny = torch.cat([a, a], 1), torch.cat([b, -b]), bias * 1e-6
+    choices, roundings = tiles(chip, dtype.itemsize), 1 if dtype.itemsize == 2 else 2**14 if tf32 else 32
+    want = run(choices[0], left, right, tiny)
+    assert changed(run(choices[0], left.flip(1), right.flip(0), tiny), want) > 0
+    for tile in choices:
+        assert_same_bits(run(tile, left, right, tiny), want, tile)
+        assert_close_to(run(tile, a, b, bias), a.double() @ b.double() + bias, roundings)
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="has one build only")

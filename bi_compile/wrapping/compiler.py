@@ -17,7 +17,12 @@ class Compiler:
     """torch.compile with one set of arguments."""
 
     def __init__(
-        self, *, mode: str | None = None, options: dict[str, Any] | None = None, dynamic: bool | None = True, **rest: Any
+        self,
+        *,
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        dynamic: bool | None = True,
+        **rest: Any,
     ) -> None:
         for name, value in rest.items():
             if name not in _FIXED:

@@ -17,7 +17,7 @@ _decoding = contextvars.ContextVar("decoding", default=False)
 
 
 class Entry:
-    """Stands for the method `name` of `module`. `hidden` is the instance's own attribute of that name, if it had one."""
+    """Stands for the method `name` of `module`. `hidden` is the instance's own attribute of that name, if any."""
 
     inputs: hugging_face.Inputs | None = None  # for the `forward` of a transformers model
 

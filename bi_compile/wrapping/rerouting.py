@@ -33,4 +33,6 @@ def rerouting(compiler: Compiler) -> contextlib.AbstractContextManager[Any]:
 
 def not_rerouting() -> contextlib.AbstractContextManager[Any]:
     """Dynamo would trace the mode, and need other graphs with it than without."""
-    return dynamo.without_function_mode() if isinstance(dynamo.function_mode(), _Rerouting) else contextlib.nullcontext()
+    return (
+        dynamo.without_function_mode() if isinstance(dynamo.function_mode(), _Rerouting) else contextlib.nullcontext()
+    )

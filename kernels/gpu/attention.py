@@ -11,7 +11,14 @@ from bi_compile.kernels.library import accumulator_type
 
 
 def attention_into(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None, causal: bool, scale: float
+    out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    summary: Tensor | None,
+    causal: bool,
+    scale: float,
 ) -> None:
     (B, H, L, dim), (_, key_heads, S, value_dim) = q.shape, v.shape
     arithmetic = Arithmetic.of(q.itemsize, dim, value_dim)

@@ -1,7 +1,7 @@
 """The facts about a GPU that launch choices depend on."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -29,7 +29,7 @@ HOPPER = Chip((9, 0), 132, 232_448)  # the H100 and H200, on which the launch ch
 
 @functools.cache
 def chip_of(device: torch.device) -> Chip:
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or properties.major < 8:
         raise NotImplementedError(
             f"bi_compile needs an NVIDIA GPU of compute capability 8.0 or higher, and {device} is {properties.name}"

@@ -23,7 +23,8 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bo
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
     streams = a.shape[-1] > 128 and _aligned(a) and _aligned(b)
     tma = streams and chip.has_tma and a.ndim == 2 and min(out.shape) > 1
-    return Problem(len(a) if a.ndim == 3 else 1, *out.shape[-2:], a.itemsize, streams, tma, tma and _stores_by_tma(out))
+    M, N = out.shape[-2:]
+    return Problem(len(a) if a.ndim == 3 else 1, M, N, a.itemsize, streams, tma, tma and _stores_by_tma(out))
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:

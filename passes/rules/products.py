@@ -18,7 +18,13 @@ def tf32_allowed() -> bool:
 
 @rewrites(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype)
 def addmm(
-    bias: Tensor | None, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None, *, beta: float = 1, alpha: float = 1
+    bias: Tensor | None,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: float = 1,
+    alpha: float = 1,
 ) -> Tensor:
     """As in BLAS, a term whose factor is 0 is not read, so its NaNs do not spread."""
     if not a.is_floating_point():

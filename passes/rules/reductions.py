@@ -77,12 +77,16 @@ def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root
 
 
 @rewrites(aten.var_mean.correction)
-def var_mean(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Sequence[Tensor]:
+def var_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Sequence[Tensor]:
     return NotImplemented if x.is_complex() else _moments(x, dim, correction, keepdim, root=False)
 
 
 @rewrites(aten.std_mean.correction)
-def std_mean(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Sequence[Tensor]:
+def std_mean(
+    x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> Sequence[Tensor]:
     return NotImplemented if x.is_complex() else _moments(x, dim, correction, keepdim, root=True)
 
 
