@@ -1,7 +1,7 @@
 """A sum that has no order, written in ATen so that Inductor fuses it with its neighbours."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -39,16 +39,18 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor
     """
     dims = list(dims)
     count = math.prod(x.shape[dim] for dim in dims)
+
+    def add(integers: Tensor) -> Tensor:
+        return integers.sum(dims, keepdim=True)
+
     if unit:
-        total = _grid_total(x, dims, count)
+        total = _grid_total(x, add, count)
         return (divide(total, count) if mean else total).contiguous()
 
     highest, lowest = x.amax(dims, keepdim=True), x.amin(dims, keepdim=True)
     peak = torch.maximum(highest, -lowest)
-    integer, fraction_bits, bias = FORMATS[x.dtype]
-    exponent = (peak.abs().view(integer) >> fraction_bits).clamp(1, 2 * bias - 1)
-    scale, inverse = ((power << fraction_bits).view(x.dtype) for power in (exponent, 2 * bias - exponent))
-    total = _grid_total(x * inverse, dims, count)
+    scale, inverse = _scales(peak.abs().view(FORMATS[x.dtype].integer), x.dtype)
+    total = _grid_total(x * inverse, add, count)
     total = (divide(total, count) if mean else total) * scale
 
     special = highest + lowest
@@ -56,25 +58,51 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor
     return torch.where(peak < math.inf, total, special).contiguous()
 
 
-def _grid_total(x: Tensor, dims: list[int], count: int) -> Tensor:
-    """The sum of terms below 4 in magnitude."""
+def _exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
+    """For each element of the vector `like`, the sum of the terms of the vector `x` whose place it is.
+
+    Each place has its own grid, and the bits that `exact_sum` gives for its terms.
+    """
+
+    def add(integers: Tensor) -> Tensor:
+        return integers.new_zeros(like.shape).scatter_add(0, places, integers)
+
+    integer, fraction_bits, bias = FORMATS[x.dtype]
+    magnitudes = x.view(integer) & torch.iinfo(integer).max
+    peak = magnitudes.new_zeros(like.shape).scatter_reduce(0, places, magnitudes, "amax")
+    scale, inverse = _scales(peak, x.dtype)
+    total = _grid_total(x * inverse[places], add, x.shape[0]) * scale
+
+    unbounded = add((~(x < math.inf)).long() + ((~(x > -math.inf)).long() << 32))  # a NaN counts for both ends
+    special = torch.where(unbounded % 2**32 > 0, math.inf, 0.0) - torch.where(unbounded >= 2**32, math.inf, 0.0)
+    return torch.where(peak >> fraction_bits <= 2 * bias, total, special.to(x.dtype))
+
+
+def _scales(peak_bits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The power of two just below a magnitude, and its inverse. Both are normal numbers."""
+    _, fraction_bits, bias = FORMATS[dtype]
+    exponent = (peak_bits >> fraction_bits).clamp(1, 2 * bias - 1)
+    return (exponent << fraction_bits).view(dtype), ((2 * bias - exponent) << fraction_bits).view(dtype)
+
+
+def _grid_total(x: Tensor, add: Callable[[Tensor], Tensor], count: int) -> Tensor:
+    """The sum of at most `count` terms below 4 in magnitude."""
     scaled = x * GRID
     points = scaled.round()
-    total = _integer_total(points, dims, count)
+    total = _integer_total(points, add, count)
     if x.dtype == torch.float64:
-        total = total + _integer_total(((scaled - points) * GRID).round(), dims, count) * (1 / GRID)
+        total = total + _integer_total(((scaled - points) * GRID).round(), add, count) * (1 / GRID)
     return total.to(x.dtype) * (1 / GRID) + 0.0
 
 
-def _integer_total(points: Tensor, dims: list[int], count: int) -> Tensor:
+def _integer_total(points: Tensor, add: Callable[[Tensor], Tensor], count: int) -> Tensor:
     """The float64 nearest to the sum of whole numbers below 2^37. All three ways give that same value."""
     if points.device.type == "cpu" and statically_known_true(count <= TERMS_IN_FLOAT64):
-        return points.double().sum(dims, keepdim=True)
+        return add(points.double())
     integers = points.long()
     if guard_or_false(count <= TERMS_IN_INT64):
-        return integers.sum(dims, keepdim=True).double()
-    high, low = integers >> LIMB_BITS, integers & (2**LIMB_BITS - 1)
-    return high.sum(dims, keepdim=True).double() * 2.0**LIMB_BITS + low.sum(dims, keepdim=True).double()
+        return add(integers).double()
+    return add(integers >> LIMB_BITS).double() * 2.0**LIMB_BITS + add(integers & (2**LIMB_BITS - 1)).double()
 
 
 def divide(x: Tensor, count: Any) -> Tensor:
@@ -87,3 +115,4 @@ def _empty_sum(x: Tensor, dims: Sequence[int], *_: bool) -> Tensor:
 
 
 exact_sum = define_in_aten("exact_sum(Tensor x, int[] dims, bool mean, bool unit) -> Tensor", _exact_sum, _empty_sum)
+exact_scatter_sum = define_in_aten("exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum)

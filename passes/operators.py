@@ -39,7 +39,7 @@ MOVES = _names(
 ) | _names("prims", "rev device_put _data_set inductor_force_stride_order copy_strided collapse_view")
 SELECTIONS = _names(
     "aten",
-    """argmax argmin any all nonzero nonzero_static count_nonzero searchsorted bucketize isin equal cummax cummin
+    """argmax argmin any all nonzero nonzero_static count_nonzero searchsorted bucketize isin equal histc cummax cummin
     _unique2 unique_dim unique_consecutive max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d""",
 ) | _names("prims", "_low_memory_max_pool_with_offsets _low_memory_max_pool_offsets_to_indices")
@@ -93,7 +93,7 @@ def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor])
     if name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name):
         return Kind.RANDOM
     if name in TIE_BREAKERS:
-        return Kind.EXACT if node.kwargs.get("stable") else Kind.UNCOVERED
+        return Kind.EXACT if node.kwargs.get("stable") or len(target._schema.returns) == 1 else Kind.UNCOVERED
     if target.is_view or name in MOVES or name in SELECTIONS or name in BOOKKEEPING:
         return Kind.EXACT
     if not any(each.is_floating_point() or each.is_complex() for each in values):
@@ -101,6 +101,8 @@ def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor])
     if name in WRITES:
         adds = node.kwargs.get("accumulate") or any(node.args[WRITES[name] : WRITES[name] + 1])
         return Kind.UNCOVERED if adds else Kind.EXACT
+    if name == "aten::scatter_reduce":
+        return Kind.EXTREME if node.args[4] in ("amax", "amin") else Kind.UNCOVERED
     if name == "aten::scatter":
         return Kind.UNCOVERED if "reduce" in target._overloadname else Kind.EXACT
     if name in CONVERSIONS:

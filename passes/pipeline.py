@@ -19,6 +19,7 @@ from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
+from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
 
 
 def compile_graph(
@@ -49,6 +50,8 @@ class Finish(CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         undo_repeated_heads(graph)
         share_mask_summaries(graph)
+        anchor_weighted_sums(graph)
+        read_experts_in_place(graph)
         graph.eliminate_dead_code()
         unsign_extreme_zeros(graph)
         inline_kernels(graph)

@@ -6,7 +6,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.gpu import attention, matmul
+from bi_compile.kernels.gpu import attention, convolution, matmul, routed_matmul, scan
 from bi_compile.kernels.gpu.attention_schedules import Arithmetic, schedules
 from bi_compile.kernels.gpu.chip import HOPPER, Chip
 from bi_compile.kernels.gpu.launch import dot_precision
@@ -39,6 +39,15 @@ def launches(chip):
         x = torch.empty(512, 512, dtype=dtype)
         for tile in tiles(chip, dtype.itemsize):
             yield matmul.plan(x, x, x.T, x[0].expand_as(x), dot_precision(dtype), tile, chip)
+        routes, image = torch.empty(512, dtype=torch.int32), x.view(1, 1, 32, 64, 128)
+        for route, a, count in (("grouped", x, 2), ("chosen", x, 2), ("anchored", x[None], 1)):
+            yield routed_matmul.plan(a, a, x.expand(count, -1, -1), routes, route, False, chip)
+        for channels in (128, 1):
+            weight = torch.empty(128, 1, 3, 3, channels, dtype=dtype)
+            yield convolution.plan(image, image, weight, x[0], (1,) * 12, False, chip)
+        yield scan.plan_scan(x, x[None], "logcumsumexp")
+        if dtype.itemsize > 2:
+            yield scan.plan_substitution(x.view(-1, 64, 64), x.view(-1, 64, 64), unit=False)
         for dim in (128, 256) if dtype.itemsize == 2 else (256,):  # the widest heads of each key tile
             q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
             for schedule in schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim)):

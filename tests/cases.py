@@ -11,6 +11,19 @@ def split(x):
     return x.unflatten(2, (4, 10)).transpose(1, 2)
 
 
+def image(x):
+    return x.unflatten(2, (5, 8))
+
+
+def bins(x):
+    return torch.arange(40, device=x.device) % 3
+
+
+def wide(x):
+    """For operators that eager PyTorch lacks in 16 bits."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def lower(x):
     return torch.ones(6, 6, dtype=torch.bool, device=x.device).tril()
 
@@ -72,5 +85,38 @@ ATTENTION = {
     "an expanded mask": lambda x, w: sdpa(*[split(x)] * 3, x[:, None, :1, :6].expand(-1, 4, 6, 6)),
     "no keys": lambda x, w: sdpa(split(x), split(x)[:, :, :0], split(x)[:, :, :0]),
 }
-FAMILIES = {"products": PRODUCTS, "reductions": REDUCTIONS, "attention": ATTENTION}
+CONVOLUTIONS = {
+    "conv1d": lambda x, w: F.conv1d(x, w[:5, :18].reshape(5, 6, 3), w[0, :5], stride=2, padding=3, dilation=2),
+    "grouped conv2d": lambda x, w: F.conv2d(image(x), w[:6, :12].reshape(6, 2, 3, 2), padding=1, groups=3),
+    "depthwise conv2d": lambda x, w: F.conv2d(image(x), w[:12, :9].reshape(12, 1, 3, 3), w[0, :12], (2, 1), groups=6),
+    "conv3d": lambda x, w: F.conv3d(image(x)[:, None], w[:3, :8].reshape(3, 1, 2, 2, 2), stride=3),
+    "transposed conv2d": lambda x, w: F.conv_transpose2d(image(x), w[:6, :18].reshape(6, 2, 3, 3), w[0, :4], 3, 4, 1, 2),
+    "group norm": lambda x, w: F.group_norm(x, 3, w[0, :6]),
+    "instance norm": lambda x, w: F.instance_norm(x),
+    "bicubic": lambda x, w: F.interpolate(image(x), (7, 7), mode="bicubic"),
+    "average pool": lambda x, w: F.avg_pool2d(image(x), 3, 2, 1, ceil_mode=True, count_include_pad=False),
+    "adaptive pool": lambda x, w: F.adaptive_avg_pool2d(image(x), (3, 5)),
+}
+SCANS_AND_SCATTERS = {
+    "cumsum": lambda x, w: x.cumsum(1),
+    "logcumsumexp": lambda x, w: x.logcumsumexp(2),
+    "prod": lambda x, w: x.prod(1),
+    "triangular solve": lambda x, w: torch.linalg.solve_triangular(wide(w[:6, :6].abs() + 1), wide(x), upper=True),
+    "index_add": lambda x, w: x[..., :3].index_add(2, bins(x), x, alpha=2),
+    "scatter mean": lambda x, w: x.scatter_reduce(2, bins(x).expand_as(x), x, "mean", include_self=False),
+    "embedding_bag": lambda x, w: F.embedding_bag((x[:, 0] > 0) + bins(x), w, mode="sum", per_sample_weights=x[:, 1]),
+    "topk": lambda x, w: x.topk(3).values,
+    "median": lambda x, w: x.median(2).values,
+    "cross entropy": lambda x, w: F.cross_entropy(x, bins(x).expand(len(x), -1), reduction="none"),
+    "cdist": lambda x, w: torch.cdist(wide(x[:, 0]), wide(w), compute_mode="donot_use_mm_for_euclid_dist"),
+    "complex product": lambda x, w: torch.view_as_real(torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2]))),
+}
+WITHOUT_BACKWARD = {"average pool", "adaptive pool"}
+FAMILIES = {
+    "products": PRODUCTS,
+    "reductions": REDUCTIONS,
+    "attention": ATTENTION,
+    "convolutions": CONVOLUTIONS,
+    "scans and scatters": SCANS_AND_SCATTERS,
+}
 CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}

@@ -7,7 +7,11 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
 
 from bi_compile.kernels.attention import attention
-from bi_compile.kernels.exact_sum import exact_sum
+from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
+from bi_compile.kernels import routed_matmul as routed
+from bi_compile.kernels.convolution import convolution
+from bi_compile.kernels.scan import scan, substitute
+from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
 from bi_compile.kernels.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.matmul import matmul
@@ -60,8 +64,37 @@ def test_layers_share_the_summary_of_one_mask_but_not_of_two():
     assert first is second is not third
 
 
+def test_only_a_product_with_softmax_weights_is_anchored():
+    def by_hand(q, k, mask):
+        scores = matmul(q[0], q[1].mT, None, q.dtype, False)
+        weights = scores.exp() / scores.amax(-1, keepdim=True)
+        return matmul(weights.half().float(), q[0], None, q.dtype, False), matmul(scores, q[0], None, q.dtype, False)
+
+    with FakeTensorMode():
+        graph = fwd_only(by_hand, ([torch.empty(6, 5, 16, device="cuda") for _ in range(2)], None, None)).graph
+    anchor_weighted_sums(graph)
+    graph.eliminate_dead_code()
+    assert (len(calls(graph, routed.anchored_matmul)), len(calls(graph, matmul))) == (1, 2)
+
+
+def test_gathered_experts_are_read_in_place():
+    def experts(x, weights, ids):
+        picked = torch.ops.aten.index(weights, [ids])
+        pairs = [(picked, x.unsqueeze(-1)), (x.unsqueeze(1), picked), (picked, picked)]
+        return [matmul(a, b, None, x.dtype, False) for a, b in pairs]
+
+    with FakeTensorMode():
+        x, weights = torch.empty(3, 8, device="cuda"), torch.empty(4, 8, 8, device="cuda")
+        graph = fwd_only(experts, (x, weights, torch.empty(3, dtype=torch.long, device="cuda"))).graph
+    read_experts_in_place(graph)
+    graph.eliminate_dead_code()
+    assert [value(node.args[1]).stride() for node in calls(graph, routed.chosen_matmul)] == [(64, 1, 8), (64, 8, 1)]
+    assert [x.shape for x in value(graph.output_node().args[0])] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
+
+
 def test_every_operator_passes_opcheck():
     x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
+    ids = torch.arange(4, device=DEVICE)
     samples = {
         matmul: (x[0], x[1].mT, x[0, 0, 0, :5], torch.float32, False),
         attention: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),
@@ -69,6 +102,14 @@ def test_every_operator_passes_opcheck():
         additive_mask: (mask, torch.float16),
         summarize_mask: (additive_mask(mask, torch.float32),),
         rounded: (x.half(),),
+        exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
+        convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
+        routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),
+        routed.chosen_matmul: (x[0, 0, :4], x[1].mT, ids, False),
+        routed.anchored_matmul: (x[0], x[1].mT, routed.first_nonzero(x[0]), False),
+        routed.first_nonzero: (x[0],),
+        scan: (x, 2, "cumsum"),
+        substitute: (x[0], x[1, :, :, :5], False),
     }
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bi_compile::")}
     assert {operator.name() for operator in samples} == defined

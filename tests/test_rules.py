@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cases import CASES, FAMILIES
+from cases import CASES, FAMILIES, WITHOUT_BACKWARD
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, rewritten
 
 each_case = pytest.mark.parametrize("name", CASES)
@@ -19,7 +19,7 @@ def test_a_case_is_accurate(name, dtype):
     assert_accurate(rewritten(CASES[name])(x, w), CASES[name], x, w)
 
 
-@each_case
+@pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_BACKWARD])
 def test_a_case_has_the_right_gradients(name):
     def gradients(fn, x, w):
         with torch.enable_grad():

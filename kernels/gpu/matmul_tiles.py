@@ -78,6 +78,13 @@ def choose_tile(chip: Chip, problem: Problem) -> Tile:
     return _fitted(choice, chip, problem.itemsize)
 
 
+def routed_tile(chip: Chip, itemsize: int, rows: int, streams: bool) -> Tile:
+    """For products of about `rows` rows each, whose true sizes are known only on the device."""
+    if itemsize > 2 or not chip.proven or not streams:
+        return reference_tile(itemsize)
+    return Tile(16, 64, 128, 4, 4) if rows <= 16 else STREAMING[2] if rows <= 128 else STREAMING[3]
+
+
 def _ladder(problem: Problem) -> list[Tile]:
     if problem.itemsize > 2:
         ladder = FLOAT32 if problem.itemsize == 4 else FLOAT64

@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
-from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule
+from bi_compile.passes.table import INTERCEPTS, Rule, all_rewrites
 
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 
@@ -29,7 +29,7 @@ def compile_with_rules(
 
 def decompositions() -> dict[OpOverload, Rule]:
     stock = select_decomp_table()
-    return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in REWRITES.items()}
+    return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in all_rewrites().items()}
 
 
 @contextlib.contextmanager

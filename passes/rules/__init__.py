@@ -1,5 +1,5 @@
 """The rules, by family. Importing this package fills the tables."""
 
-from bi_compile.passes.rules import attention, contractions, ordering, pointwise, products, reductions
-
-__all__ = ["attention", "contractions", "ordering", "pointwise", "products", "reductions"]
+from bi_compile.passes.rules import (  # noqa: F401
+    attention, contractions, convolutions, experts, fused_layers, ordering, pointwise, pools, products, reductions, scans, scatters,
+)

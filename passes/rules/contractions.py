@@ -53,6 +53,12 @@ def tensordot(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]
     return _contract([Term(a, left), Term(b, right)], output).contiguous()
 
 
+@intercepts(aten.bilinear.default)
+def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    result = einsum("...i,oij,...j->...o", [a, weight, b]).contiguous()
+    return result if bias is None else result + bias
+
+
 @intercepts(aten.linalg_multi_dot.default, aten.chain_matmul.default)
 def multi_dot(factors: Sequence[Tensor]) -> Tensor:
     return functools.reduce(torch.matmul, factors) if len(factors) > 1 else factors[0].clone()

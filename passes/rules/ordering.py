@@ -19,3 +19,28 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     if x.ndim == 0:
         return values, indices
     return values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()
+
+
+@rewrites(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    values, indices = sort(x, dim)
+    return _at(values, indices, torch.full_like(indices, k - 1), dim, keepdim)
+
+
+@rewrites(aten.median.dim)
+def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """NaNs are sorted last, and the first of them is the result."""
+    numbers, size = (x == x).sum(dim, keepdim=True), x.shape[dim] if x.ndim else 1
+    return _at(*sort(x, dim), torch.where(numbers < size, numbers, (size - 1) // 2), dim, keepdim)
+
+
+@rewrites(aten.nanmedian.dim)
+def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    return _at(*sort(x, dim), ((x == x).sum(dim, keepdim=True) - 1).clamp(min=0) // 2, dim, keepdim)
+
+
+def _at(values: Tensor, indices: Tensor, rank: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    if values.ndim == 0:
+        return values, indices
+    values, indices = (each.gather(dim, rank.narrow(dim, 0, 1)) for each in (values, indices))
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))

@@ -19,3 +19,17 @@ def remainder(a: Tensor | float, b: Tensor | float) -> Tensor:
         a = b.new_full((), a, dtype=dtype)
     rest = torch.fmod(a, b)
     return torch.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+@rewrites(aten.mul.Tensor)
+def complex_product(a: Tensor, b: Tensor) -> Tensor:
+    """As rotary embeddings use it. Inductor leaves complex numbers to eager kernels."""
+    if not all(isinstance(x, Tensor) and x.is_complex() for x in (a, b)):
+        return NotImplemented
+    (p, q), (r, s) = (torch.view_as_real(x.resolve_conj()).unbind(-1) for x in (a, b))
+    return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], -1))
+
+
+@rewrites(aten.polar.default)
+def polar(magnitude: Tensor, angle: Tensor) -> Tensor:
+    return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], -1))

@@ -16,6 +16,10 @@ def tf32_allowed() -> bool:
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
+def uses_tf32(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.float32 and tf32_allowed()
+
+
 @rewrites(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype)
 def addmm(
     bias: Tensor | None,
@@ -29,7 +33,7 @@ def addmm(
     """As in BLAS, a term whose factor is 0 is not read, so its NaNs do not spread."""
     if not a.is_floating_point():
         return NotImplemented
-    out_dtype, tf32 = out_dtype or a.dtype, a.is_cuda and a.dtype == torch.float32 and tf32_allowed()
+    out_dtype, tf32 = out_dtype or a.dtype, uses_tf32(a)
     if beta == 0:
         bias = None
     if alpha == 1 and (bias is None or beta == 1):
@@ -69,6 +73,27 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_floating_point():
         return NotImplemented
     return mv(a.unsqueeze(0), b).squeeze(0)
+
+
+@rewrites(aten._scaled_mm.default)
+def scaled_mm(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """With one scale for a tensor or for each line. bfloat16 holds every 8-bit float, and its tiles agree."""
+    per_line = all(s.ndim < 2 or s.shape[inner] == 1 for s, inner in ((scale_a, 1), (scale_b, 0)))
+    if not per_line or scale_a.dtype != torch.float32 or scale_result is not None:
+        return NotImplemented
+    total = chain(a.bfloat16(), b.bfloat16(), None, torch.float32, False) * scale_a * scale_b
+    total, out_dtype = total if bias is None else total + bias, out_dtype or a.dtype
+    largest = torch.finfo(out_dtype).max
+    return (total.clamp(-largest, largest) if out_dtype.itemsize == 1 else total).to(out_dtype)
 
 
 @intercepts(aten.linear.default)

@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.exact_sum import divide, exact_sum
 from bi_compile.kernels.library import accumulator_type
-from bi_compile.passes.table import rewrites
+from bi_compile.passes.table import intercepts, rewrites
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims = Sequence[int] | None
@@ -19,7 +19,7 @@ def widened(x: Tensor) -> Tensor:
     return x.to(accumulator_type(x.dtype))
 
 
-def _chosen(x: Tensor, dims: Dims) -> list[int]:
+def chosen_dims(x: Tensor, dims: Dims) -> list[int]:
     """No dimensions means all of them."""
     return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
 
@@ -28,7 +28,7 @@ def _count(x: Tensor, dims: list[int]) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
-def _total(x: Tensor, dims: list[int], mean: bool = False, unit: bool = False) -> Tensor:
+def total_of(x: Tensor, dims: list[int], mean: bool = False, unit: bool = False) -> Tensor:
     """`exact_sum`, for a scalar and for no terms too."""
     if guard_or_false(_count(x, dims) == 0):
         return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], math.nan if mean else 0)
@@ -40,10 +40,10 @@ def _finished(result: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype
 
 
 def _sum_or_mean(x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Tensor:
-    dtype, dims = dtype or x.dtype, _chosen(x, dim)
+    dtype, dims = dtype or x.dtype, chosen_dims(x, dim)
     if not dtype.is_floating_point:
         return NotImplemented
-    return _finished(_total(widened(x.to(dtype)), dims, mean), dims, keepdim, dtype)
+    return _finished(total_of(widened(x.to(dtype)), dims, mean), dims, keepdim, dtype)
 
 
 @rewrites(aten.sum.default, aten.sum.dim_IntList)
@@ -63,15 +63,15 @@ def primitive_sum(x: Tensor, dims: Dims, *, output_dtype: torch.dtype | None = N
 
 def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root: bool) -> tuple[Tensor, Tensor]:
     """Two passes: the mean, then the squares around it."""
-    wide, dims = widened(x), _chosen(x, dim)
-    center = _total(wide, dims, mean=True)
+    wide, dims = widened(x), chosen_dims(x, dim)
+    center = total_of(wide, dims, mean=True)
     deviation = wide - center
     correction = 1 if correction is None else correction
     if correction == 0:
-        spread = _total(deviation * deviation, dims, mean=True)
+        spread = total_of(deviation * deviation, dims, mean=True)
     else:
         freedom = _count(x, dims) - (int(correction) if correction == int(correction) else correction)
-        spread = divide(_total(deviation * deviation, dims), torch.sym_max(freedom, 0))
+        spread = divide(total_of(deviation * deviation, dims), torch.sym_max(freedom, 0))
     spread = spread.sqrt() if root else spread
     return _finished(spread, dims, keepdim, x.dtype), _finished(center, dims, keepdim, x.dtype)
 
@@ -109,18 +109,18 @@ def primitive_var(x: Tensor, dims: Dims, correction: float | None = 1, *, output
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    magnitude, dims = x.to(dtype or x.dtype).abs(), _chosen(x, dim)
+    magnitude, dims = x.to(dtype or x.dtype).abs(), chosen_dims(x, dim)
     wide = widened(magnitude)
     if ord in (math.inf, -math.inf):
         norm = wide.amax(dims, keepdim=True) if ord > 0 else wide.amin(dims, keepdim=True)
     elif ord == 0:
-        norm = _total((wide != 0).to(wide.dtype), dims)
+        norm = total_of((wide != 0).to(wide.dtype), dims)
     elif ord == 1:
-        norm = _total(wide, dims)
+        norm = total_of(wide, dims)
     elif ord == 2:
-        norm = _total(wide * wide, dims).sqrt()
+        norm = total_of(wide * wide, dims).sqrt()
     else:
-        norm = _total(wide**ord, dims) ** (1 / ord)
+        norm = total_of(wide**ord, dims) ** (1 / ord)
     return _finished(norm, dims, keepdim, magnitude.dtype)
 
 
@@ -132,14 +132,14 @@ def norm(
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool, log: bool) -> Tensor:
-    dtype, dims = torch.float32 if half_to_float else x.dtype, _chosen(x, [dim])
+    dtype, dims = torch.float32 if half_to_float else x.dtype, chosen_dims(x, [dim])
     if guard_or_false(x.numel() == 0):
         return x.new_empty(x.shape, dtype=dtype)
     wide = widened(x)
     peak = wide.amax(dims, keepdim=True)
     shifted = wide - peak
     weights = shifted.exp()
-    total = torch.where(peak.abs() < math.inf, _total(weights, dims, unit=True), math.nan)
+    total = torch.where(peak.abs() < math.inf, total_of(weights, dims, unit=True), math.nan)
     return (shifted - total.log() if log else weights * total.reciprocal()).to(dtype).contiguous()
 
 
@@ -151,3 +151,17 @@ def softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @rewrites(aten._log_softmax.default)
 def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return _softmax(x, dim, half_to_float, log=True)
+
+
+@intercepts(aten.cdist.default)
+def cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
+    """PyTorch's default takes differences up to 25 rows, and a matrix product for more."""
+    if p == 2 and compute_mode == 1:
+        return aten._euclidean_dist(a, b)
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
+
+
+@intercepts(aten.pdist.default)
+def pdist(x: Tensor, p: float = 2) -> Tensor:
+    first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)

@@ -1,0 +1,97 @@
+"""Convolution: the matrix product's chain, over (tap, channel)."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.library import accumulator_type, define
+from bi_compile.kernels.matmul import matmul
+
+Sizes = Sequence[int]
+PATCH_ELEMENTS = 2**24  # how many the CPU gathers at a time
+
+
+def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], *size, weight.shape[0])
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    size: Sizes,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    spacing: Sizes,
+    tf32: bool,
+) -> Tensor:
+    """`x` is [B, D, H, W, C] and `weight` [O, d, h, w, C / groups]. The result is [B, *size, O].
+
+    Output position p reads, for tap t, input position (p * stride + t * dilation - padding) / spacing, and 0 where
+    there is none. A transposed convolution is one with a spacing.
+
+    Order:    one accumulator per output; taps ascending, and channels within each.
+    Rounding: once, after the bias. With one channel in each group, each product is rounded too.
+    Free:     tiles, threads, the batch and the other positions.
+    """
+    out = _empty_result(x, weight, bias, size)
+    if out.numel() == 0:
+        return out
+    if x.is_cuda:
+        from bi_compile.kernels.gpu.convolution import convolution_into
+
+        convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
+        return out
+    windows = patches(x, size, weight.shape[1:4], stride, padding, dilation, spacing)
+    multiply = _depthwise if is_depthwise(x, weight) else _grouped
+    step = max(1, PATCH_ELEMENTS // max(1, windows[0].numel()))
+    for part, source in zip(out.split(step), windows.split(step), strict=True):
+        part.copy_(multiply(source, weight, bias).reshape(part.shape))
+    return out
+
+
+def is_depthwise(x: Tensor, weight: Tensor) -> bool:
+    return weight.shape[-1] == 1 and x.shape[-1] > 1
+
+
+def patches(x: Tensor, size: Sizes, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, spacing: Sizes) -> Tensor:
+    """What each output position reads, as a view [B, *size, *taps, C] of a padded copy of `x`."""
+    if any(gap > 1 for gap in spacing):
+        spaced = x.new_zeros(x.shape[0], *(n * gap for n, gap in zip(x.shape[1:4], spacing, strict=True)), x.shape[4])
+        spaced[:, :: spacing[0], :: spacing[1], :: spacing[2]] = x
+        x = spaced
+    spans = [(taps[axis] - 1) * dilation[axis] + 1 for axis in range(3)]
+    ends = [(size[axis] - 1) * stride[axis] + spans[axis] - padding[axis] - x.shape[1 + axis] for axis in range(3)]
+    x = torch.nn.functional.pad(x, (0, 0, padding[2], ends[2], padding[1], ends[1], padding[0], ends[0]))
+    for axis in range(3):
+        x = x.unfold(1 + axis, spans[axis], stride[axis])[..., :: dilation[axis]]
+    return x.movedim(4, -1)
+
+
+def _grouped(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    groups = windows.shape[-1] // weight.shape[-1]
+    rows = windows.unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, -1, weight[0].numel())
+    columns, bias = weight.reshape(groups, -1, rows.shape[2]).mT, None if bias is None else bias.reshape(groups, 1, -1)
+    return matmul(rows, columns, bias, rows.dtype, False).transpose(0, 1)
+
+
+def _depthwise(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A product and a sum are exact operations, so eager kernels have one formula for them."""
+    factors = weight[..., 0].to(accumulator_type(weight.dtype)).movedim(0, -1).contiguous()
+    factors = factors.unflatten(-1, (windows.shape[-1], -1))
+    total = factors.new_zeros(*windows.shape[:4], *factors.shape[-2:])
+    term = torch.empty_like(total)
+    for tap in itertools.product(*map(range, factors.shape[:3])):
+        total += torch.mul(windows[(..., *tap, slice(None), None)], factors[tap], out=term)
+    return total if bias is None else total.add_(bias.reshape(factors.shape[-2:]))
+
+
+convolution = define(
+    "convolution(Tensor x, Tensor weight, Tensor? bias, SymInt[] size, int[] stride, int[] padding, int[] dilation, "
+    "int[] spacing, bool tf32) -> Tensor",
+    _convolution,
+    _empty_result,
+)

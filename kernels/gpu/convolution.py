@@ -1,0 +1,94 @@
+"""Convolution as an implicit matrix product: its rows are output positions, read from the input as they are needed."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bi_compile.kernels.convolution import is_depthwise
+from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
+
+
+@triton.jit
+def _source(position, tap, size, GEOMETRY: tl.constexpr, AXIS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The input position that a tap reads along one axis, and whether there is one."""
+    place = position * GEOMETRY[AXIS] - GEOMETRY[3 + AXIS] + tap * GEOMETRY[6 + AXIS]
+    spacing: tl.constexpr = GEOMETRY[9 + AXIS]
+    return (place // spacing).to(tl.int64), (place >= 0) & (place < size * spacing) & (place % spacing == 0)
+
+
+@triton.jit(do_not_specialize=["M", "steps"])
+def convolve(  # type: ignore[no-untyped-def]
+    out, x, weight, bias, M, steps, out_d, out_h, out_w, in_d, in_h, in_w, x_batch, x_d, x_h, x_w, x_channel,
+    GEOMETRY: tl.constexpr, TAPS_D: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr, GROUPS: tl.constexpr,
+    CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTHWISE: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """CHANNELS and OUTPUTS are those of one group. A DEPTHWISE program spans groups, and takes one tap at a time."""
+    K: tl.constexpr = TAPS_D * TAPS_H * TAPS_W * CHANNELS
+    WIDTH: tl.constexpr = GROUPS * OUTPUTS if DEPTHWISE else OUTPUTS
+    column_tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    m = ((tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    n = (tl.program_id(1) * OUTPUTS + column).to(tl.int64)
+    w, h, d = (m % out_w).to(tl.int32), (m // out_w % out_h).to(tl.int32), (m // out_w // out_h % out_d).to(tl.int32)
+    x += m // out_w // out_h // out_d * x_batch
+    accumulator: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
+    total = tl.zeros((ROWS, COLUMNS), accumulator)
+    for step in range(steps):
+        if DEPTHWISE:
+            tap, channel, wanted = step, n // OUTPUTS, column < WIDTH
+        else:
+            k = step * DEPTH + tl.arange(0, DEPTH)
+            tap, wanted = k[None, :] // CHANNELS, k[None, :] < K
+            channel = (tl.program_id(1) * CHANNELS + k[None, :] % CHANNELS).to(tl.int64)
+        at_d, has_d = _source(d, tap // (TAPS_W * TAPS_H), in_d, GEOMETRY, 0)
+        at_h, has_h = _source(h, tap // TAPS_W % TAPS_H, in_h, GEOMETRY, 1)
+        at_w, has_w = _source(w, tap % TAPS_W, in_w, GEOMETRY, 2)
+        place = at_d * x_d + at_h * x_h + at_w * x_w + channel * x_channel
+        values = tl.load(x + place, (m < M) & has_d & has_h & has_w & wanted, 0.0)
+        if DEPTHWISE:
+            total += values.to(accumulator) * tl.load(weight + n * K + step, wanted, 0.0).to(accumulator)
+        else:
+            factors = tl.load(weight + n * K + k[:, None], (column < WIDTH) & (k[:, None] < K), 0.0)
+            total = tl.dot(values, factors, total, input_precision=PRECISION, out_dtype=accumulator)
+    if bias is not None:
+        total += tl.load(bias + n, column < WIDTH).to(accumulator)
+    tl.store(out + m * (GROUPS * OUTPUTS) + n, total + 0.0, (m < M) & (column < WIDTH))
+
+
+def convolution_into(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...], tf32: bool
+) -> None:
+    plan(out, x, weight, bias, geometry, tf32, chip_of(x.device)).run(x.device)
+
+
+def plan(
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...], tf32: bool, chip: Chip
+) -> Launch:
+    """`geometry` is the strides, paddings, dilations and spacings, three of each."""
+    channels, depthwise = weight.shape[4], is_depthwise(x, weight)
+    groups, M, K = x.shape[4] // channels, out.numel() // out.shape[4], weight[0].numel()
+    width = len(weight) if depthwise else len(weight) // groups
+    columns = min(max(power_of_two_from(width), 16), {2: 128, 4: 64, 8: 32}[x.itemsize])
+    plentiful = chip.proven and x.itemsize == 2 and M * width >= 256 * columns * chip.processors
+    rows = 32 if depthwise or x.dtype == torch.float64 else 128 if plentiful else 64
+    depth = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32
+    tensors = (out, x, weight.contiguous(), None if bias is None else bias.contiguous())
+    options = dict(zip(("TAPS_D", "TAPS_H", "TAPS_W"), weight.shape[1:4], strict=True)) | {
+        "GEOMETRY": geometry,
+        "GROUPS": groups,
+        "CHANNELS": channels,
+        "OUTPUTS": len(weight) // groups,
+        "DEPTHWISE": depthwise,
+        "ROWS": rows,
+        "COLUMNS": columns,
+        "DEPTH": depth,
+        "PRECISION": dot_precision(x.dtype, tf32),
+        "num_warps": 8 if rows == 128 else 4,
+        "num_stages": 3,
+        "enable_fp_fusion": False,
+    }
+    grid = (ceil_div(M, rows) * ceil_div(width, columns), 1 if depthwise else groups)
+    return Launch(convolve, grid, (*tensors, M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4], *x.stride()), options)

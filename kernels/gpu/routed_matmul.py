@@ -1,0 +1,92 @@
+"""One launch, with no look at the routes from the host, for each product of kernels/routed_matmul.py."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.gpu.matmul_tiles import routed_tile
+
+
+@triton.jit
+def _chain(  # type: ignore[no-untyped-def]
+    a, b, a_k, b_k, rows, columns, first, K, DEPTH: tl.constexpr, PRECISION: tl.constexpr
+):
+    """`a` points at rows and `b` at columns, of which the masks `rows` and `columns` exist."""
+    accumulator: tl.constexpr = tl.float64 if a.dtype.element_ty == tl.float64 else tl.float32
+    total = tl.zeros((a.shape[0], b.shape[1]), accumulator)
+    for start in range(first, K, DEPTH):
+        k = start + tl.arange(0, DEPTH)
+        left = tl.load(a + k[None, :].to(tl.int64) * a_k, rows & (k[None, :] < K), 0.0)
+        right = tl.load(b + k[:, None].to(tl.int64) * b_k, columns & (k[:, None] < K), 0.0)
+        total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=accumulator)
+    return total + 0.0
+
+
+@triton.jit(do_not_specialize=["M", "matrices"])
+def routed_matmul(  # type: ignore[no-untyped-def]
+    out, a, b, routes, M, N, K, matrices, a_batch, a_m, a_k, b_batch, b_k, b_n,
+    ROUTE: tl.constexpr, SLOTS: tl.constexpr, PERIOD: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """SLOTS is a power of two above the number of groups. The tensor core's groups repeat after PERIOD steps of K."""
+    tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
+    n = (tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    if ROUTE == "grouped":  # the rows past the last end are one more group, with nothing to add
+        slots = tl.arange(0, SLOTS)
+        ends = tl.minimum(tl.load(routes + slots, slots < matrices, M), M).to(tl.int32)
+        starts = tl.load(routes + slots - 1, (slots > 0) & (slots <= matrices), M).to(tl.int32)
+        starts = tl.where(slots == 0, 0, tl.maximum(starts, 0))
+        counts = tl.cdiv(tl.maximum(ends - starts, 0), ROWS)
+        before = tl.cumsum(counts, 0) - counts
+        mine = (before <= tile) & (tile < before + counts)
+        matrix, end = tl.sum(tl.where(mine, slots, 0)), tl.sum(tl.where(mine, ends, 0))
+        row = tl.sum(tl.where(mine, starts + (tile - before) * ROWS, 0))
+        depth = K * ((matrix < matrices) & (end > 0)).to(tl.int32)
+    elif ROUTE == "chosen":
+        matrix, row, end, depth = (tl.load(routes + tile) % matrices + matrices) % matrices, tile, tile + 1, K
+    else:
+        matrix, row, end, depth = tile // tl.cdiv(M, ROWS), tile % tl.cdiv(M, ROWS) * ROWS, M, K
+    m, matrix = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], matrix.to(tl.int64)
+    a += matrix * a_batch + m * a_m
+    b += matrix * b_batch + n * b_n
+
+    if ROUTE == "anchored":
+        pending = m < end
+        anchors = tl.load(routes + matrix * M + m, pending, 0).to(tl.int32)
+        while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows whose groups fall alike
+            first = tl.min(tl.where(pending, anchors, K))
+            active = pending & ((anchors - first) % PERIOD == 0)
+            total = _chain(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
+            tl.store(out + (matrix * M + m) * N + n, total, active & (n < N))
+            pending &= ~active
+    else:
+        total = _chain(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        tl.store(out + m * N + n, total, (m < end) & (n < N))
+
+
+def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> None:
+    plan(out, a, b, routes, route, tf32, chip_of(a.device)).run(a.device)
+
+
+def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, chip: Chip) -> Launch:
+    (M, K), (matrices, _, N) = a.shape[-2:], b.shape
+    usual_rows = {"grouped": ceil_div(M, max(matrices, 1)), "chosen": 1, "anchored": min(M, 64)}[route]
+    tile = routed_tile(chip, a.itemsize, usual_rows, streams=route != "anchored" and K % 16 == 0)
+    row_tiles = ceil_div(M, tile.rows)
+    row_tiles = {"grouped": row_tiles + min(matrices, M), "chosen": M, "anchored": matrices * row_tiles}[route]
+    a_strides = a.stride() if a.ndim == 3 else (0, *a.stride())
+    options = {
+        "ROUTE": route,
+        "SLOTS": power_of_two_from(matrices + 1) if route == "grouped" else 1,
+        "PERIOD": 16 if a.itemsize == 2 else tile.depth,
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "DEPTH": tile.depth,
+        "PRECISION": dot_precision(a.dtype, tf32),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
+    arguments = (out, a, b, routes, M, N, K, matrices, *a_strides, *b.stride())
+    return Launch(routed_matmul, (row_tiles * ceil_div(N, tile.columns),), arguments, options)

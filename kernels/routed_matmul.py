@@ -1,0 +1,60 @@
+"""Matrix products in which each row has its own matrix, or its own start. All are the plain product's chain."""
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels import cpu
+from bi_compile.kernels.library import define, define_in_aten
+from bi_compile.kernels.matmul import matmul
+
+
+def _empty_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]))
+
+
+def _on_gpu(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
+    from bi_compile.kernels.gpu.routed_matmul import routed_matmul_into
+
+    out = _empty_product(a, b)
+    if out.numel():
+        routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
+    return out
+
+
+def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
+    """Rows ends[g - 1] to ends[g] of `a` [M, K] times b[g] [K, N]. Rows past the last end give zeros."""
+    if a.is_cuda:
+        return _on_gpu("grouped", a, b, ends, tf32)
+    out, start = _empty_product(a, b).zero_(), 0
+    for matrix, end in zip(b, ends.tolist(), strict=True):
+        if out[start:end].numel():
+            cpu.matmul_into(out[start:end], a[start:end], matrix, None)
+        start = end
+    return out
+
+
+def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
+    """Row m of `a` [M, K] times b[choices[m]] [K, N]. A GPU makes no copy of those matrices."""
+    if a.is_cuda:
+        return _on_gpu("chosen", a, b, choices, tf32)
+    return matmul(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
+
+
+def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> Tensor:
+    """a [B, M, K] @ b [B, K, N], where starts [B, M] is each row's first entry that is not 0.
+
+    A tensor core adds K in groups. These are counted from the start, so zeros on a row's left change nothing.
+    The CPU's chain has no groups.
+    """
+    return _on_gpu("anchored", a, b, starts, tf32) if a.is_cuda else matmul(a, b, None, a.dtype, tf32)
+
+
+def _first_nonzero(a: Tensor) -> Tensor:
+    return torch.where(a != 0, torch.arange(a.shape[-1], device=a.device), a.shape[-1]).amin(-1)
+
+
+_SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
+grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product)
+chosen_matmul = define("chosen_matmul" + _SCHEMA, _chosen_matmul, _empty_product)
+anchored_matmul = define("anchored_matmul" + _SCHEMA, _anchored_matmul, _empty_product)
+first_nonzero = define_in_aten("first_nonzero(Tensor a) -> Tensor", _first_nonzero)

@@ -1,0 +1,52 @@
+"""Running sums and products, and substitution: strictly left to right, so a prefix never depends on what follows."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.library import define
+
+LARGEST_SOLVE_IN_REGISTERS = 256
+
+
+def _empty_like(x: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _scan(x: Tensor, dim: int, kind: str) -> Tensor:
+    """`kind` is "cumsum", "cumprod" or "logcumsumexp", along `dim`, which counts from 0.
+
+    Order:    one float64 accumulator per line, one element at a time. Leading zeros of a sum change nothing.
+    Rounding: each prefix, once, through float32 for a 16-bit type.
+    """
+    out = _empty_like(x)
+    if x.is_cuda and x.numel():
+        from bi_compile.kernels.gpu.scan import plan_scan
+
+        plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
+        return out
+    return out.copy_(getattr(torch, kind)(x.double(), dim))  # the CPU's kernels are this very loop
+
+
+def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
+    """Solves lower @ x = b, for `lower` [B, n, n] and `b` [B, n, columns] in float32 or float64.
+
+    Order:    row i subtracts its products with x[0], x[1] and so on in turn, and is then divided unless `unit`.
+    Rounding: after each operation.
+    """
+    x = b.clone(memory_format=torch.contiguous_format)
+    if x.is_cuda and x.numel() and b.shape[1] <= LARGEST_SOLVE_IN_REGISTERS:
+        from bi_compile.kernels.gpu.scan import plan_substitution
+
+        plan_substitution(x, lower, unit).run(x.device)
+        return x.add_(0.0)
+    for j in range(b.shape[1]):
+        if not unit:
+            x[:, j] /= lower[:, j, j, None]
+        x[:, j + 1 :] -= lower[:, j + 1 :, j, None] * x[:, j, None]
+    return x.add_(0.0)
+
+
+scan = define("scan(Tensor x, int dim, str kind) -> Tensor", _scan, _empty_like)
+substitute = define("substitute(Tensor b, Tensor lower, bool unit) -> Tensor", _substitute, _empty_like)

@@ -1,0 +1,60 @@
+"""Finds the batched GPU products that need a routed kernel. It goes by the graph's structure, never by sizes."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+
+from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.routed_matmul import anchored_matmul, chosen_matmul, first_nonzero
+from bi_compile.passes.nodes import call_before, value
+from bi_compile.passes.operators import Kind, kind_of
+
+aten = torch.ops.aten
+_KEEP_ZEROS = (aten.mul.Tensor, aten.div.Tensor, torch.ops.prims.convert_element_type.default)
+
+
+def anchor_weighted_sums(graph: Graph) -> None:
+    """Before: softmax(scores) @ v, whose zeros from left padding shift the tensor core's groups. After: anchored."""
+    for node, weights, values in _batched_products(graph):
+        if _comes_from_exp(weights, set()) and value(weights).shape[-1] != 0:
+            starts = call_before(node, first_nonzero, weights)
+            node.replace_all_uses_with(call_before(node, anchored_matmul, weights, values, starts, node.args[4]))
+
+
+def read_experts_in_place(graph: Graph) -> None:
+    """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and a grouped product's bits."""
+    for node, left, right in _batched_products(graph):
+        for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
+            if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and _picks_matrices(gathered):
+                experts, ids = gathered.all_input_nodes
+                experts = experts if dim == 1 else call_before(node, aten.permute.default, experts, [0, 2, 1])
+                product = call_before(node, chosen_matmul, rows.args[0], experts, ids, node.args[4])
+                node.replace_all_uses_with(call_before(node, aten.unsqueeze.default, product, dim))
+
+
+def _batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
+    for node in graph.find_nodes(op="call_function", target=matmul):
+        left, right, bias, dtype, _ = node.args
+        if node.users and value(left).is_cuda and value(left).ndim == 3 and bias is None and dtype == value(left).dtype:
+            yield node, left, right
+
+
+def _comes_from_exp(node: Node, seen: set[Node]) -> bool:
+    if node.target is aten.exp.default:
+        return True
+    if node in seen or not (node.target in _KEEP_ZEROS or kind_of(node) is Kind.EXACT):
+        return False
+    seen.add(node)
+    return any(_comes_from_exp(each, seen) for each in node.all_input_nodes if _is_float(each))
+
+
+def _is_float(node: Node) -> bool:
+    return isinstance(value(node), torch.Tensor) and value(node).is_floating_point()
+
+
+def _picks_matrices(node: Node) -> bool:
+    if node.target is not aten.index.Tensor:
+        return False
+    experts, (ids, *others) = value(node.args)
+    return not others and experts.ndim == 3 and ids.ndim == 1 and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)

@@ -1,0 +1,105 @@
+"""The Triton kernels for convolutions, experts and scans, against the CPU's or the plain product's results."""
+
+import pytest
+import torch
+from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
+
+from bi_compile.kernels.convolution import convolution
+from bi_compile.kernels.routed_matmul import first_nonzero
+from bi_compile.kernels.scan import scan, substitute
+
+GPU = torch.cuda.is_available()
+each_dtype = dtypes(torch.bfloat16, torch.float32) if GPU else dtypes(torch.float32)
+
+
+@pytest.fixture
+def chip(triton_device):
+    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+
+    return chip_of(torch.device("cuda", 0)) if GPU else HOPPER
+
+
+def routed(chip, route, a, b, routes):
+    from bi_compile.kernels.gpu.routed_matmul import plan
+
+    out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
+    plan(out, a, b, routes, route, False, chip).run(a.device)
+    return out
+
+
+def plain(chip, a, b):
+    from bi_compile.kernels.gpu.launch import dot_precision
+    from bi_compile.kernels.gpu.matmul import plan
+    from bi_compile.kernels.gpu.matmul_tiles import reference_tile
+
+    out = a.new_empty(*a.shape[:-1], b.shape[-1])
+    plan(out, a, b, None, dot_precision(a.dtype), reference_tile(a.itemsize), chip).run(a.device)
+    return out
+
+
+@each_dtype
+@pytest.mark.parametrize("counts", [[2, 0, 1, 0], [70, 0, 3, 130], [600, 1, 0, 300]], ids=str)
+def test_experts_have_the_bits_of_the_plain_product(triton_device, chip, dtype, counts):
+    a, b = (mixed(*shape, dtype=dtype, device=triton_device) for shape in [(sum(counts) + 2, 160), (4, 72, 160)])
+    counts = torch.tensor(counts, device=triton_device)
+    ids = torch.arange(4, device=triton_device).repeat_interleave(counts)
+    want = torch.stack([plain(chip, a[:-2], matrix) for matrix in b.mT])[ids, torch.arange(len(ids))]
+    grouped = routed(chip, "grouped", a, b.mT, counts.cumsum(0).int())
+    assert_same_bits(grouped, torch.cat([want, want.new_zeros(2, 72)]))
+    assert_same_bits(routed(chip, "chosen", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
+
+
+@each_dtype
+def test_an_anchored_product_ignores_zeros_on_the_left(triton_device, chip, dtype):
+    a, b = (mixed(*shape, dtype=dtype, device=triton_device) for shape in [(2, 20, 150), (2, 150, 24)])
+    a, b = torch.cat([a.triu(), a.triu()], 2), torch.cat([b, -b], 1)  # terms that cancel show every rounding
+    want = routed(chip, "anchored", a, b, first_nonzero(a))
+    assert_same_bits(want[:, :1], plain(chip, a, b)[:, :1])
+    a, b = torch.nn.functional.pad(a, (37, 0, 3, 0)), torch.nn.functional.pad(b, (0, 0, 37, 0), value=1)
+    assert_same_bits(routed(chip, "anchored", a, b, first_nonzero(a)), torch.nn.functional.pad(want, (0, 0, 3, 0)))
+    assert not GPU or changed(plain(chip, a, b)[:, 3:], want) > 0
+
+
+@each_dtype
+@pytest.mark.parametrize("channels, outputs, geometry", [
+    (64, 40, [1, 1, 1, 0, 1, 1, 1, 1, 1, 1, 1, 1]),
+    (4, 32, [1, 2, 3, 1, 0, 2, 1, 2, 1, 1, 1, 1]),
+    (1, 128, [1, 1, 2, 0, 1, 1, 1, 1, 1, 1, 1, 1]),
+    (32, 6, [1, 1, 1, 1, -1, 2, 1, 1, 1, 1, 2, 3]),
+], ids=["plain", "grouped", "depthwise", "transposed"])  # fmt: skip
+def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
+    from bi_compile.kernels.gpu.convolution import plan
+
+    shapes = [(3000 if GPU else 2, 2, 5, 6, 64), (outputs, 2, 3, 2, channels), (outputs,)]
+    x, weight, bias = (mixed(*shape, dtype=dtype, device=triton_device) for shape in shapes)
+
+    def run(x):
+        out = x.new_full((len(x), 2, 3, 4, outputs), torch.nan)
+        plan(out, x, weight, bias, tuple(geometry), False, chip).run(x.device)
+        return out
+
+    operands = (each.double().cpu() for each in (x[-1:], weight, bias))
+    exact = convolution(*operands, [2, 3, 4], *(geometry[i : i + 3] for i in range(0, 12, 3)), False)
+    assert_close_to(run(x[-1:]).cpu(), exact, 8)
+    assert_same_bits(run(x)[-1:], run(x[-1:]))
+
+
+@pytest.mark.parametrize("kind", ["cumsum", "cumprod", "logcumsumexp"])
+def test_scans_equal_the_cpus(triton_device, kind):
+    from bi_compile.kernels.gpu.scan import plan_scan
+
+    x = mixed(5, 7, 43, device=triton_device).mT
+    x[0, :2], x[1, 9], x[2, 9] = -torch.inf, torch.nan, torch.inf
+    out = x.new_empty(x.shape)
+    plan_scan(out, x, kind).run(x.device)
+    assert_same_bits(out.cpu(), scan(x.cpu(), 1, kind))
+
+
+@pytest.mark.parametrize("unit", [False, True])
+def test_substitution_equals_the_cpus(triton_device, unit):
+    from bi_compile.kernels.gpu.scan import plan_substitution
+
+    lower, b = mixed(2, 21, 21, device=triton_device).mT, mixed(2, 21, 40, device=triton_device)
+    x = b.clone()
+    plan_substitution(x, lower, unit).run(x.device)
+    assert_same_bits(x.cpu(), substitute(b.cpu(), lower.cpu(), unit))
