@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, exc
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
@@ -95,12 +96,31 @@ def is_tracing_for_us() -> bool:
 
 @torch.compiler.assume_constant_result
 def trace_for_any_shape() -> None:
-    """For this trace only: sizes that happen to be equal stay independent, and a model's floats are constants."""
+    """For this trace only: sizes that happen to be equal stay independent, floats are constants, and hooks count."""
     output = InstructionTranslator.current_tx().output
     output.shape_env.settings = dataclasses.replace(output.shape_env.settings, duck_shape=False)
     patches = contextlib.ExitStack()
     patches.enter_context(config.patch(specialize_float=True))
+    patches.callback(_guard_empty_hooks, output.guards)
     output.add_cleanup_hook(patches.close)
+
+
+def _guard_empty_hooks(guards: Any) -> None:
+    """Dynamo skips these guards, and would run a graph without the hooks that were added since."""
+    for guard in list(guards):
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+            guards.add(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+def call_beside_other_threads(compiled: Callable[..., Any], *args: Any) -> Any:
+    """torch 2.11 refuses a compiled call, before it starts, while any thread is tracing."""
+    try:
+        return compiled(*args)
+    except RuntimeError as error:
+        if "using FX to symbolically trace" not in str(error):
+            raise
+    with convert_frame.compile_lock:
+        return compiled(*args)
 
 
 def never_traced(reason: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -20,8 +20,12 @@ def keep_traced_layouts(module: GraphModule) -> None:
             order, _ = compute_elementwise_output_logical_to_physical_perm(example)
             users = list(node.users)
             with graph.inserting_before(node.next):
-                dense = graph.call_method("contiguous", (graph.call_method("permute", (node, order)),))
+                ordered = graph.call_method("permute", (node, order))
+                dense = graph.call_method("contiguous", (ordered,))
                 restored = graph.call_method("permute", (dense, [order.index(dim) for dim in range(example.ndim)]))
+            with example.fake_mode:  # type: ignore[attr-defined]
+                # AOTAutograd does not cache a graph that calls a method on something it cannot tell for a tensor.
+                ordered.meta["example_value"] = dense.meta["example_value"] = example.permute(order)
             restored.meta["example_value"] = example
             for user in users:
                 user.replace_input_with(node, restored)

@@ -88,6 +88,20 @@ def kind_of(node: Node) -> Kind:
     return _kind_of_builtin(node, target, values)
 
 
+def _is_pointwise(target: OpOverload) -> bool:
+    """A primitive has no tags, and goes by its ATen namesake."""
+    if torch.Tag.pointwise in target.tags or target._schema.name in ("prims::fma", "aten::glu"):
+        return True
+    namesake = getattr(torch.ops.aten, target._opname, None) if target.namespace == "prims" else None
+    return namesake is not None and any(torch.Tag.pointwise in getattr(namesake, o).tags for o in namesake.overloads())
+
+
+def _is_scalar_loop(name: str) -> bool:
+    """Special functions whose eager CPU kernel has no vector formula."""
+    gammas = _names("aten", "digamma polygamma igamma igammac")
+    return name in gammas or (name.startswith("aten::special_") and name != "aten::special_i0e")
+
+
 def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor]) -> Kind:
     name = target._schema.name
     if name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name):
@@ -101,15 +115,15 @@ def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor])
     if name in WRITES:
         adds = node.kwargs.get("accumulate") or any(node.args[WRITES[name] : WRITES[name] + 1])
         return Kind.UNCOVERED if adds else Kind.EXACT
-    if name == "aten::scatter_reduce":
+    if name in ("aten::scatter_reduce", "aten::index_reduce"):
         return Kind.EXTREME if node.args[4] in ("amax", "amin") else Kind.UNCOVERED
     if name == "aten::scatter":
         return Kind.UNCOVERED if "reduce" in target._overloadname else Kind.EXACT
     if name in CONVERSIONS:
         return Kind.POINTWISE
-    if torch.Tag.pointwise in target.tags or name in _names("prims", "fma"):
+    if _is_pointwise(target) or _is_scalar_loop(name):
         # The CPU's eager kernels use one formula in their vector loop and another in its tail.
         on_gpu = any(each.is_cuda for each in values)
         generated = is_generated(target) and not any(each.is_complex() for each in values)
-        return Kind.POINTWISE if on_gpu or generated else Kind.UNCOVERED
+        return Kind.POINTWISE if on_gpu or generated or _is_scalar_loop(name) else Kind.UNCOVERED
     return Kind.EXTREME if name in EXTREMES else Kind.UNCOVERED

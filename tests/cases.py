@@ -100,6 +100,7 @@ CONVOLUTIONS = {
 SCANS_AND_SCATTERS = {
     "cumsum": lambda x, w: x.cumsum(1),
     "logcumsumexp": lambda x, w: x.logcumsumexp(2),
+    "sums into integers": lambda x, w: (x * 8).cumsum(1, dtype=torch.int32) + x.sum(1, True, dtype=torch.int64),
     "prod": lambda x, w: x.prod(1),
     "triangular solve": lambda x, w: torch.linalg.solve_triangular(wide(w[:6, :6].abs() + 1), wide(x), upper=True),
     "index_add": lambda x, w: x[..., :3].index_add(2, bins(x), x, alpha=2),
@@ -111,7 +112,7 @@ SCANS_AND_SCATTERS = {
     "cdist": lambda x, w: torch.cdist(wide(x[:, 0]), wide(w), compute_mode="donot_use_mm_for_euclid_dist"),
     "complex product": lambda x, w: torch.view_as_real(torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2]))),
 }
-WITHOUT_BACKWARD = {"average pool", "adaptive pool"}
+WITHOUT_BACKWARD = {"sums into integers", "average pool", "adaptive pool"}
 FAMILIES = {
     "products": PRODUCTS,
     "reductions": REDUCTIONS,

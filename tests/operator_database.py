@@ -3,6 +3,7 @@
 Each float operator must be right on its sample inputs, or be refused by name. `operator_refusals.txt` lists the refused.
 """
 
+import copy
 import random
 import sys
 import warnings
@@ -64,7 +65,7 @@ def verdict(name):
         if findings := audit(graph, ()):
             verdicts.add("random" if all(finding.random for finding in findings) else "refused")
             continue
-        got, want = (comparable(name, run(*(x.clone() for x in inputs))) for run in (graph, eager))
+        got, want = (comparable(name, run(*copy.deepcopy(inputs))) for run in (graph, eager))
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4, equal_nan=True)
         verdicts.add("right")
     return next((each for each in ("refused", "random", "right") if each in verdicts), "untraceable")

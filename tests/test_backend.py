@@ -167,7 +167,7 @@ def test_no_thread_reaches_the_recompile_limit():
 
 def test_a_second_compilation_is_served_from_the_cache_but_stock_is_not():
     def fn(x):
-        return x @ x.T
+        return torch.einsum("ik,jk->ij", x, x)
 
     x = mixed(30, 1000)
     ours = compiled(fn)(x)

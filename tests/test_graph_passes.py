@@ -65,13 +65,13 @@ def test_layers_share_the_summary_of_one_mask_but_not_of_two():
 
 
 def test_only_a_product_with_softmax_weights_is_anchored():
-    def by_hand(q, k, mask):
-        scores = matmul(q[0], q[1].mT, None, q.dtype, False)
+    def by_hand(q, k):
+        scores = matmul(q, k.mT, None, q.dtype, False)
         weights = scores.exp() / scores.amax(-1, keepdim=True)
-        return matmul(weights.half().float(), q[0], None, q.dtype, False), matmul(scores, q[0], None, q.dtype, False)
+        return matmul(weights.clone(), q, None, q.dtype, False), matmul(scores, q, None, q.dtype, False)
 
     with FakeTensorMode():
-        graph = fwd_only(by_hand, ([torch.empty(6, 5, 16, device="cuda") for _ in range(2)], None, None)).graph
+        graph = fwd_only(by_hand, [torch.empty(6, 5, 16, device="cuda") for _ in range(2)]).graph
     anchor_weighted_sums(graph)
     graph.eliminate_dead_code()
     assert (len(calls(graph, routed.anchored_matmul)), len(calls(graph, matmul))) == (1, 2)

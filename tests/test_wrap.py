@@ -2,6 +2,8 @@
 
 import copy
 import io
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from support import DEVICE, assert_same_bits, changed, compiled, mixed
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 from bi_compile import InvarianceWarning, unwrap, wrap
@@ -34,6 +37,36 @@ def test_every_call_is_ours_until_unwrap(model, x):
     assert unwrap(unwrap(model)) is model
     assert [set(vars(module)) - {"_is_torch_compile"} for module in model.modules()] == attributes
     assert_same_bits(model(x), stock)
+
+
+def test_a_hook_counts_from_the_moment_it_is_added(model, x):
+    assert wrap(model)(x).any()
+    handle = model[1].register_forward_hook(lambda module, inputs, output: output * 0)
+    assert not model(x).any()
+    handle.remove()
+    assert model(x).any()
+
+
+def test_the_products_in_a_modules_own_encode_are_ours(x):
+    class Encoder(nn.Linear):
+        def encode(self, x):
+            return (x @ self.weight.T).mean(1)
+
+    model = Encoder(1000, 100, device=DEVICE)
+    assert changed(model.encode(x[:1]), model.encode(x)[:1]) > 0
+    assert_same_bits(wrap(model).encode(x[:1]), model.encode(x)[:1])
+
+
+def test_a_warm_call_succeeds_while_another_thread_compiles(model, x):
+    def slow_backend(module, inputs):
+        return make_fx(lambda *args: (tracing.set(), time.sleep(1), module(*args))[-1])(*inputs)
+
+    want, tracing = wrap(model)(x), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        compiling = pool.submit(torch.compile(lambda x: x + 1, backend=slow_backend), x)
+        assert tracing.wait(60)
+        assert_same_bits(model(x), want)
+        compiling.result()
 
 
 def saved_and_loaded(model):

@@ -47,6 +47,7 @@ def crowds(needle, count):
 
 def test_a_needle_has_one_completion_where_stock_has_several():
     model, needle = llama(torch.bfloat16, initializer_range=0.15, num_hidden_layers=2), prompt(70)
+    model.lm_head.weight += 30 * torch.randn(128, device=DEVICE)  # a shared part brings the logits close to ties
 
     def completions():
         tokens, logprobs = set(), set()
@@ -117,7 +118,8 @@ def test_clip_text_features(without_inductor):
     assert_same_bits(*both())
 
 
-def test_200_random_shapes_take_four_graphs_for_a_decoder(only_dynamo):
+def test_200_random_shapes_take_four_graphs_for_a_decoder(without_inductor):
+    counters.clear()
     model = wrap(llama())
     for prompts, _ in crowds(prompt(2), 200):
         generate(model, prompts, steps=3)
@@ -129,6 +131,12 @@ def test_200_random_shapes_take_two_graphs_for_an_encoder(only_dynamo):
     for prompts, _ in crowds(prompt(2), 200):
         model(**padded(prompts, "right"))
     assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_hidden_states_can_be_asked_for(only_dynamo):
+    model, inputs = llama(), padded([prompt(8)])
+    got = wrap(copy.deepcopy(model))(**inputs, output_hidden_states=True).hidden_states
+    torch.testing.assert_close(got, model(**inputs, output_hidden_states=True).hidden_states)
 
 
 def test_saving_and_copying(without_inductor, tmp_path):

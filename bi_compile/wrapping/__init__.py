@@ -19,9 +19,9 @@ _FEATURES = re.compile(r"get_\w+_features")
 def wrap(model: Module, **compile_arguments: Any) -> Module:
     """Make `model` batch-invariant in place, and return it.
 
-    This covers calls of the model and of its submodules, `forward`, `generate`, `get_*_features`, `encode` and
-    `predict`. `compile_arguments` are torch.compile's `mode`, `options` and `dynamic` (True unless given).
-    Wrapping again replaces them.
+    This covers calls of the model and of its submodules, and the `generate`, `get_*_features`, `encode` and `predict`
+    of Hugging Face's libraries. `compile_arguments` are torch.compile's `mode`, `options` and `dynamic`
+    (True unless given). Wrapping again replaces them.
     """
     _check_is_module(model, "wrap")
     compiler = Compiler(**compile_arguments)
@@ -29,6 +29,8 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     for module in model.modules():
         hugging_face.check_supported(module)
     unwrap(model)
+    for module in filter(hugging_face.is_model, model.modules()):
+        hugging_face.prepare_to_record(module, vars(module.config))
     vars(model)[_RECORD] = Wrapping(model, compiler)
     return model
 
@@ -37,8 +39,12 @@ def unwrap(model: Module) -> Module:
     """Undo `wrap` in place, and return the model. One that is not wrapped is left as it is."""
     _check_is_module(model, "unwrap")
     for module in model.modules():
-        if wrapping := vars(module).pop(_RECORD, None):
-            wrapping.remove()
+        attributes = vars(module)
+        attributes.pop(_RECORD, None)
+        for entry in [value for value in attributes.values() if isinstance(value, Entry)]:
+            del attributes[entry.name]
+            if entry.hidden is not None:
+                attributes[entry.name] = entry.hidden
     return model
 
 
@@ -56,14 +62,6 @@ class Wrapping:
     def install(self) -> None:
         for entry in self.entries:
             vars(entry.module)[entry.name] = entry
-
-    def remove(self) -> None:
-        for entry in self.entries:
-            attributes = vars(entry.module)
-            if attributes.get(entry.name) is entry:
-                del attributes[entry.name]
-                if entry.hidden is not None:
-                    attributes[entry.name] = entry.hidden
 
 
 def _entries(module: nn.Module, is_root: bool, compiler: Compiler) -> list[Entry]:

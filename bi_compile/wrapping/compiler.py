@@ -36,7 +36,7 @@ class Compiler:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool = False) -> Any:
         dynamo.require_compilation()
-        return (self._graphed if cuda_graphs else self._plain)(function, args, kwargs)
+        return dynamo.call_beside_other_threads(self._graphed if cuda_graphs else self._plain, function, args, kwargs)
 
     @functools.cached_property
     def _plain(self) -> Callable[..., Any]:

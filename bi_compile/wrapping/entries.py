@@ -49,6 +49,7 @@ class Compiled(Entry):
         with not_rerouting():
             if self.inputs is not None:
                 args, kwargs = self.inputs.in_one_form(args, kwargs)
+            hugging_face.prepare_to_record(self.module, kwargs)
             if _decoding.get():
                 hugging_face.pin_cache(kwargs)
             return self.compiler.run(self.method, args, kwargs, cuda_graphs=_decoding.get())

@@ -51,6 +51,10 @@ class Inputs:
         """Equivalent calls are spelled alike, so that they share a graph."""
         args, kwargs = self._by_name(args, kwargs)
         tokens, cache = _tokens(kwargs), _cache(kwargs)
+        if cache is not None and not getattr(cache, "is_compileable", True):
+            for layer in _layers(cache):  # prefill leaves them in another layout than decode does
+                if isinstance(getattr(layer, "keys", None), Tensor):
+                    layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
         if self.counts_positions and tokens is not None and cache is not None:
             if kwargs.get("attention_mask") is None and not cache.is_compileable:  # `generate` drops a mask of ones
                 size = (len(tokens), cache.get_seq_length() + tokens.shape[1])
@@ -79,15 +83,26 @@ class Inputs:
         return (), {**dict(zip(names, args, strict=True)), **kwargs}
 
 
+def prepare_to_record(model: nn.Module, flags: dict[str, Any]) -> None:
+    """transformers adds its hooks for hidden states and attentions on first use, under a lock that cannot be traced."""
+    if any(value is True and name.lstrip("_").startswith("output_") for name, value in flags.items()):
+        for part in filter(is_model, model.modules()):
+            if getattr(part, "_can_record_outputs", None):
+                sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(part)
+
+
 def pin_cache(kwargs: dict[str, Any]) -> None:
     """CUDA graphs may only change inputs that stay in place. A cache that was filled inside a graph does not say so."""
-    cache = _cache(kwargs)
-    for part in (cache, getattr(cache, "self_attention_cache", None), getattr(cache, "cross_attention_cache", None)):
-        for layer in getattr(part, "layers", ()):
-            for state in vars(layer).values():
-                for tensor in state.values() if isinstance(state, dict) else [state]:
-                    if isinstance(tensor, Tensor) and tensor.is_cuda:
-                        dynamo.mark_static_address(tensor)
+    for layer in _layers(_cache(kwargs)):
+        for state in vars(layer).values():
+            for tensor in state.values() if isinstance(state, dict) else [state]:
+                if isinstance(tensor, Tensor) and tensor.is_cuda:
+                    dynamo.mark_static_address(tensor)
+
+
+def _layers(cache: Any) -> list[Any]:
+    parts = (cache, getattr(cache, "self_attention_cache", None), getattr(cache, "cross_attention_cache", None))
+    return [layer for part in parts for layer in getattr(part, "layers", ())]
 
 
 def _is_plain_decoder(model: Any) -> bool:

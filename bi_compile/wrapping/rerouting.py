@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from bi_compile import dynamo
 from bi_compile.wrapping.compiler import Compiler
 
-_NAMES = ("softmax", "log_softmax", "logsumexp", "normalize", "sigmoid", "tanh", "topk")
+_NAMES = (
+    *("softmax", "log_softmax", "logsumexp", "normalize", "sigmoid", "tanh", "topk", "cosine_similarity", "layer_norm"),
+    *("sum", "mean", "var", "std", "norm", "linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum"),
+)
 REROUTED = {getattr(owner, name) for owner in (torch, Tensor, functional) for name in _NAMES if hasattr(owner, name)}
 
 
@@ -22,9 +26,13 @@ class _Rerouting(TorchFunctionMode):
         self.compiler = compiler
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in REROUTED and not torch.compiler.is_dynamo_compiling():
+        if not torch.compiler.is_dynamo_compiling() and func in REROUTED and _has_floats(args):
             return self.compiler.run(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
+
+
+def _has_floats(args: Any) -> bool:
+    return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in tree_leaves(args))
 
 
 def rerouting(compiler: Compiler) -> contextlib.AbstractContextManager[Any]:

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 def _running(kind: str, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     if not (dtype or x.dtype).is_floating_point:
-        return NotImplemented
+        return getattr(aten, kind)(x.to(dtype), dim, dtype=dtype) if x.is_floating_point() else NotImplemented
     x = x.to(dtype or x.dtype)
     return scan(x, dim % x.ndim, kind) if x.ndim else x.clone()
 
