@@ -57,7 +57,9 @@ def is_depthwise(x: Tensor, weight: Tensor) -> bool:
     return weight.shape[-1] == 1 and x.shape[-1] > 1
 
 
-def patches(x: Tensor, size: Sizes, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, spacing: Sizes) -> Tensor:
+def patches(
+    x: Tensor, size: Sizes, taps: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, spacing: Sizes
+) -> Tensor:
     """What each output position reads, as a view [B, *size, *taps, C] of a padded copy of `x`."""
     if any(gap > 1 for gap in spacing):
         spaced = x.new_zeros(x.shape[0], *(n * gap for n, gap in zip(x.shape[1:4], spacing, strict=True)), x.shape[4])

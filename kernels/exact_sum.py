@@ -115,4 +115,6 @@ def _empty_sum(x: Tensor, dims: Sequence[int], *_: bool) -> Tensor:
 
 
 exact_sum = define_in_aten("exact_sum(Tensor x, int[] dims, bool mean, bool unit) -> Tensor", _exact_sum, _empty_sum)
-exact_scatter_sum = define_in_aten("exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum)
+exact_scatter_sum = define_in_aten(
+    "exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum
+)

@@ -23,7 +23,7 @@ def anchor_weighted_sums(graph: Graph) -> None:
 
 
 def read_experts_in_place(graph: Graph) -> None:
-    """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and a grouped product's bits."""
+    """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and the grouped bits."""
     for node, left, right in _batched_products(graph):
         for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
             if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and _picks_matrices(gathered):
@@ -57,4 +57,6 @@ def _picks_matrices(node: Node) -> bool:
     if node.target is not aten.index.Tensor:
         return False
     experts, (ids, *others) = value(node.args)
-    return not others and experts.ndim == 3 and ids.ndim == 1 and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)
+    return (
+        not others and experts.ndim == 3 and ids.ndim == 1 and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)
+    )

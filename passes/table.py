@@ -30,7 +30,9 @@ def rewrites_foreign(name: str) -> Callable[[R], R]:
 
 
 def all_rewrites() -> dict[OpOverload, Rule]:
-    found = {name: getattr(getattr(torch.ops, name.split("::")[0]), name.split("::")[1], None) for name in FOREIGN_REWRITES}
+    found = {
+        name: getattr(getattr(torch.ops, name.split("::")[0]), name.split("::")[1], None) for name in FOREIGN_REWRITES
+    }
     return REWRITES | {packet.default: FOREIGN_REWRITES[name] for name, packet in found.items() if packet is not None}
 
 

@@ -90,7 +90,9 @@ CONVOLUTIONS = {
     "grouped conv2d": lambda x, w: F.conv2d(image(x), w[:6, :12].reshape(6, 2, 3, 2), padding=1, groups=3),
     "depthwise conv2d": lambda x, w: F.conv2d(image(x), w[:12, :9].reshape(12, 1, 3, 3), w[0, :12], (2, 1), groups=6),
     "conv3d": lambda x, w: F.conv3d(image(x)[:, None], w[:3, :8].reshape(3, 1, 2, 2, 2), stride=3),
-    "transposed conv2d": lambda x, w: F.conv_transpose2d(image(x), w[:6, :18].reshape(6, 2, 3, 3), w[0, :4], 3, 4, 1, 2),
+    "transposed conv2d": lambda x, w: F.conv_transpose2d(
+        image(x), w[:6, :18].reshape(6, 2, 3, 3), w[0, :4], 3, 4, 1, 2
+    ),
     "group norm": lambda x, w: F.group_norm(x, 3, w[0, :6]),
     "instance norm": lambda x, w: F.instance_norm(x),
     "bicubic": lambda x, w: F.interpolate(image(x), (7, 7), mode="bicubic"),

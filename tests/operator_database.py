@@ -1,6 +1,6 @@
 """Sweeps PyTorch's operator database through the rules and the audit: `python tests/operator_database.py [NAME ...]`.
 
-Each float operator must be right on its sample inputs, or be refused by name. `operator_refusals.txt` lists the refused.
+Each float operator must be right on its sample inputs, or be refused by name. `operator_refusals.txt` lists those.
 """
 
 import copy

@@ -6,19 +6,19 @@ from support import DEVICE, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
 
-from bi_compile.kernels.attention import attention
-from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
 from bi_compile.kernels import routed_matmul as routed
+from bi_compile.kernels.attention import attention
 from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.scan import scan, substitute
-from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
+from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
 from bi_compile.kernels.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.scan import scan, substitute
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.lowerings import rounded
 from bi_compile.passes.nodes import value
+from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
 
 
 def traced(fn):

@@ -91,4 +91,6 @@ def plan(
         "enable_fp_fusion": False,
     }
     grid = (ceil_div(M, rows) * ceil_div(width, columns), 1 if depthwise else groups)
-    return Launch(convolve, grid, (*tensors, M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4], *x.stride()), options)
+    return Launch(
+        convolve, grid, (*tensors, M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4], *x.stride()), options
+    )

@@ -32,7 +32,7 @@ def scan_lines(out, x, lines, length, inner, x_outer, x_step, x_inner, KIND: tl.
             place = tl.cast(start + step, tl.int64)
             terms += (tl.load(x + place * x_step, (line < lines) & (place < length), 0.0),)  # type: ignore[assignment]
         for step in tl.static_range(AHEAD):
-            place, term = tl.cast(start + step, tl.int64), terms[step].to(tl.float64)  # type: ignore[misc]
+            place, term = tl.cast(start + step, tl.int64), terms[step].to(tl.float64)  # type: ignore[misc, var-annotated]
             if KIND == "cumsum":
                 total += term
             elif KIND == "cumprod":
@@ -53,7 +53,16 @@ def plan_scan(out: Tensor, x: Tensor, kind: str) -> Launch:
 
 @triton.jit
 def substitute_in_place(  # type: ignore[no-untyped-def]
-    x, lower, n, width, lower_batch, lower_row, lower_column, UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    x,
+    lower,
+    n,
+    width,
+    lower_batch,
+    lower_row,
+    lower_column,
+    UNIT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):
     batch = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64)
     rows = tl.arange(0, ROWS).to(tl.int64)[:, None]

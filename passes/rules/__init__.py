@@ -1,5 +1,16 @@
 """The rules, by family. Importing this package fills the tables."""
 
 from bi_compile.passes.rules import (  # noqa: F401
-    attention, contractions, convolutions, experts, fused_layers, ordering, pointwise, pools, products, reductions, scans, scatters,
+    attention,
+    contractions,
+    convolutions,
+    experts,
+    fused_layers,
+    ordering,
+    pointwise,
+    pools,
+    products,
+    reductions,
+    scans,
+    scatters,
 )

@@ -66,9 +66,11 @@ def convolution_backward(
     steps, pads, gaps = _three(stride, rank, 1), _three(padding, rank, 0), _three(dilation, rank, 1)
     of_x = of_weight = None
     if wanted[0]:
-        spare = [0] if transposed else [step - 1 for step in steps[-rank:]]  # enough for any input of this output's size
+        spare = (
+            [0] if transposed else [step - 1 for step in steps[-rank:]]
+        )  # enough for any input of this output's size
         of_x = convolution(gradient, weight, None, stride, padding, dilation, not transposed, spare, groups)
-        of_x = of_x[(..., *(slice(size) for size in x.shape[2:]))]
+        of_x = of_x[tuple(slice(size) for size in x.shape)]
     if wanted[1]:
         small, large = map(_channels_last, (x, gradient) if transposed else (gradient, x))
         windows = patches(large, small.shape[1:4], _channels_last(weight).shape[1:4], steps, pads, gaps, [1, 1, 1])

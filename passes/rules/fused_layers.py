@@ -1,4 +1,4 @@
-"""The inference fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer, with the bits of their slow paths."""
+"""The fast paths of nn.MultiheadAttention and nn.TransformerEncoderLayer, with the bits of their slow paths."""
 
 import math
 
@@ -18,7 +18,8 @@ KEY_PADDING = 1  # the `mask_type` of a mask [batch, keys]
 def multi_head_attention(
     query: Tensor, key: Tensor, value: Tensor, embed_dim: int, heads: int,
     qkv_weight: Tensor, qkv_bias: Tensor, out_weight: Tensor, out_bias: Tensor,
-    mask: Tensor | None = None, need_weights: bool = True, average_attn_weights: bool = True, mask_type: int | None = None,
+    mask: Tensor | None = None, need_weights: bool = True, average_attn_weights: bool = True,
+    mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     parts = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
     q, k, v = (linear(*part).unflatten(2, (heads, -1)).transpose(1, 2) for part in parts)

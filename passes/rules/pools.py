@@ -100,7 +100,9 @@ def _antialiased(
     result = widened(x)
     for count, factor in ((output_size[1], scales_w), (output_size[0], scales_h)):
         size = result.shape[-1]
-        scale = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
+        scale = (
+            (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
+        )
         sources, targets = (torch.arange(n, device=x.device, dtype=torch.float64) + 0.5 for n in (size, count))
         weights = weigh(((sources - targets[:, None] * scale) / max(scale, 1)).abs())
         result = linear(result, (weights / weights.sum(1, keepdim=True)).to(result.dtype)).mT

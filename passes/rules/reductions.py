@@ -42,7 +42,9 @@ def _finished(result: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype
 def _sum_or_mean(x: Tensor, dim: Dims, keepdim: bool, dtype: torch.dtype | None, mean: bool) -> Tensor:
     dtype, dims = dtype or x.dtype, chosen_dims(x, dim)
     if not dtype.is_floating_point:
-        return aten.sum(x.to(dtype), dims, keepdim, dtype=dtype) if x.is_floating_point() and not mean else NotImplemented
+        return (
+            aten.sum(x.to(dtype), dims, keepdim, dtype=dtype) if x.is_floating_point() and not mean else NotImplemented
+        )
     return _finished(total_of(widened(x.to(dtype)), dims, mean), dims, keepdim, dtype)
 
 

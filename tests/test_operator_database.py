@@ -1,0 +1,9 @@
+import random
+
+import pytest
+from operator_database import OPERATORS, REFUSALS, verdict
+
+
+@pytest.mark.parametrize("name", random.Random(0).sample(sorted(OPERATORS), 40))
+def test_a_slice_of_the_operator_database(name):
+    assert verdict(name) != "refused" or name in REFUSALS
