@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed
 
@@ -59,3 +60,13 @@ def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dt
 def test_the_maximum_of_zeros_has_one_sign():
     x = torch.tensor([[0.0, -0.0], [-0.0, 0.0]], device=DEVICE).repeat(1, 20)
     assert not compiled(lambda x: x.amax(1))(x).signbit().any()
+
+
+def test_a_view_of_a_buffer_with_odd_strides_reads_what_was_written():
+    def fn(x):
+        heads = x.transpose(1, 2).exp()
+        return heads[:, :, None].expand(1, 2, 2, 75, 33).amax(-1), heads.amin(-1)
+
+    x = mixed(1, 75, 2, 33)
+    with torch._inductor.config.patch(disable_padding_cpu=False):  # as on a GPU
+        torch.testing.assert_close(compiled(fn)(x), fn(x))

@@ -18,6 +18,8 @@ PINNED: dict[str, Any] = {
     "constant_and_index_propagation": False,
     "freezing": False,
     "permute_fusion": False,
+    # With padded strides, torch 2.11 can read a buffer in another layout than the one in which it writes it.
+    "comprehensive_padding": False,
     # The CPU's pointwise code is generated, vectorized, and never left to eager kernels.
     "cpp.enable_tiling_heuristics": False,
     "cpu_backend": "cpp",
