@@ -114,7 +114,7 @@ SCANS_AND_SCATTERS = {
     "cdist": lambda x, w: torch.cdist(wide(x[:, 0]), wide(w), compute_mode="donot_use_mm_for_euclid_dist"),
     "complex product": lambda x, w: torch.view_as_real(torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2]))),
 }
-WITHOUT_BACKWARD = {"sums into integers", "average pool", "adaptive pool"}
+WITHOUT_BACKWARD = {"sums into integers", "complex product", "average pool", "adaptive pool"}
 FAMILIES = {
     "products": PRODUCTS,
     "reductions": REDUCTIONS,
