@@ -112,7 +112,9 @@ SCANS_AND_SCATTERS = {
     "median": lambda x, w: x.median(2).values,
     "cross entropy": lambda x, w: F.cross_entropy(x, bins(x).expand(len(x), -1), reduction="none"),
     "cdist": lambda x, w: torch.cdist(wide(x[:, 0]), wide(w), compute_mode="donot_use_mm_for_euclid_dist"),
-    "complex product": lambda x, w: torch.view_as_real(torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2]))),
+    "complex product": lambda x, w: torch.view_as_real(
+        x * torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2])) * 2
+    ),
 }
 WITHOUT_BACKWARD = {"sums into integers", "complex product", "average pool", "adaptive pool"}
 FAMILIES = {

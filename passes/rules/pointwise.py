@@ -24,12 +24,23 @@ def remainder(a: Tensor | float, b: Tensor | float) -> Tensor:
 @rewrites(aten.mul.Tensor)
 def complex_product(a: Tensor, b: Tensor) -> Tensor:
     """As rotary embeddings use it. Inductor leaves complex numbers to eager kernels."""
-    if not all(isinstance(x, Tensor) and x.is_complex() for x in (a, b)):
+    if not (isinstance(a, Tensor) and a.is_complex()):
+        return (
+            complex_product(b, a)
+            if isinstance(a, Tensor) and isinstance(b, Tensor) and b.is_complex()
+            else NotImplemented
+        )
+    if isinstance(b, complex) or torch.result_type(a, b) != a.dtype:
         return NotImplemented
+    if not isinstance(b, Tensor) or not b.is_complex():
+        parts = torch.view_as_real(a.resolve_conj())
+        return torch.view_as_complex(
+            (parts * (b[..., None].to(parts.dtype) if isinstance(b, Tensor) else b)).contiguous()
+        )
     (p, q), (r, s) = (torch.view_as_real(x.resolve_conj()).unbind(-1) for x in (a, b))
-    return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], -1))
+    return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], -1).to(p.dtype).contiguous())
 
 
 @rewrites(aten.polar.default)
 def polar(magnitude: Tensor, angle: Tensor) -> Tensor:
-    return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], -1))
+    return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], -1).contiguous())
