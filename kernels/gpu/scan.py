@@ -25,12 +25,13 @@ def scan_lines(out, x, lines, length, inner, x_outer, x_step, x_inner, KIND: tl.
     line = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)
     x += line // inner * x_outer + line % inner * x_inner
     out += line // inner * length * inner + line % inner
+    ends = tl.where(line < lines, length, 0)
     total = tl.full((LINES,), 0.0 if KIND == "cumsum" else 1.0 if KIND == "cumprod" else -INF, tl.float64)
     for start in range(0, length, AHEAD):
         terms = ()
         for step in tl.static_range(AHEAD):
             place = tl.cast(start + step, tl.int64)
-            terms += (tl.load(x + place * x_step, (line < lines) & (place < length), 0.0),)  # type: ignore[assignment]
+            terms += (tl.load(x + place * x_step, place < ends, 0.0),)  # type: ignore[assignment]
         for step in tl.static_range(AHEAD):
             place, term = tl.cast(start + step, tl.int64), terms[step].to(tl.float64)  # type: ignore[misc, var-annotated]
             if KIND == "cumsum":
@@ -40,7 +41,7 @@ def scan_lines(out, x, lines, length, inner, x_outer, x_step, x_inner, KIND: tl.
             else:
                 total = _log_add_exp(total, term)
             result = total if out.dtype.element_ty == tl.float64 else total.to(tl.float32)
-            tl.store(out + place * inner, result, (line < lines) & (place < length))
+            tl.store(out + place * inner, result, place < ends)
 
 
 def plan_scan(out: Tensor, x: Tensor, kind: str) -> Launch:
