@@ -6,6 +6,8 @@ import torch._inductor.config
 import torch.nn.functional as F
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed
 
+from bi_compile.passes.operators import _is_scalar_loop
+
 UNARY = """acos acosh asin asinh atan atanh cos cosh erf erfc erfinv exp exp2 expm1 lgamma log log10 log1p log2
 reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh"""
 BINARY = "atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum pow remainder xlogy"
@@ -70,3 +72,22 @@ def test_a_view_of_a_buffer_with_odd_strides_reads_what_was_written():
     x = mixed(1, 75, 2, 33)
     with torch._inductor.config.patch(disable_padding_cpu=False):  # as on a GPU
         torch.testing.assert_close(compiled(fn)(x), fn(x))
+
+
+def test_the_eager_special_functions_that_the_audit_allows_ignore_an_elements_place():
+    names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    packets = [getattr(torch.ops.aten, name[6:]) for name in sorted(names) if _is_scalar_loop(name)]
+    x, checked = mixed(2, 67, device="cpu").abs(), set()
+    for packet in packets:
+        operator = getattr(packet, "default", None)
+        if operator is None or operator.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+            continue
+        for values in (x, x.double()):
+
+            def call(columns, operator=operator):
+                kinds = [str(argument.type) for argument in operator._schema.arguments]
+                return operator(*(columns[i] * 3 if kind == "Tensor" else 2 for i, kind in enumerate(kinds)))
+
+            assert_same_bits(call(values), torch.cat([call(column) for column in values.split(1, 1)]), operator)
+        checked.add(packet.__name__)
+    assert {"digamma", "igamma", "polygamma", "special_zeta"} <= checked
