@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 from torch.fx import Node
 
 from bi_compile.kernels.library import NAMESPACE
+from bi_compile.passes.flex import is_pinned
 from bi_compile.passes.inductor.lowerings import is_generated
 from bi_compile.passes.nodes import tensors
 
@@ -75,7 +76,7 @@ def kind_of(node: Node) -> Kind:
     if node.op != "call_function" or target is operator.getitem:
         return Kind.EXACT
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
+        return Kind.OURS if is_pinned(node) else Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
     values = tensors(node, node.all_input_nodes)
     if not isinstance(target, OpOverload):
         return Kind.UNCOVERED if values else Kind.EXACT

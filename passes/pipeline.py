@@ -15,6 +15,7 @@ from bi_compile.passes import rules
 from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.audit import Finding, audit
+from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention, stays_wide
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.settings import pinned_settings
@@ -34,11 +35,18 @@ def compile_graph(
     def is_clean(rewritten: GraphModule) -> bool:
         findings = audit(rewritten, declared)
         report(findings)
+        leave_modifiers_wide(rewritten)
         return not findings
 
-    keep_traced_layouts(module)
+    prepare(module)
     finish = Finish((source_digest(), sorted(declared), rules.products.tf32_allowed()))
     return driver.compile_with_rules(module, inputs, {**settings, **pinned_settings(finish)}, is_clean)
+
+
+def prepare(module: GraphModule) -> None:
+    """The passes over the Dynamo graph."""
+    keep_traced_layouts(module)
+    rewrite_flex_attention(module)
 
 
 @dataclasses.dataclass
@@ -48,6 +56,8 @@ class Finish(CustomGraphPass):
     inputs_of_the_rules: object
 
     def __call__(self, graph: Graph) -> None:
+        if stays_wide(graph):
+            return
         undo_repeated_heads(graph)
         share_mask_summaries(graph)
         anchor_weighted_sums(graph)

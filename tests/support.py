@@ -8,8 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bi_compile.passes.audit import audit
 from bi_compile.passes.inductor import driver
-from bi_compile.passes.layouts import keep_traced_layouts
-from bi_compile.passes.pipeline import rules  # noqa: F401
+from bi_compile.passes.pipeline import prepare
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
@@ -35,7 +34,7 @@ def node_by_node(module, inputs):
         assert audit(graph, ()) == []
         return make_boxed_func(graph.forward)
 
-    keep_traced_layouts(module)
+    prepare(module)
     with driver.intercepting():
         return aot_autograd(fw_compiler=run_as_it_is, decompositions=driver.decompositions())(module, inputs)
 

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import cpu_vec_isa, lowering
+from torch._inductor import cpu_vec_isa, lowering, select_algorithm
 from torch._inductor.codegen import cpp
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -41,6 +41,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield lowering, "get_constant_value", lambda _: None
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
+    yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
         yield cpp.CppOverrides, name, staticmethod(scalar)
@@ -48,6 +49,17 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name, formula in VECTOR_FORMULAS.items():
         yield cpp.CppOverrides, name, staticmethod(_for_floats(name, cpp.CppOverrides, _in_lane_zero(name, formula)))
         yield cpp.CppVecOverrides, name, staticmethod(_for_floats(name, cpp.CppVecOverrides, formula.format))
+
+
+def _without_fused_multiply_adds() -> Callable[[Any], str]:
+    """Inductor leaves them on in a template, whatever `emulate_precision_casts` says."""
+    stock = select_algorithm.TritonTemplateKernel.jit_lines
+
+    def jit_lines(kernel: Any) -> str:
+        kernel.triton_meta = (kernel.triton_meta or {}) | {"enable_fp_fusion": False}
+        return stock(kernel)
+
+    return jit_lines
 
 
 def _for_floats(name: str, owner: type, formula: Callable[..., str | None]) -> Callable[..., Any]:

@@ -52,7 +52,9 @@ def is_free(name: str) -> bool:
 
 
 def pinned_settings(last_pass: object) -> dict[str, Any]:
-    return {name: value for name, value in PINNED.items() if exists(name)} | {"post_grad_custom_post_pass": last_pass}
+    """A user's `epilogue_fusion` is accepted, but FlexAttention's template must round its result before any use."""
+    ours = {"post_grad_custom_post_pass": last_pass, "epilogue_fusion": False, "prologue_fusion": False}
+    return {name: value for name, value in PINNED.items() if exists(name)} | ours
 
 
 def accepts(name: str, value: Any) -> bool:

@@ -39,7 +39,7 @@ def scaled_dot_product_attention(
     if not enable_gqa:
         q = q.expand(*q.shape[:-3], *torch.broadcast_shapes(*(x.shape[-3:-2] for x in (q, k, v))), -1, -1)
     if k.shape[-3] != v.shape[-3]:
-        k, v = (_repeated(x, q.shape[-3]) for x in (k, v))
+        k, v = (repeated_heads(x, q.shape[-3]) for x in (k, v))
     mask = None if attn_mask is None else _one_batch(_compact(_with_rank(attn_mask, q.ndim), k.shape[-2]), batch)
     q, k, v = (x.expand(*batch, -1, -1, -1).flatten(0, -4) for x in (q, k, v))
     if is_causal and mask is not None:
@@ -47,7 +47,7 @@ def scaled_dot_product_attention(
 
     if guard_or_false(k.shape[2] == 0) or dropout_p > 0:
         weights = torch.dropout(_weights(q, k, mask, is_causal, scale), dropout_p, train=True)
-        out = weights.to(v.dtype) @ _repeated(v, q.shape[1])
+        out = weights.to(v.dtype) @ repeated_heads(v, q.shape[1])
     else:
         out = _Attention.apply(q, k, v, mask, is_causal, scale).transpose(1, 2)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
@@ -68,17 +68,17 @@ class _Attention(torch.autograd.Function):
         q, k, v, mask = ctx.saved_tensors
         gradient, heads = widened(gradients[0].transpose(1, 2)), q.shape[1]
         weights = _weights(q, k, mask, ctx.causal, ctx.scale)
-        of_weights = gradient @ widened(_repeated(v, heads)).mT
+        of_weights = gradient @ widened(repeated_heads(v, heads)).mT
         of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
         scaled = of_scores * _scale(q, ctx.scale)
         of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (scaled.mT @ widened(q), weights.mT @ gradient))
         of_mask = of_scores.sum_to_size(mask.shape).to(mask.dtype) if ctx.needs_input_grad[3] else None
-        of_q = scaled @ widened(_repeated(k, heads))
+        of_q = scaled @ widened(repeated_heads(k, heads))
         return of_q.to(q.dtype), of_k.to(k.dtype), of_v.to(v.dtype), of_mask, None, None
 
 
 def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
-    scores = widened(q) @ widened(_repeated(k, q.shape[1])).mT * _scale(q, scale)
+    scores = widened(q) @ widened(repeated_heads(k, q.shape[1])).mT * _scale(q, scale)
     mask = _causal(q, k) if causal else mask
     if mask is not None:
         scores = _hiding(scores, ~mask) if mask.dtype == torch.bool else _hiding(scores + mask, mask <= MASKED)
@@ -97,7 +97,7 @@ def _hiding(values: Tensor, hidden: Tensor) -> Tensor:
     return values & ~hidden if values.dtype == torch.bool else torch.where(hidden, -math.inf, values)
 
 
-def _repeated(x: Tensor, heads: int) -> Tensor:
+def repeated_heads(x: Tensor, heads: int) -> Tensor:
     return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], -1, -1).flatten(-4, -3)
 
 

@@ -1,0 +1,141 @@
+"""FlexAttention. A GPU runs Inductor's template with everything pinned that reaches the bits; the rest is composed."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch.fx import Graph, GraphModule, Node
+
+from bi_compile.passes.nodes import graphs
+from bi_compile.passes.rules.attention import repeated_heads
+from bi_compile.passes.rules.products import uses_tf32
+from bi_compile.passes.rules.reductions import widened
+
+# The decoding template splits the keys by the batch size, and the others here choose between two codes by shape.
+PINNED = {
+    "BACKEND": "TRITON",
+    "IS_DIVISIBLE": False,
+    "PRESCALE_QK": False,
+    "ROWS_GUARANTEED_SAFE": False,
+    "BLOCKS_ARE_CONTIGUOUS": False,
+    "USE_TMA": False,
+    "num_warps": 4,
+}
+_KEPT = ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX", "WRITE_DQ")
+_SMALLEST_TILE = 16
+_WIDE = "bi_compile_stays_wide"
+
+
+def rewrite_flex_attention(module: GraphModule) -> None:
+    """For a Dynamo graph, since no table reaches an operator that takes functions."""
+    for graph in graphs(module):
+        for node in graph.find_nodes(op="call_function", target=flex_attention):
+            node.target = _flex
+            graph.owning_module.recompile()  # type: ignore[union-attr]
+
+
+def is_pinned(node: Node) -> bool:
+    return node.target is flex_attention and PINNED.items() <= node.args[6].items()  # type: ignore[union-attr]
+
+
+def leave_modifiers_wide(module: GraphModule) -> None:
+    """The template gives score and mask functions its float32 accumulator, though they were traced in 16 bits."""
+    for graph in graphs(module):
+        for node in graph.find_nodes(op="call_function", target=flex_attention):
+            for function in (node.args[3], node.args[4][-1]):
+                for inner in getattr(graph.owning_module, function.target).graph.nodes:
+                    inner.meta.pop("low_precision_pointwise_barrier", None)
+                    inner.meta[_WIDE] = True
+
+
+def stays_wide(graph: Graph) -> bool:
+    return _WIDE in graph.output_node().meta
+
+
+def _flex(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    score_mod: Callable[..., Tensor],
+    blocks: tuple[Any, ...],
+    scale: float,
+    options: dict[str, Any],
+    score_buffers: tuple[Any, ...] = (),
+    mask_buffers: tuple[Any, ...] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`blocks` is `BlockMask.as_tuple()`. The results are the output, and its logsumexp and peak in base 2."""
+    counts, listed = _in_key_order(*blocks[2:6])
+    height, width, mask_mod = blocks[-3:]
+    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if tile := _tile(q, v, int(height), int(width)):
+        blocks = (*blocks[:2], counts, listed, None, None, *blocks[6:])
+        options = {name: options[name] for name in _KEPT} | PINNED | tile
+        return flex_attention(q, k, v, score_mod, blocks, scale, options, score_buffers, mask_buffers)
+
+    with torch.autocast(q.device.type, enabled=False):
+        scores = widened(q) @ widened(repeated_heads(k, q.shape[1])).mT * scale
+        places = [torch.arange(size, device=q.device) for size in scores.shape]
+        visible = _over_places(lambda *place: mask_mod(*place, *mask_buffers), 0)(*places)
+        visible = visible & _is_listed(counts, listed, places[2] // height, places[3] // width)
+        scores = _over_places(lambda *place: score_mod(*place, *score_buffers), 1)(scores, *places)
+        scores = torch.where(visible, widened(scores), -math.inf)
+        mixed = torch.ops.aten._safe_softmax(scores, -1).to(v.dtype) @ repeated_heads(v, q.shape[1])
+        out = _in_layout_of(q, mixed)
+        return out, scores.logsumexp(-1).float() / math.log(2), scores.amax(-1).float() / math.log(2)
+
+
+def _tile(q: Tensor, v: Tensor, height: int, width: int) -> dict[str, Any] | None:
+    """The template's tile, from the type, the head sizes and the mask's block size alone. None if it has none."""
+    smallest, largest = sorted((int(q.shape[-1]), int(v.shape[-1])))
+    row_bytes = largest * q.itemsize
+    rows, keys = math.gcd(height, 64), math.gcd(width, 64 if row_bytes <= 256 and q.itemsize == 2 else 32)
+    if not q.is_cuda or q.itemsize not in (2, 4) or row_bytes > 512 or min(smallest, rows, keys) < _SMALLEST_TILE:
+        return None
+    precision = "'tf32'" if uses_tf32(q) else "'bf16x6'" if q.itemsize == 4 else "'ieee'"
+    return {"BLOCK_M": rows, "BLOCK_N": keys, "num_stages": 2 if q.itemsize == 2 else 1, "FLOAT32_PRECISION": precision}
+
+
+def _in_key_order(
+    counts: Tensor, indices: Tensor, full_counts: Tensor | None, full_indices: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """One ascending list. The template takes full blocks last, and which are full follows the other queries."""
+    never = torch.iinfo(torch.int32).max
+    lists = [torch.where(_in_use(counts, indices), indices, never)]
+    if full_counts is not None and full_indices is not None:
+        lists.append(torch.where(_in_use(full_counts, full_indices), full_indices, never))
+        counts = counts + full_counts
+    listed = torch.cat(lists, -1).sort().values
+    return counts.contiguous(), torch.where(listed == never, 0, listed).contiguous()
+
+
+def _in_use(counts: Tensor, indices: Tensor) -> Tensor:
+    return torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
+
+
+def _is_listed(counts: Tensor, listed: Tensor, block_rows: Tensor, block_columns: Tensor) -> Tensor:
+    found = ((listed.unsqueeze(-1) == block_columns) & _in_use(counts, listed).unsqueeze(-1)).any(-2)
+    return found[:, :, block_rows]
+
+
+def _over_places(function: Callable[..., Tensor], scores: int) -> Callable[..., Tensor]:
+    """Maps a function of `scores` scores and of one (batch, head, query, key) over all of those."""
+    for axis in reversed(range(4)):
+        function = torch.vmap(function, (*[0] * scores, *(0 if each == axis else None for each in range(4))))
+    mapped = function
+
+    def apply(*arguments: Tensor) -> Tensor:
+        with TransformGetItemToIndex():
+            return mapped(*arguments)
+
+    return apply
+
+
+def _in_layout_of(q: Tensor, out: Tensor) -> Tensor:
+    """The program may `view` the result in a way that only the stock operator's strides allow."""
+    order = [*sorted(range(3), key=lambda dim: -q.stride(dim)), 3]
+    return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])
