@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from benchmarks import gemm, llama
+from benchmarks import engines, gemm, llama, sampling
 from benchmarks.timing import captured, microseconds
 
 BACKENDS = ("batch_invariant", "inductor")
+KERNEL_TABLES = {"gemm": gemm.report, "engines": engines.report, "sampling": sampling.report}
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -62,7 +63,7 @@ def report_speed() -> None:
 
 
 def main() -> None:
-    tables = {"bits": [*llama.WAYS], "speed": [*llama.ROWS], "gemm": []}
+    tables = {"bits": [*llama.WAYS], "speed": [*llama.ROWS], **{name: [] for name in KERNEL_TABLES}}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=tables, default=[*tables], help="the tables to print")
     chosen = parser.parse_args().only
@@ -78,5 +79,5 @@ def main() -> None:
         report_bits(dict(zip(jobs, results, strict=True)))
     if "speed" in chosen:
         report_speed()
-    if "gemm" in chosen:
-        gemm.report()
+    for name in filter(chosen.__contains__, KERNEL_TABLES):
+        KERNEL_TABLES[name]()

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from bi_compile import declarations, dynamo
 from bi_compile.errors import UncoveredOpError, forget_warnings, warn_once
+from bi_compile.kernels.paged_attention import EngineError
 from bi_compile.options import Options
 from bi_compile.passes.audit import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
@@ -30,9 +31,11 @@ def batch_invariant(
         _warn_about_eager_code(module)
         _warn_about_batch_statistics(module)
         report = functools.partial(_report, chosen)
-        return compile_graph(module, inputs, chosen.inductor, frozenset(declarations.declared), report)
+        return compile_graph(
+            module, inputs, chosen.inductor, chosen.attention, frozenset(declarations.declared), report
+        )
     except Exception as error:
-        if isinstance(error, UncoveredOpError | Warning) or dynamo.would_swallow(error):
+        if isinstance(error, UncoveredOpError | EngineError | Warning) or dynamo.would_swallow(error):
             return _raising(error)
         raise
 
@@ -47,7 +50,7 @@ batch_invariant.reset = _reset  # type: ignore[attr-defined]
 
 
 def _raising(error: Exception) -> Callable[..., NoReturn]:
-    trace = None if isinstance(error, UncoveredOpError | ValueError) else error.__traceback__
+    trace = None if isinstance(error, UncoveredOpError | EngineError | ValueError) else error.__traceback__
 
     def refuse(*_: Any) -> NoReturn:
         raise error.with_traceback(trace)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Any
 
+from bi_compile.passes.engines import ENGINES
 from bi_compile.passes.inductor import settings
 
 _TUNED = {"max_autotune": True, "coordinate_descent_tuning": True}
@@ -14,13 +16,15 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {**_TUNED, "triton.cudagraphs": True},
     "max-autotune-no-cudagraphs": _TUNED,
 }
-CHOICES = {"uncovered": ("error", "warn")}
+CHOICES = {"uncovered": ("error", "warn"), "attention": ENGINES}
+_ENGINE_VARIABLE = "BI_COMPILE_ATTENTION"
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     inductor: dict[str, Any]
     uncovered: str = "error"
+    attention: str = ENGINES[0]
 
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":
@@ -34,6 +38,8 @@ class Options:
                 ours[name] = value
             else:
                 raise ValueError(f"The option {name!r} cannot be {value!r}. Its values are {_listed(CHOICES[name])}.")
+        if ours.setdefault("attention", os.environ.get(_ENGINE_VARIABLE) or ENGINES[0]) not in ENGINES:
+            raise ValueError(f"{_ENGINE_VARIABLE} cannot be {ours['attention']!r}. Its values are {_listed(ENGINES)}.")
         return cls(inductor, **ours)
 
     def spelled_out(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from bi_compile.kernels.library import define
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 
 
-def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     batch, heads, queries, _dim = q.shape
     return q.new_empty(batch, queries, heads, v.shape[-1])
 
@@ -30,7 +30,7 @@ def _attention(
 
     Order: stated by each device's kernel. Neither depends on where the visible keys lie, or on the other rows.
     """
-    out = _empty_result(q, k, v)
+    out = empty_result(q, k, v)
     if out.numel() == 0:
         return out
     scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -51,5 +51,5 @@ def _attention(
 attention = define(
     "attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? summary, bool causal, float? scale) -> Tensor",
     _attention,
-    _empty_result,
+    empty_result,
 )

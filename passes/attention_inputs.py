@@ -1,5 +1,6 @@
-"""Gives attention its operands in the form that its kernels read fastest. Neither step changes a bit."""
+"""Gives attention its operands in the form that its kernels read fastest. No step changes a bit."""
 
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from bi_compile.kernels.attention import attention
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.paged_attention import page_table, paged_attention
 from bi_compile.passes.nodes import call_before, value
 
 aten = torch.ops.aten
@@ -17,7 +19,7 @@ _RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 
 def undo_repeated_heads(graph: Graph) -> None:
     """Before: attention(q, repeat_kv(k), repeat_kv(v)). After: attention(q, k, v)."""
-    for node in graph.find_nodes(op="call_function", target=attention):
+    for node in [node for node in graph.nodes if node.target in (attention, paged_attention)]:
         k, v = (_grouped_heads(argument) for argument in node.args[1:3])
         if k is not None and v is not None and statically_known_true(value(k).shape[1] == value(v).shape[1]):
             node.update_arg(1, call_before(node, aten.select.int, k, 2, 0))
@@ -57,6 +59,19 @@ def share_mask_summaries(graph: Graph) -> None:
             prepared[key] = mask, call_before(node, summarize_mask, mask)
         node.update_arg(3, prepared[key][0])
         node.update_arg(4, prepared[key][1])
+
+
+def share_page_tables(graph: Graph) -> None:
+    """Before: each layer's paged attention makes a table from its mask. After: each is made once, in the graph."""
+    prepared: dict[Hashable, list[Node]] = {}
+    for node in graph.find_nodes(op="call_function", target=paged_attention):
+        q, k, _, mask, _, causal, _ = node.args
+        key = (_identity(mask), causal, str((value(q).shape, value(k).shape, value(q).device)))
+        if key not in prepared:
+            table = call_before(node, page_table, q, k, mask, causal)
+            prepared[key] = [call_before(node, operator.getitem, table, part) for part in range(len(value(table)))]
+        node.update_arg(3, None)
+        node.update_arg(4, prepared[key])
 
 
 def _identity(argument: Any) -> Hashable:

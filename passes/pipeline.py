@@ -13,8 +13,9 @@ from torch.fx import Graph, GraphModule
 from bi_compile.kernels import library
 from bi_compile.passes import rules
 from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
-from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
+from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
 from bi_compile.passes.audit import Finding, audit
+from bi_compile.passes.engines import tracing_for
 from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention, stays_wide
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
@@ -27,6 +28,7 @@ def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],
     settings: Mapping[str, Any],
+    engine: str,
     declared: frozenset[str],
     report: Callable[[list[Finding]], None],
 ) -> Callable[..., Any]:
@@ -39,8 +41,9 @@ def compile_graph(
         return not findings
 
     prepare(module)
-    finish = Finish((source_digest(), sorted(declared), rules.products.tf32_allowed()))
-    return driver.compile_with_rules(module, inputs, {**settings, **pinned_settings(finish)}, is_clean)
+    finish = Finish((source_digest(), engine, sorted(declared), rules.products.tf32_allowed()))
+    with tracing_for(engine):
+        return driver.compile_with_rules(module, inputs, {**settings, **pinned_settings(finish)}, is_clean)
 
 
 def prepare(module: GraphModule) -> None:
@@ -60,6 +63,7 @@ class Finish(CustomGraphPass):
             return
         undo_repeated_heads(graph)
         share_mask_summaries(graph)
+        share_page_tables(graph)
         anchor_weighted_sums(graph)
         read_experts_in_place(graph)
         graph.eliminate_dead_code()

@@ -6,11 +6,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.gpu import attention, convolution, matmul, routed_matmul, scan
+from bi_compile.kernels.gpu import attention, convolution, matmul, routed_matmul, sampling, scan
 from bi_compile.kernels.gpu.attention_schedules import Arithmetic, schedules
 from bi_compile.kernels.gpu.chip import HOPPER, Chip
 from bi_compile.kernels.gpu.launch import dot_precision
 from bi_compile.kernels.gpu.matmul_tiles import tiles
+from bi_compile.sampling import settings_for
 
 CHIPS = {80: Chip((8, 0), 108, 166_912), 89: Chip((8, 9), 128, 101_376), 90: HOPPER}
 
@@ -35,6 +36,8 @@ def build(launch, capability):
 
 
 def launches(chip):
+    logits, tokens = torch.empty(2, 128256), torch.empty(2, dtype=torch.long)
+    yield from sampling.plan(tokens, tokens, logits, settings_for(logits))
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         x = torch.empty(512, 512, dtype=dtype)
         for tile in tiles(chip, dtype.itemsize):

@@ -1,4 +1,6 @@
 import os
+import sys
+import types
 
 import pytest
 import torch
@@ -44,3 +46,39 @@ def triton_device(monkeypatch):
     monkeypatch.setattr(type(builder), "create_dot", ascending_dot)
     monkeypatch.setattr(builder, "options", type(builder.options)(allowed_dot_input_precisions=precisions))
     return "cpu"
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """For tests of what Dynamo is given. Graphs run node by node, after the rules and the audit."""
+    from support import node_by_node
+
+    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, inputs, *_: node_by_node(module, inputs))
+
+
+@pytest.fixture
+def only_dynamo(monkeypatch):
+    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, *_: module.forward)
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture
+def install_flashinfer(monkeypatch):
+    """Puts a module in FlashInfer's place, and lets it serve CPU tensors too."""
+    from bi_compile.kernels import paged_attention
+    from bi_compile.kernels.gpu import flashinfer_engine as engine
+
+    def forget():
+        engine.package.cache_clear()
+        engine._self_check.cache_clear()
+        engine._plans.clear()
+        engine._captured.clear()
+
+    def obstacle(q, v, stock=paged_attention.obstacle):
+        return stock(types.SimpleNamespace(is_cuda=True, dtype=q.dtype, shape=q.shape), v)
+
+    forget()
+    monkeypatch.setattr(paged_attention, "obstacle", obstacle)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield lambda module: monkeypatch.setitem(sys.modules, "flashinfer", module)
+    forget()

@@ -1,5 +1,8 @@
 """The device, test values, two ways to compile, and the assertions."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from functorch.compile import make_boxed_func
@@ -77,3 +80,10 @@ def assert_accurate(got, fn, *inputs, what=""):
         eager_error = ((eager.double() - exact)[finite].norm() / exact[finite].norm()).nan_to_num(0)
         slack = 1 if ours.itemsize == 2 else 12
         assert_close_to(ours, exact.double(), slack + 3 * eager_error / torch.finfo(ours.dtype).eps, what)
+
+
+def python(program, folder, *arguments):
+    """The words that a program prints in a process of its own."""
+    run = subprocess.run([sys.executable, "-c", program, *arguments], cwd=folder, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.split()

@@ -1,15 +1,13 @@
 """The guarantee holds, or the user is told."""
 
 import inspect
-import subprocess
-import sys
 import threading
 import warnings
 
 import pytest
 import torch
 import torch._inductor.config
-from support import DEVICE, assert_same_bits, compiled, mixed
+from support import DEVICE, assert_same_bits, compiled, mixed, python
 from torch._dynamo.utils import counters
 
 import bi_compile
@@ -44,12 +42,6 @@ def nothing_declared(monkeypatch):
 def eigenvalues(x):
     values, _ = torch.linalg.eigh(x)
     return values
-
-
-def python(program, folder, *arguments):
-    run = subprocess.run([sys.executable, "-c", program, *arguments], cwd=folder, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return run.stdout.split()
 
 
 def test_a_refusal_names_the_operator_the_line_and_the_way_out():

@@ -1,11 +1,13 @@
 """The passes between the audit and code generation, on graphs of fake CUDA tensors."""
 
+import flashinfer_stand_in
 import pytest
 import torch
 from support import DEVICE, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
 
+from bi_compile.kernels import paged_attention as paged
 from bi_compile.kernels import routed_matmul as routed
 from bi_compile.kernels.attention import attention
 from bi_compile.kernels.convolution import convolution
@@ -13,12 +15,14 @@ from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
 from bi_compile.kernels.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.sampling import draw
 from bi_compile.kernels.scan import scan, substitute
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.lowerings import rounded
 from bi_compile.passes.nodes import value
 from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
+from bi_compile.sampling import settings_for
 
 
 def traced(fn):
@@ -92,7 +96,8 @@ def test_gathered_experts_are_read_in_place():
     assert [x.shape for x in value(graph.output_node().args[0])] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
 
 
-def test_every_operator_passes_opcheck():
+def test_every_operator_passes_opcheck(install_flashinfer):
+    install_flashinfer(flashinfer_stand_in.module())
     x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
     ids = torch.arange(4, device=DEVICE)
     samples = {
@@ -108,10 +113,13 @@ def test_every_operator_passes_opcheck():
         routed.chosen_matmul: (x[0, 0, :4], x[1].mT, ids, False),
         routed.anchored_matmul: (x[0], x[1].mT, routed.first_nonzero(x[0]), False),
         routed.first_nonzero: (x[0],),
+        paged.page_table: (x, x[:, :2], mask, False),
+        paged.paged_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
+        draw: (x[0, 0], *settings_for(x[0, 0], top_k=3)),
         scan: (x, 2, "cumsum"),
         substitute: (x[0], x[1, :, :, :5], False),
     }
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bi_compile::")}
-    assert {operator.name() for operator in samples} == defined
+    assert {operator.name() for operator in (*samples, paged.refused_gradient)} == defined  # which only raises
     for operator, arguments in samples.items():
         torch.library.opcheck(operator, arguments)

@@ -2,29 +2,18 @@
 
 import copy
 import random
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from support import DEVICE, assert_same_bits, changed, node_by_node, rewritten
-from tiny_models import SIZES, TEXT, build, llama, padded, prompt
+from support import DEVICE, assert_same_bits, changed, python, rewritten
+from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, tokenizer
 from torch._dynamo.utils import counters
 
 from bi_compile import unwrap, wrap
 
 bert = {"kind": "bert", "auto": transformers.AutoModel, **TEXT}
-
-
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """For tests of what Dynamo is given. Graphs run node by node, after the rules and the audit."""
-    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, inputs, *_: node_by_node(module, inputs))
-
-
-@pytest.fixture
-def only_dynamo(monkeypatch):
-    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, *_: module.forward)
-    counters.clear()
 
 
 def generate(model, prompts, steps=6, side="left", **arguments):
@@ -118,6 +107,33 @@ def test_clip_text_features(without_inductor):
     assert_same_bits(*both())
 
 
+def test_a_pipeline(without_inductor):
+    model = build(**bert)
+    pipe = transformers.pipeline("feature-extraction", model=model, tokenizer=tokenizer(), device=DEVICE)
+
+    def both():
+        return (pipe(texts, batch_size=3, return_tensors=True)[0][0, :4] for texts in (TEXTS[:1], TEXTS))
+
+    assert changed(*both()) > 0
+    wrap(pipe.model)
+    assert_same_bits(*both())
+
+
+def test_sentence_transformers(without_inductor, tmp_path):
+    library = pytest.importorskip("sentence_transformers")
+    build("bert", auto=transformers.AutoModelForSequenceClassification, **TEXT, num_labels=1).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    encoder, ranker = library.SentenceTransformer(str(tmp_path)), library.CrossEncoder(str(tmp_path))
+
+    def results(texts):
+        embeddings = encoder.encode(texts, normalize_embeddings=True, convert_to_tensor=True)
+        return embeddings[0], ranker.predict([(text, text) for text in texts], convert_to_tensor=True)[0]
+
+    assert changed(results(TEXTS[:1])[0], results(TEXTS)[0]) > 0
+    wrap(encoder), wrap(ranker)
+    assert_same_bits(results(TEXTS), results(TEXTS[:1]))
+
+
 def test_200_random_shapes_take_four_graphs_for_a_decoder(without_inductor):
     counters.clear()
     model = wrap(llama())
@@ -131,6 +147,18 @@ def test_200_random_shapes_take_two_graphs_for_an_encoder(only_dynamo):
     for prompts, _ in crowds(prompt(2), 200):
         model(**padded(prompts, "right"))
     assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_a_second_process_starts_from_the_warm_cache():
+    program = """
+import torch, bi_compile, tiny_models as tiny
+torch.manual_seed(0)
+with torch.no_grad():
+    logits = bi_compile.wrap(tiny.llama())(**tiny.padded([tiny.prompt(5), tiny.prompt(9)])).logits
+print(logits.view(torch.int32).sum().item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+"""
+    first, second = (python(program, Path(__file__).parent) for _ in range(2))
+    assert second == [first[0], "1"]
 
 
 def test_hidden_states_can_be_asked_for(only_dynamo):

@@ -1,11 +1,13 @@
 """Hugging Face models of one layer, with random weights."""
 
+import tokenizers
 import torch
 import transformers
 from support import DEVICE
 
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+TEXTS = [" ".join(str(3 + word * 37 % 400) for word in range(length)) for length in (4, 70, 21)]
 
 
 def build(kind, dtype=torch.float32, auto=transformers.AutoModelForCausalLM, **config):
@@ -23,3 +25,10 @@ def prompt(length):
 def padded(prompts, side="left"):
     ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def tokenizer():
+    """Its words are the token numbers."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(500)}, "1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", model_max_length=512)

@@ -8,7 +8,7 @@ from torch import nn
 from bi_compile import dynamo
 from bi_compile.wrapping import hugging_face
 from bi_compile.wrapping.compiler import Compiler
-from bi_compile.wrapping.entries import Call, Compiled, Entry, GraphedDecoding, Loop
+from bi_compile.wrapping.entries import Call, Compiled, Entry, Generation, GraphedDecoding, Loop, Processors
 
 Module = TypeVar("Module", bound=nn.Module)
 _RECORD = "_bi_compile_wrapping"
@@ -68,7 +68,7 @@ def _entries(module: nn.Module, is_root: bool, compiler: Compiler) -> list[Entry
     kinds: dict[str, type[Entry]] = {name: Loop for name in _LOOPS}
     if hugging_face.is_model(module):
         kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)}
-        kinds["get_compiled_call"] = GraphedDecoding
+        kinds |= {"generate": Generation, "_get_logits_processor": Processors, "get_compiled_call": GraphedDecoding}
     if is_root or hugging_face.is_model(module):
         kinds["forward"] = Compiled
     entries = [

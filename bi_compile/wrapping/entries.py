@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from bi_compile import dynamo
-from bi_compile.wrapping import hugging_face
+from bi_compile.wrapping import hugging_face, seeding
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.rerouting import not_rerouting, rerouting
 
@@ -75,6 +76,24 @@ class Loop(Entry):
             return self.method(*args, **kwargs)
         with rerouting(self.compiler):
             return self.method(*args, **kwargs)
+
+
+class Generation(Loop):
+    """The `generate` of a transformers model, which gains `seed`."""
+
+    def __call__(self, *args: Any, seed: Any = None, **kwargs: Any) -> Any:
+        if seed is None:  # then a `generate` inside another one keeps the outer one's
+            return super().__call__(*args, **kwargs)
+        with seeding.seeded(seed, kwargs.get("assistant_model")):
+            return super().__call__(*args, **kwargs)
+
+
+class Processors(Entry):
+    """`generate` asks for its logits processors here, once it has settled its configuration."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = inspect.signature(self.method).bind(*args, **kwargs).arguments
+        return seeding.with_our_draw(self.method(*args, **kwargs), self.module, arguments)
 
 
 class GraphedDecoding(Entry):

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from bi_compile import dynamo
+from bi_compile.wrapping import seeding
 from bi_compile.wrapping.compiler import Compiler
 
 _NAMES = (
@@ -26,7 +27,12 @@ class _Rerouting(TorchFunctionMode):
         self.compiler = compiler
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and func in REROUTED and _has_floats(args):
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        if func is torch.multinomial and seeding.has_drawn():
+            return seeding.take_tokens()
+        # After our draw, the probabilities for `multinomial` are not used, and so not worth a graph.
+        if func in REROUTED and _has_floats(args) and not (func is functional.softmax and seeding.has_drawn()):
             return self.compiler.run(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 

@@ -40,5 +40,9 @@ def _splice(body: Graph, node: Node, operands: list[Node]) -> None:
             if tensors(copy):  # Inductor tells aliases by their storage, which the copies of one trace would share
                 with detect_fake_mode(tensors(copy)):  # type: ignore[union-attr]
                     copy.meta["val"] = copy.target(*value(copy.args), **value(copy.kwargs))  # type: ignore[operator]
-    node.replace_all_uses_with(result)  # type: ignore[arg-type]
+    if isinstance(result, Node):
+        node.replace_all_uses_with(result)
+    for item in list(node.users):  # of a list of results
+        item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index, arg-type]
+        node.graph.erase_node(item)
     node.graph.erase_node(node)

@@ -9,6 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from bi_compile.kernels.attention import attention
 from bi_compile.kernels.mask_summary import MASKED
+from bi_compile.passes.engines import FlashInferAttention, goes_to_flashinfer
 from bi_compile.passes.rules.reductions import widened
 from bi_compile.passes.table import intercepts
 
@@ -49,7 +50,8 @@ def scaled_dot_product_attention(
         weights = torch.dropout(_weights(q, k, mask, is_causal, scale), dropout_p, train=True)
         out = weights.to(v.dtype) @ repeated_heads(v, q.shape[1])
     else:
-        out = _Attention.apply(q, k, v, mask, is_causal, scale).transpose(1, 2)
+        engine = FlashInferAttention if goes_to_flashinfer(q, v, mask) else _Attention
+        out = engine.apply(q, k, v, mask, is_causal, scale).transpose(1, 2)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
 
 

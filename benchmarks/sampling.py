@@ -1,0 +1,45 @@
+"""`sample` beside FlashInfer's sampler and a sort in PyTorch, on float32 logits."""
+
+import functools
+import importlib.util
+import itertools
+
+import torch
+from torch import Tensor
+
+from benchmarks.timing import captured, microseconds
+from bi_compile import sample
+
+VOCABULARY = 128256
+FILTERS = {"top-k 50, top-p 0.9": (50, 0.9), "top-p 0.9": (0, 0.9), "none": (0, 1.0)}
+
+
+def ours(logits: Tensor, top_k: int, top_p: float, keys: Tensor) -> Tensor:
+    return sample(logits, seed=keys, position=keys, top_k=top_k, top_p=top_p)
+
+
+def by_flashinfer(logits: Tensor, top_k: int, top_p: float, keys: Tensor) -> Tensor:
+    from flashinfer import sampling
+
+    if top_k:
+        return sampling.top_k_top_p_sampling_from_logits(logits, top_k=top_k, top_p=top_p, seed=1, offset=0)
+    if top_p < 1:
+        return sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p=top_p, seed=1, offset=0)
+    return sampling.sampling_from_logits(logits, seed=1, offset=0)
+
+
+def by_sorting(logits: Tensor, top_k: int, top_p: float, keys: Tensor) -> Tensor:
+    if not top_k and top_p == 1:
+        return torch.multinomial(logits.softmax(-1), 1)
+    ordered, indices = logits.sort(descending=True)
+    shares = ordered[:, : top_k or None].softmax(-1)
+    return indices.gather(1, torch.multinomial(shares * (shares.cumsum(-1) - shares < top_p), 1))
+
+
+def report() -> None:
+    samplers = [ours, by_sorting] + [by_flashinfer] * bool(importlib.util.find_spec("flashinfer"))
+    print("\n| Filters | Batch | ours, µs | PyTorch, µs | FlashInfer, µs |\n|---|---|---|---|---|")
+    for (name, filters), batch in itertools.product(FILTERS.items(), (1, 64)):
+        logits, keys = 4 * torch.randn(batch, VOCABULARY, device="cuda"), torch.arange(batch, device="cuda")
+        steps = [captured(functools.partial(sampler, logits, *filters, keys)) for sampler in samplers]
+        print(f"| {name} | {batch} |", *(f"{time:.0f} |" for time in microseconds(steps, rounds=60)), flush=True)

@@ -1,0 +1,137 @@
+"""`generate(seed=...)`: our filters in the place of transformers' warpers, and our draw in that of its multinomial."""
+
+import contextlib
+import contextvars
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bi_compile.errors import warn_once
+from bi_compile.kernels.sampling import draw, filtered
+from bi_compile.sampling import for_each_row, settings_for
+
+_WARPERS = {
+    "TemperatureLogitsWarper": "temperature",
+    "TopKLogitsWarper": "top_k",
+    "TopPLogitsWarper": "top_p",
+    "MinPLogitsWarper": "min_p",
+}
+_OTHER_LOOP = "a generation loop other than transformers' own"
+_SEQUENCE_STEP = 2**32  # between the positions of the sequences that one prompt returns
+
+
+@dataclasses.dataclass
+class Request:
+    """One call of `generate`."""
+
+    seed: Any
+    assistant: Any
+    was_seen: bool = False
+    tokens: Tensor | None = None  # drawn, until `generate` asks for them
+
+
+_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
+
+
+@contextlib.contextmanager
+def seeded(seed: Any, assistant: Any) -> Iterator[None]:
+    token = _request.set(request := Request(seed, assistant))
+    try:
+        yield
+    finally:
+        _request.reset(token)
+    if not request.was_seen or request.tokens is not None:
+        _refuse(_OTHER_LOOP)
+
+
+def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:
+    """`arguments` are those with which transformers built `processors`."""
+    request, config = _request.get(), arguments["generation_config"]
+    if request is not None:
+        request.was_seen = True
+    if not config.do_sample:
+        return processors
+    if request is None:
+        warn_once("generate samples without a seed, so a row's tokens depend on its place in the batch. Pass seed=.")
+        return processors
+    if (mode := config.get_generation_mode(request.assistant).value) != "sample":
+        _refuse(mode.replace("_", " "))
+
+    ours = type(processors)()
+    for replaced, run in itertools.groupby(processors, lambda each: type(each).__name__ in _WARPERS):
+        ours.extend((_merged if replaced else list)(run))
+    last = len(ours) - bool(config.renormalize_logits)  # which shifts the scores, and so rounds them
+    ours.insert(last, _Draw(request, config.num_return_sequences or 1, _uncounted(model, arguments)))
+    return ours
+
+
+def has_drawn() -> bool:
+    return (request := _request.get()) is not None and request.tokens is not None
+
+
+def take_tokens() -> Tensor:
+    """As `torch.multinomial` would return them."""
+    request: Any = _request.get()
+    tokens, request.tokens = request.tokens, None
+    return tokens[:, None]
+
+
+@dataclasses.dataclass
+class _Filter:
+    settings: dict[str, Any]
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return filtered(scores, settings_for(scores, **self.settings))
+
+
+def _merged(warpers: Iterable[Any]) -> list[_Filter]:
+    """As few filters as keep the order of the warpers, among which a user may have put their own."""
+    order, filters = list(_WARPERS.values()), []
+    for warper in warpers:
+        name = _WARPERS[type(warper).__name__]
+        if getattr(warper, "min_tokens_to_keep", 1) != 1 or getattr(warper, "filter_value", -torch.inf) != -torch.inf:
+            _refuse(f"a {type(warper).__name__} with its own min_tokens_to_keep or filter_value")
+        if not filters or order.index(name) <= max(map(order.index, filters[-1])):
+            filters.append({})
+        filters[-1][name] = getattr(warper, name)
+    return [_Filter(settings) for settings in filters]
+
+
+@dataclasses.dataclass
+class _Draw:
+    request: Request
+    sequences: int  # for each prompt
+    uncounted: Tensor | int
+    keys: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.request.tokens is not None:
+            _refuse(_OTHER_LOOP)
+        if self.keys is None:
+            seeds = for_each_row("seed", self.request.seed, len(scores) // self.sequences, scores.device)
+            offsets = torch.arange(len(scores), device=scores.device) % self.sequences * _SEQUENCE_STEP
+            self.keys = seeds.repeat_interleave(self.sequences), offsets + self.uncounted
+        settings = settings_for(scores)._replace(seed=self.keys[0], position=self.keys[1] + input_ids.shape[1])
+        self.request.tokens = draw(scores, *settings)[0]
+        return scores
+
+
+def _uncounted(model: Any, arguments: dict[str, Any]) -> Tensor | int:
+    """Each row's real tokens less the length of `input_ids`, which has pads, and lacks a prompt of embeddings."""
+    inputs, length = arguments.get("model_kwargs") or {}, arguments["input_ids_seq_length"]
+    mask = inputs.get("decoder_attention_mask" if model.config.is_encoder_decoder else "attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        return (mask != 0).sum(1) - length
+    if model.config.is_encoder_decoder:
+        return 0
+    given = length if inputs.get("inputs_embeds") is None else inputs["inputs_embeds"].shape[1]
+    dropped = getattr(arguments["generation_config"], "_mask_length", None)  # a mask of ones
+    return (dropped or given) - length
+
+
+def _refuse(reason: str) -> None:
+    raise ValueError(f"generate(seed=...) draws one token for each row and step, and cannot serve {reason}.")

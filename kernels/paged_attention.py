@@ -1,0 +1,86 @@
+"""Attention over a table of the keys that some query sees. This is the form in which FlashInfer is called."""
+
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from bi_compile.kernels.attention import empty_result
+from bi_compile.kernels.library import define, define_in_aten
+
+HEAD_SIZES = (64, 128, 256)
+
+
+class EngineError(RuntimeError):
+    """The FlashInfer engine cannot be used."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f'{reason}\nThe default engine is not affected: pass options={{"attention": "triton"}}.')
+
+
+def obstacle(q: Tensor, v: Tensor) -> str | None:
+    """Why FlashInfer cannot serve these heads. No size of the batch or the sequence, and no mask, is asked."""
+    if not q.is_cuda:
+        return f"it is on the {q.device.type}"
+    if q.dtype not in (torch.bfloat16, torch.float16):
+        return f"it is in {q.dtype}"
+    if int(q.shape[-1]) not in HEAD_SIZES or v.shape[-1] != q.shape[-1]:
+        return f"its head sizes are {q.shape[-1]} and {v.shape[-1]}"
+    return None
+
+
+def _page_table(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> list[Tensor]:
+    """Where each batch row's pages start, the pages, and if needed the mask over them as bits, and their starts.
+
+    A page is one key of a contiguous `k`. Keys that no query of the row sees get none, which takes out the padding.
+    """
+    (batch, _, queries, _), (_, heads, keys, _) = q.shape, k.shape
+    if causal and not statically_known_true(queries == keys):  # FlashInfer's own diagonal ends at the last key
+        mask = torch.ones(1, 1, queries, keys, dtype=torch.bool, device=q.device).tril()
+    elif mask is None:
+        mask = torch.ones(1, 1, 1, keys, dtype=torch.bool, device=q.device)
+    mask = mask[:, 0].expand(batch, -1, -1)
+    seen = mask.any(1)
+    counts, places = seen.sum(1, keepdim=True), torch.arange(batch * keys, device=q.device)
+    ends = seen.flatten().cumsum(0)
+    chosen = places.new_zeros(batch * keys + 1).scatter(0, torch.where(seen.flatten(), ends, 0), places)[1:]
+    starts = torch.cat([ends.new_zeros(1), ends.view(batch, keys)[:, -1]])
+    table = [starts.int(), (chosen // keys * (heads * keys) + chosen % keys).int()]
+    if statically_known_true(mask.shape[1] == 1):
+        return table
+
+    bits = torch.arange((queries * keys + 7) // 8 * 8, device=q.device)
+    width, rows = counts.clamp(min=1), torch.arange(batch, device=q.device)[:, None]
+    key = chosen[(starts[:-1, None] + bits % width).clamp(max=batch * keys - 1)] % keys
+    visible = mask[rows, (bits // width).clamp(max=queries - 1), key].view(batch, -1, 8)
+    packed = (visible.int() << torch.arange(8, device=q.device)).sum(-1).to(torch.uint8)
+    return [*table, packed.flatten(), (torch.arange(batch + 1, device=q.device) * packed.shape[1]).int()]
+
+
+def _paged_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, table: list[Tensor], causal: bool, scale: float | None
+) -> Tensor:
+    """As `attention`, for a boolean mask that all heads share. `table` is its `page_table`, or empty.
+
+    Order: FlashInfer's FA2 kernel with one query tile for every size, and no split of the keys.
+    """
+    from bi_compile.kernels.gpu import flashinfer_engine
+
+    out = empty_result(q, k, v)
+    if out.numel():
+        flashinfer_engine.attention_into(out, q, k, v, table or page_table(q, k, mask, causal), causal, scale)
+    return out
+
+
+def _refuse_gradient(*_: Tensor) -> NoReturn:
+    raise EngineError("The FlashInfer engine has no backward pass.")
+
+
+page_table = define_in_aten("page_table(Tensor q, Tensor k, Tensor? mask, bool causal) -> Tensor[]", _page_table)
+paged_attention = define(
+    "paged_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] table, bool causal, float? scale) -> Tensor",
+    _paged_attention,
+    empty_result,
+)
+refused_gradient = define("refused_gradient(Tensor gradient) -> Tensor", _refuse_gradient, lambda x: x.new_empty(()))

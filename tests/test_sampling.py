@@ -1,0 +1,172 @@
+"""`sample`: its mapping, its filters, and the GPU's kernels against the definition."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import DEVICE, compiled, dtypes, mixed
+
+from bi_compile import sample
+from bi_compile.kernels import sampling
+from bi_compile.sampling import settings_for
+
+NAMES = ("temperature", "top_k", "top_p", "min_p")
+
+
+def every_setting(*choices):
+    rows = list(itertools.product(*choices))
+    settings = dict(zip(NAMES, map(list, zip(*rows, strict=True)), strict=True))
+    return settings | {"seed": [2**64 - 1 - 3**row % 2**64 for row in range(len(rows))], "position": range(len(rows))}
+
+
+def test_the_generator_is_philox():
+    """Random123's known answer for a key and a counter of zeros begins with these two words."""
+    zero = torch.zeros(1, dtype=torch.long)
+    assert sampling.uniform(zero, zero).item() == (0x6627E8D5_E169C58D >> 11) / 2**53
+
+
+def test_the_mapping_is_pinned():
+    logits = (torch.arange(50_000) * 7919 % 1009 / 100).expand(4, -1).to(DEVICE)
+    keys = {"seed": [0, 1, 2**40, 2**64 - 1], "position": [0, 7, 2**33, 100]}
+    assert sample(logits, **keys).tolist() == [19951, 24032, 16738, 41701]
+    assert sample(logits, **keys, temperature=0.7, top_k=500, top_p=0.9, min_p=0.05).tolist() == [
+        19969,
+        24005,
+        16698,
+        41679,
+    ]
+
+
+def test_a_token_is_where_the_uniform_number_falls_in_the_softmax():
+    logits, places = mixed(500, 300).cpu(), torch.arange(500)
+    expected = ((logits.double() / 0.6).softmax(1).cumsum(1) <= sampling.uniform(places * 5, places)[:, None]).sum(1)
+    assert sample(logits.to(DEVICE), seed=places * 5, position=places, temperature=0.6).tolist() == expected.tolist()
+
+
+def test_the_filters_are_those_of_transformers():
+    logits, warped = mixed(40, 700), transformers.LogitsProcessorList()
+    settings = {"temperature": 1.3, "top_k": 90, "top_p": 0.95, "min_p": 0.03}
+    for kind, value in zip(("Temperature", "TopK", "TopP", "MinP"), settings.values(), strict=True):
+        warped.append(getattr(transformers, f"{kind}LogitsWarper")(value))
+    scores = sampling.filtered(logits, settings_for(logits, **settings))
+    torch.testing.assert_close(scores, warped(None, logits))
+    keys = {"seed": 5, "position": torch.arange(40)}
+    assert torch.equal(sample(scores, **keys), sample(logits, **keys, **settings))
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 3}, {"top_p": 0.55}, {"top_k": 4, "top_p": 0.7}])
+def test_ties_go_to_the_lower_index(settings):
+    logits = torch.tensor([-50, 0.0, -0.0, 0, 0, 0], device=DEVICE).expand(200, -1)
+    assert set(sample(logits, seed=1, position=torch.arange(200), **settings).tolist()) == {1, 2, 3}
+
+
+def odd_rows(size):
+    logits = mixed(5, size)
+    logits[0], logits[1], logits[2, 1:-1], logits[3, 4:6] = math.nan, -math.inf, math.nan, math.inf
+    logits[4] = torch.finfo(torch.float32).min
+    logits[2, 0], logits[4, 6] = -math.inf, torch.finfo(torch.float32).max
+    return logits
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 3}, {"top_p": 0.9}, {"min_p": 1.0}, {"temperature": 1e-40}])
+def test_rows_that_are_not_finite(settings):
+    tokens = sample(odd_rows(90), seed=3, position=0, **settings).tolist()
+    assert tokens in ([0, 0, 89, 4, 6], [0, 0, 89, 5, 6])
+
+
+def assert_kernels_follow_the_definition(logits, settings):
+    from bi_compile.kernels.gpu.sampling import plan
+
+    got = logits.new_empty(2, len(logits), dtype=torch.long)
+    for launch in plan(*got, logits, sampling.Settings(*(each.to(logits.device) for each in settings))):
+        launch.run(logits.device)
+    assert got.tolist() == [each.tolist() for each in sampling.draw_by_sorting(logits.cpu(), settings)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("size", [1, 7, 1500])  # the last has three parts of listed groups
+def test_the_kernels_follow_the_definition(triton_device, size):
+    settings = every_setting([0.0, 0.8], [0, 5, 100, 1400], [1.0, 0.3, 0.99], [0.0, 0.02])
+    logits = mixed(size, len(settings["seed"]), dtype=torch.bfloat16, device=triton_device).T
+    assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **settings))
+    if size > 1:
+        logits = odd_rows(size).to(triton_device)
+        for given in ({}, {"top_k": 3}, {"top_p": 0.9}):
+            assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **given))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_settings_that_could_not_be_checked_stay_in_bounds(triton_device):
+    logits, wild = mixed(4, 50, device=triton_device), torch.tensor([math.nan, -3, math.inf, 7])
+    for name in ("temperature", "top_p", "min_p"):
+        settings = settings_for(logits.cpu())._replace(**{name: wild}, top_k=torch.tensor([-1, 2**40, 0, 9]))
+        assert_kernels_follow_the_definition(logits, settings)
+        assert set(sampling.draw_by_sorting(logits.cpu(), settings)[0].tolist()) <= set(range(50))
+
+
+@pytest.mark.gpu
+@dtypes(torch.bfloat16, torch.float32)
+@pytest.mark.parametrize("size", [50257, 128256, 262144])
+def test_a_gpu_draws_the_tokens_of_a_cpu(dtype, size):
+    settings = every_setting([0.0, 0.3, 1.5], [0, 50, 700, 40_000], [1.0, 0.5, 0.95], [0.0, 0.02])
+    logits = mixed(len(settings["seed"]), size, dtype=dtype)
+    assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **settings))
+
+
+def test_numbers_may_change_in_a_compiled_function():
+    def step(logits, seed, position, top_p):
+        return sample(logits * 2, seed=seed, position=position, top_p=top_p, top_k=[3, 0, 50])
+
+    logits, run = mixed(3, 500), compiled(step)
+    for keys in ((1, 0, 0.9), (2, 5, 0.5), (2**64 - 5, 6, 0.7), (torch.tensor(4), 9, 1.0)):
+        assert torch.equal(run(logits, *keys), step(logits, *keys))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_its_settings():
+    logits, position, graph = mixed(8, 5000), torch.arange(8, device="cuda"), torch.cuda.CUDAGraph()
+    top_k = position * 20
+    sample(logits, seed=1, position=position, top_k=top_k, top_p=0.9)
+    with torch.cuda.graph(graph):
+        tokens = sample(logits, seed=1, position=position, top_k=top_k, top_p=0.9)
+    position += 3
+    top_k.copy_(top_k.flip(0))
+    graph.replay()
+    assert torch.equal(tokens, sample(logits, seed=1, position=position, top_k=top_k, top_p=0.9))
+
+
+def test_equal_settings_may_be_spelled_in_any_way():
+    logits = mixed(2, 5000).requires_grad_()
+    want = sample(logits, seed=7, position=1, top_p=0.9).tolist()
+    for spell in (np.array, torch.tensor, lambda x: [x, x], lambda x: np.array([x, x]), lambda x: [*np.array([x, x])]):
+        assert sample(logits, seed=spell(7), position=spell(1), top_p=spell(0.9)).tolist() == want
+    assert sample(logits[:0], seed=[], position=0).shape == (0,)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        *((name, -1, ValueError) for name in (*NAMES, "seed", "position")),
+        ("temperature", math.inf, ValueError),
+        ("top_p", math.nan, ValueError),
+        ("min_p", [0.1, 1.5], ValueError),
+        ("top_p", torch.tensor([0.1, 1.5]), ValueError),
+        ("seed", 2**64, ValueError),
+        ("seed", [1, 2, 3], ValueError),
+        ("top_k", 0.9, TypeError),
+        ("seed", None, TypeError),
+        ("position", torch.ones(2), TypeError),
+    ],
+)
+def test_a_wrong_setting_is_named(name, value, error):
+    with pytest.raises(error, match=name):
+        sample(mixed(2, 9), **{"seed": 0, "position": 0, name: value})
+
+
+@pytest.mark.parametrize("logits", [torch.zeros(5), torch.zeros(2, 0), torch.zeros(2, 3, dtype=torch.long), [[1.0]]])
+def test_wrong_logits_are_named(logits):
+    with pytest.raises((TypeError, ValueError), match="logits must be"):
+        sample(logits, seed=0, position=0)
