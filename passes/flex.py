@@ -10,6 +10,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch.fx import Graph, GraphModule, Node
 
+from bi_compile.kernels.block_lists import in_use, merge_block_lists
 from bi_compile.passes.nodes import graphs
 from bi_compile.passes.rules.attention import repeated_heads
 from bi_compile.passes.rules.products import uses_tf32
@@ -68,7 +69,8 @@ def _flex(
     mask_buffers: tuple[Any, ...] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`blocks` is `BlockMask.as_tuple()`. The results are the output, and its logsumexp and peak in base 2."""
-    counts, listed = _in_key_order(*blocks[2:6])
+    lists = [each for each in blocks[2:6] if each is not None]
+    counts, listed = merge_block_lists(lists[::2], lists[1::2])
     height, width, mask_mod = blocks[-3:]
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
@@ -100,25 +102,8 @@ def _tile(q: Tensor, v: Tensor, height: int, width: int) -> dict[str, Any] | Non
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_stages": 2 if q.itemsize == 2 else 1, "FLOAT32_PRECISION": precision}
 
 
-def _in_key_order(
-    counts: Tensor, indices: Tensor, full_counts: Tensor | None, full_indices: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    """One ascending list. The template takes full blocks last, and which are full follows the other queries."""
-    never = torch.iinfo(torch.int32).max
-    lists = [torch.where(_in_use(counts, indices), indices, never)]
-    if full_counts is not None and full_indices is not None:
-        lists.append(torch.where(_in_use(full_counts, full_indices), full_indices, never))
-        counts = counts + full_counts
-    listed = torch.cat(lists, -1).sort().values
-    return counts.contiguous(), torch.where(listed == never, 0, listed).contiguous()
-
-
-def _in_use(counts: Tensor, indices: Tensor) -> Tensor:
-    return torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
-
-
 def _is_listed(counts: Tensor, listed: Tensor, block_rows: Tensor, block_columns: Tensor) -> Tensor:
-    found = ((listed.unsqueeze(-1) == block_columns) & _in_use(counts, listed).unsqueeze(-1)).any(-2)
+    found = ((listed.unsqueeze(-1) == block_columns) & in_use(counts, listed).unsqueeze(-1)).any(-2)
     return found[:, :, block_rows]
 
 

@@ -87,3 +87,7 @@ def python(program, folder, *arguments):
     run = subprocess.run([sys.executable, "-c", program, *arguments], cwd=folder, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     return run.stdout.split()
+
+
+# For what the passes after the audit do on a GPU alone.
+compiled_on_gpu = compiled if DEVICE == "cuda" else rewritten

@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_close_to, assert_same_bits, changed, compiled, dtypes, mixed, rewritten
+from support import DEVICE, assert_close_to, assert_same_bits, changed, compiled, compiled_on_gpu, dtypes, mixed
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
-run = compiled if DEVICE == "cuda" else rewritten
 SLOPES = torch.tensor([0.5, 0.1, 0.02, 0.004], device=DEVICE)
 
 
@@ -42,8 +41,8 @@ def attend(q, k, v, blocks, score_mod=capped_alibi):
 def test_a_sample_ignores_the_batch_and_right_padding(dtype):
     q, k, v = heads(3, 512, dtype)
     alone = [x[1:2, :, :450].clone() for x in (q, k, v)]
-    want = run(attend)(*alone, causal_up_to([450], 450, 450))
-    assert_same_bits(run(attend)(q, k, v, causal_up_to([512, 450, 7], 512, 512))[1:2, :, :450], want)
+    want = compiled_on_gpu(attend)(*alone, causal_up_to([450], 450, 450))
+    assert_same_bits(compiled_on_gpu(attend)(q, k, v, causal_up_to([512, 450, 7], 512, 512))[1:2, :, :450], want)
     causal = torch.ones(450, 450, dtype=torch.bool, device=DEVICE).tril()
     assert_close_to(want, textbook(*alone, capped_alibi, causal), 1 if dtype.itemsize == 2 else 8)
 
@@ -60,7 +59,7 @@ def test_decode_equals_prefill_with_a_captured_bias(dtype):
         step = q[:1, :, 255:256], k[:1, :, :256], v[:1, :, :256], causal_up_to([256], 1, 256, skipped=255)
         return function(*step, bias[255:256, :256].clone()), prefill[:1, :, 255:256]
 
-    assert_same_bits(*both(run(biased)))
+    assert_same_bits(*both(compiled_on_gpu(biased)))
     if DEVICE == "cuda":
         assert changed(*both(torch.compile(biased))) > 0
 
@@ -70,7 +69,7 @@ def test_blocks_that_are_not_listed_are_not_seen():
     counts, indices = (torch.tensor([[each]], dtype=torch.int32, device=DEVICE) for each in ([1, 2], [[1, 0], [1, 0]]))
     visible = torch.ones(64, 64, dtype=torch.bool, device=DEVICE)
     visible[:32, :32] = False
-    got = run(attend)(q, k, v, BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=32))
+    got = compiled_on_gpu(attend)(q, k, v, BlockMask.from_kv_blocks(counts, indices, BLOCK_SIZE=32))
     assert_close_to(got, textbook(q, k, v, capped_alibi, visible), 8)
 
 

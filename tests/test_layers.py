@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_close_to, assert_same_bits, mixed, rewritten
+from support import DEVICE, assert_close_to, assert_same_bits, compiled_on_gpu, mixed, rewritten
 from tiny_models import TEXT, build, padded, prompt
 from torch import nn
 
@@ -39,7 +39,7 @@ def test_grouped_and_batched_experts_agree():
     inputs, results = padded([prompt(7), prompt(7)]) | {"use_cache": False}, []
     for implementation in ("grouped_mm", "batched_mm"):
         model.set_experts_implementation(implementation)
-        results.append(rewritten(model)(**inputs).logits)
+        results.append(compiled_on_gpu(model)(**inputs).logits)
     assert_same_bits(*results)
     torch.testing.assert_close(results[0], model(**inputs).logits)
 

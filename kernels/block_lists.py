@@ -1,0 +1,31 @@
+"""The key blocks that a FlexAttention mask lists, in the order and the layout that its template must be given."""
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.library import define
+
+
+def in_use(counts: Tensor, indices: Tensor) -> Tensor:
+    return torch.arange(indices.shape[-1], device=indices.device) < counts.unsqueeze(-1)
+
+
+def _empty_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Tensor, Tensor]:
+    width = sum(each.shape[-1] for each in indices)
+    return counts[0].new_empty(counts[0].shape), indices[0].new_empty(*counts[0].shape, width)
+
+
+def _merge_block_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """One ascending list. The template would take full blocks last, and which are full follows the other queries.
+
+    This is not left to Inductor, because the template reads the strides of dimensions of size 1.
+    """
+    never, (total, listed) = torch.iinfo(torch.int32).max, _empty_lists(counts, indices)
+    lists = [torch.where(in_use(count, each), each, never) for count, each in zip(counts, indices, strict=True)]
+    ordered = torch.cat(lists, -1).sort().values
+    return total.copy_(sum(counts[1:], counts[0])), listed.copy_(ordered.masked_fill_(ordered == never, 0))
+
+
+merge_block_lists = define(
+    "merge_block_lists(Tensor[] counts, Tensor[] indices) -> (Tensor, Tensor)", _merge_block_lists, _empty_lists
+)
