@@ -1,8 +1,23 @@
 """`torch.compile(model, backend="batch_invariant")`: a sample has the same bits alone, batched and padded."""
 
+from bi_compile import testing
 from bi_compile.declarations import declare_invariant
 from bi_compile.errors import InvarianceWarning, UncoveredOpError
+from bi_compile.proof.explanation import explain
+from bi_compile.proof.fingerprints import fingerprint
+from bi_compile.proof.verification import verify
 from bi_compile.sampling import sample
 from bi_compile.wrapping import unwrap, wrap
 
-__all__ = ["InvarianceWarning", "UncoveredOpError", "declare_invariant", "sample", "unwrap", "wrap"]
+__all__ = [
+    "InvarianceWarning",
+    "UncoveredOpError",
+    "declare_invariant",
+    "explain",
+    "fingerprint",
+    "sample",
+    "testing",
+    "unwrap",
+    "verify",
+    "wrap",
+]

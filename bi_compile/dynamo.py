@@ -5,7 +5,7 @@ import dataclasses
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -49,8 +49,12 @@ def graph_break(module: GraphModule) -> tuple[str, str] | None:
     reason = getattr(module, "compile_subgraph_reason", None)
     if reason is None or not reason.graph_break:
         return None
-    trace = "".join(f'File "{f.filename}", line {f.lineno}, in {f.name}\n    {f.line}\n' for f in reason.user_stack)
-    return reason.reason.strip().partition("\n")[0], user_line(trace)
+    return described(reason.reason, reason.user_stack)
+
+
+def described(reason: str, frames: Iterable[traceback.FrameSummary]) -> tuple[str, str]:
+    trace = "".join(f'File "{f.filename}", line {f.lineno}, in {f.name}\n    {f.line}\n' for f in frames)
+    return reason.strip().partition("\n")[0], user_line(trace)
 
 
 def reset_cuda_graphs() -> None:

@@ -33,6 +33,22 @@ def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
     return list(dict.fromkeys(findings))
 
 
+def mark_calls(module: GraphModule) -> None:
+    """For a Dynamo graph, which would name a layer in the place of the functions that it calls."""
+    for node in (node for graph in graphs(module) for node in graph.nodes):
+        node.meta["source_fn_stack"] = [(str(id(node)), node.target)]
+
+
+def rewritten_calls(module: GraphModule) -> list[tuple[str, str]]:
+    """For each of the program's calls that reaches our kernels or a stable sort, its name and theirs."""
+    calls: dict[tuple[object, str], dict[str, None]] = {}
+    for node in (node for graph in graphs(module) for node in graph.nodes):
+        if kind_of(node) is Kind.OURS or node.target is torch.ops.aten.sort.stable:
+            call, function = (node.meta.get("source_fn_stack") or [(node, node.meta.get("original_aten"))])[-1]
+            calls.setdefault((call, name_of(function)), {})[name_of(node.target)] = None
+    return [(name, ", ".join(targets)) for (_, name), targets in calls.items()]
+
+
 def batch_statistics(module: GraphModule) -> list[str]:
     """The user's lines, in a Dynamo graph, that normalize by the batch. Once rewritten, these look like any mean."""
     return [

@@ -14,7 +14,7 @@ from bi_compile.kernels import library
 from bi_compile.passes import rules
 from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
-from bi_compile.passes.audit import Finding, audit
+from bi_compile.passes.audit import Finding, audit, mark_calls
 from bi_compile.passes.engines import tracing_for
 from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention, stays_wide
 from bi_compile.passes.inductor import driver
@@ -44,6 +44,16 @@ def compile_graph(
     finish = Finish((source_digest(), engine, sorted(declared), rules.products.tf32_allowed()))
     with tracing_for(engine):
         return driver.compile_with_rules(module, inputs, {**settings, **pinned_settings(finish)}, is_clean)
+
+
+def rewritten_graph(module: GraphModule, inputs: Sequence[Any], engine: str) -> GraphModule:
+    """The forward graph as the audit would see it. Nothing is compiled."""
+    rewritten: list[GraphModule] = []
+    mark_calls(module)
+    prepare(module)
+    with tracing_for(engine):
+        driver.rewrite_only(module, inputs, rewritten.append)
+    return rewritten[0]
 
 
 def prepare(module: GraphModule) -> None:

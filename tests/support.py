@@ -5,8 +5,6 @@ import sys
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bi_compile.passes.audit import audit
@@ -33,13 +31,11 @@ def compiled(fn, **arguments):
 def node_by_node(module, inputs):
     """A backend of the rules and the audit alone, which spares Inductor's compile time."""
 
-    def run_as_it_is(graph, _):
+    def is_clean(graph):
         assert audit(graph, ()) == []
-        return make_boxed_func(graph.forward)
 
     prepare(module)
-    with driver.intercepting():
-        return aot_autograd(fw_compiler=run_as_it_is, decompositions=driver.decompositions())(module, inputs)
+    return driver.rewrite_only(module, inputs, is_clean)
 
 
 def rewritten(fn, **arguments):

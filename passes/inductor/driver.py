@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 from torch._C import DispatchKey
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.decomposition import select_decomp_table
@@ -25,6 +27,17 @@ def compile_with_rules(
     with config.patch(dict(settings)), intercepting():
         inner = functools.partial(_compile_rewritten, is_clean)
         return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
+
+
+def rewrite_only(module: GraphModule, inputs: Sequence[Any], show: Callable[[GraphModule], object]) -> Any:
+    """The rules without Inductor. `show` sees each rewritten graph, and the result runs them node by node."""
+
+    def as_it_is(rewritten: GraphModule, _: object) -> Any:
+        show(rewritten)
+        return make_boxed_func(rewritten.forward)
+
+    with intercepting():
+        return aot_autograd(fw_compiler=as_it_is, decompositions=decompositions())(module, inputs)
 
 
 def decompositions() -> dict[OpOverload, Rule]:

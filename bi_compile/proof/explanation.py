@@ -1,0 +1,166 @@
+"""Tells what the backend would do with a function, from its graphs alone."""
+
+import collections
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_map_only
+
+from bi_compile import declarations, dynamo
+from bi_compile.options import Options
+from bi_compile.passes.audit import audit, batch_statistics, rewritten_calls
+from bi_compile.passes.pipeline import rewritten_graph
+from bi_compile.proof import tracing
+from bi_compile.proof.verification import check_call, summary
+
+
+class Rewrite(NamedTuple):
+    source: str
+    target: str
+    calls: int
+
+
+class Uncovered(NamedTuple):
+    operator: str
+    line: str
+
+
+class Remark(NamedTuple):
+    reason: str
+    line: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Explanation:
+    """`warnings` are about random operators and batch statistics. `error` is what stopped the trace, if anything."""
+
+    rewrites: list[Rewrite]
+    uncovered: list[Uncovered]
+    graph_breaks: list[Remark]
+    warnings: list[Remark]
+    error: str | None
+
+    @property
+    def ok(self) -> bool:
+        """It is one graph, and the guarantee holds for all of it."""
+        return not (self.uncovered or self.graph_breaks or self.warnings or self.error)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = {name: [each._asdict() for each in value] for name, value in vars(self).items() if name != "error"}
+        return {"ok": self.ok, **lists, "error": self.error}
+
+    def __repr__(self) -> str:
+        rewrites = [f"{calls:>4} x {source} -> {target}" for source, target, calls in self.rewrites]
+        return "\n".join(
+            ["Rewritten:", *(rewrites or ["  nothing"]), *(self.problems() or ["One graph, all covered."])]
+        )
+
+    def problems(self) -> list[str]:
+        lists = {"Uncovered operator": self.uncovered, "Graph break": self.graph_breaks, "Warning": self.warnings}
+        lines = [f"{title}: {what}\n  {line}" for title, found in lists.items() for what, line in found]  # type: ignore[attr-defined]
+        return lines + [f"The trace stopped at {self.error}"] * bool(self.error)
+
+
+def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Explanation:
+    """List what would be rewritten, what would be refused and where the graph breaks. No graph is compiled or run.
+
+    To get past a graph break, the code between graphs does run, on zeros, and Dynamo's graphs are then forgotten.
+    """
+    check_call("explain", fn, args, kwargs)
+    tracer, breaks, error = _Tracer(whole=True), [], None  # type: ignore[var-annotated]
+    try:
+        dynamo.require_compilation()
+        with tracing.recording_breaks() as breaks:
+            tracer.trace(fn, args, kwargs or {})
+    except Exception as failure:
+        error = summary(failure)
+    if breaks and error:
+        first, tracer, error = breaks[-1], _Tracer(whole=False), None
+        with tracing.recording_breaks() as breaks, tracing.forgetting_graphs(), _attributes_restored(fn):
+            try:
+                tracer.trace(fn, *tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {}))))
+            except Exception as failure:
+                error = summary(failure)
+        breaks = breaks or [first]
+    else:
+        breaks = []
+    rewrites = [Rewrite(*pair, calls) for pair, calls in tracer.rewrites.most_common()]
+    remarks = list({line: Remark(reason, line) for reason, line in reversed(breaks)}.values())[::-1]
+    return Explanation(rewrites, [*tracer.uncovered], remarks, [*tracer.warnings], error)
+
+
+class _Traced(Exception):
+    """Ends a call in the place of its one graph, and so before the side effects that follow the graph."""
+
+
+class _Tracer:
+    """A backend that only looks. Wrapped models know it by its name."""
+
+    __name__ = "batch_invariant"
+
+    def __init__(self, whole: bool) -> None:
+        self.whole = whole
+        self.rewrites: collections.Counter[tuple[str, str]] = collections.Counter()
+        self.uncovered: dict[Uncovered, None] = {}
+        self.warnings: dict[Remark, None] = {}
+
+    def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
+        with contextlib.suppress(_Traced):
+            torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs))
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        examples = tracing.example_results(module)
+        self.warnings |= {
+            Remark("BatchNorm mixes the samples of a batch", line): None for line in batch_statistics(module)
+        }
+        rewritten = rewritten_graph(module, inputs, Options.parse(None, None).attention)
+        self.rewrites.update(rewritten_calls(rewritten))
+        for operator, line, random in audit(rewritten, declarations.declared):
+            if random:
+                self.warnings[Remark("random draws depend on a sample's place in the batch", line)] = None
+            else:
+                self.uncovered[Uncovered(operator, line)] = None
+
+        def stand_in(*_: Any) -> Any:
+            if self.whole:
+                raise _Traced
+            return [_zeros_like(example) for example in examples]
+
+        return stand_in
+
+
+def _call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Dynamo skips the frames of torch.nn, but not what this one calls."""
+    return fn(*args, **kwargs)
+
+
+def _zeros_like(example: Any) -> Any:
+    if isinstance(example, Tensor):
+        return torch.zeros([*map(tracing.hint, example.shape)], dtype=example.dtype, device=example.device)
+    return tracing.hint(example)
+
+
+@contextlib.contextmanager
+def _attributes_restored(fn: Any) -> Iterator[None]:
+    """A module that keeps a result for its next call would otherwise keep our zeros."""
+    roots = [fn, getattr(fn, "__self__", None)]
+    if inspect.isfunction(fn):
+        reached = inspect.getclosurevars(fn)
+        roots += [*reached.nonlocals.values(), *reached.globals.values()]
+    modules = [module for root in roots if isinstance(root, nn.Module) for module in root.modules()]
+    saved = [(state, dict(state)) for module in modules for state in (vars(module), module._buffers)]
+    try:
+        yield
+    finally:
+        for state, before in saved:
+            state.clear()
+            state.update(before)

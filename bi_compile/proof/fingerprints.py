@@ -1,0 +1,40 @@
+"""What the bits depend on."""
+
+import importlib.metadata
+import platform
+
+import torch
+
+from bi_compile.kernels.library import ARITHMETIC
+from bi_compile.options import Options
+from bi_compile.passes.rules.products import tf32_allowed
+
+
+def fingerprint(device: torch.device | str | None = None, *, attention: str | None = None) -> dict[str, object]:
+    """Two machines with equal fingerprints should give equal bits for one model and dtype.
+
+    `device` is by default the GPU if there is one. `attention` is the backend's option, if it is passed.
+    What does not reach the bits on that device is None.
+    """
+    device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    engine = Options.parse(None, {} if attention is None else {"attention": attention}).attention
+    on_gpu = device.type == "cuda"
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "arithmetic": ARITHMETIC,
+        "torch": str(torch.__version__),
+        "triton": _version("triton") if on_gpu else None,
+        "transformers": _version("transformers"),
+        "device": torch.cuda.get_device_name(device) if on_gpu else processor,
+        "libc": None if on_gpu else " ".join(platform.libc_ver()).strip() or platform.system(),  # for sin and cos
+        "engine": engine,
+        "flashinfer": _version("flashinfer-python") if on_gpu and engine == "flashinfer" else None,
+        "tf32": on_gpu and tf32_allowed(),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

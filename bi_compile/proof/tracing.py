@@ -1,0 +1,64 @@
+"""What `verify` and `explain` need of Dynamo's private parts."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo import exc, output_graph
+from torch.fx import GraphModule, map_arg
+
+from bi_compile import dynamo
+
+
+@contextlib.contextmanager
+def recording_breaks() -> Iterator[list[tuple[str, str]]]:
+    """The reason and the user's line of each break. A backend sees none that makes Dynamo skip a whole function."""
+    breaks: list[tuple[str, str]] = []
+    raise_stock, compile_stock = exc.Unsupported.__init__, output_graph.GraphCompileReason.__post_init__
+
+    def unsupported(error: Any, *args: Any, **kwargs: Any) -> None:
+        raise_stock(error, *args, **kwargs)
+        breaks.append(dynamo.described(error.msg, error.real_stack))
+
+    def compiled_so_far(reason: Any) -> None:
+        compile_stock(reason)
+        if reason.graph_break:
+            breaks.append(dynamo.described(reason.reason, reason.user_stack))
+
+    with (
+        mock.patch.object(exc.Unsupported, "__init__", unsupported),
+        mock.patch.object(output_graph.GraphCompileReason, "__post_init__", compiled_so_far),
+    ):
+        yield breaks
+
+
+@contextlib.contextmanager
+def forgetting_graphs() -> Iterator[None]:
+    """A function that Dynamo gave up on is marked, and would later run eagerly even under fullgraph=True."""
+    try:
+        yield
+    finally:
+        torch._dynamo.reset_code_caches()
+
+
+def example_results(module: GraphModule) -> list[Any]:
+    return list(map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("example_value")))  # type: ignore[arg-type]
+
+
+def hint(value: Any) -> Any:
+    """The number that a symbol stood for in the trace, or 0 if it follows the data."""
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return value.node.pytype(value.node.hint or 0)
+    return value
+
+
+class _Unchanged(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def afresh() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo does not notice new hooks, but it traces again under a new function mode, and keeps its old graphs."""
+    return _Unchanged()

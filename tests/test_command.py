@@ -1,0 +1,126 @@
+"""`bi-compile check`, on saved configurations and tiny saved models."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+from support import DEVICE
+from tiny_models import SIZES, TEXT, TEXTS, llama, tokenizer
+from typer.testing import CliRunner
+
+from bi_compile.command import inputs, loading, main
+from bi_compile.command.app import app
+
+TWO_STACKS = {"vocab_size": 500, "d_model": 96, "pad_token_id": 0, "decoder_start_token_id": 1}
+HEADS = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+
+
+def check(*arguments):
+    return CliRunner().invoke(app, ["check", *map(str, arguments)], catch_exceptions=False)
+
+
+def saved(folder, kind, **config):
+    transformers.AutoConfig.for_model(kind, **config).save_pretrained(folder)
+    return folder
+
+
+def statuses(report):
+    return {axis["name"]: axis["status"] for axis in report["axes"]}
+
+
+def test_a_decoder_from_its_configuration(tmp_path, request):
+    if DEVICE == "cpu":
+        request.getfixturevalue("without_inductor")
+    sizes = {"num_hidden_layers": 80, "hidden_size": 512, "num_key_value_heads": 2}
+    result = check(saved(tmp_path, "llama", **TEXT | sizes), "--random-weights", "--layers", 1, "--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["ok"], found["stock"]["ok"]) == (0, True, False), result.stdout
+    ours = statuses(found["ours"])
+    assert ours.pop("CUDA graphs") == ("passed" if DEVICE == "cuda" else "untested")
+    assert [*ours.values()] == ["passed"] * 6
+    assert found["fingerprint"]["torch"] == torch.__version__ and "Compiling" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "passed"),
+    [
+        ("bert", TEXT, 5),
+        ("t5", TWO_STACKS | {"d_ff": 64, "num_heads": 2}, 6),
+        ("vit", SIZES | {"image_size": 32}, 3),
+        ("whisper", TWO_STACKS | HEADS | {"num_mel_bins": 8, "max_source_positions": 10}, 4),
+    ],
+)
+def test_other_kinds_of_model(kind, config, passed, tmp_path, without_inductor):
+    result = check(saved(tmp_path, kind, **config), "--random-weights", "--layers", 1, "--device", "cpu", "--json")
+    assert result.exit_code == 0, result.stdout
+    assert [*statuses(json.loads(result.stdout)["ours"]).values()].count("passed") == passed
+
+
+def test_stock_kernels_in_our_place_exit_with_1(tmp_path, only_dynamo):
+    llama(hidden_size=512).save_pretrained(tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "prompts.txt").write_text("\n".join(TEXTS * 3))
+    result = check(tmp_path, "--prompts", tmp_path / "prompts.txt", "--only", "padding")
+    assert result.exit_code == 1 and result.stdout.endswith("NOT invariant.\n")
+    assert result.stdout.count("FAILED") >= 2 and "alone" not in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "words"),
+    [
+        ("llama", TEXT | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ("fnet", TEXT, "Uncovered operator: aten._fft"),
+    ],
+)
+def test_a_refusal_exits_with_1_and_gives_its_reason(kind, config, words, tmp_path):
+    result = check(saved(tmp_path, kind, **config), "--random-weights")
+    assert result.exit_code == 1 and words in result.stdout and result.stdout.endswith("Refused.\n")
+
+
+def test_a_wrong_call_gets_one_line(tmp_path, monkeypatch):
+    def assert_refused(words, *arguments):
+        result = check(*arguments)
+        assert (result.exit_code, result.stdout) == (2, "")
+        assert words in result.stderr.splitlines()[-1]
+
+    assert_refused("no config.json", tmp_path)
+    assert_refused("no folder", tmp_path / "missing")
+    folder = saved(tmp_path, "llama", **TEXT)
+    assert_refused("Pass --random-weights", folder)
+    assert_refused("no device 'tpu'", folder, "--device", "tpu")
+    assert_refused("float8", folder, "--dtype", "float8")
+    assert_refused("--layers needs", folder, "--layers", 2)
+    assert_refused("cannot read", folder, "--prompts", tmp_path / "missing")
+    assert_refused("its tokenizer", folder, "--random-weights", "--prompts", tmp_path / "config.json")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert_refused("no-such-compiler was not found", folder, "--device", "cpu")
+
+
+def test_remote_code_does_not_run_unasked(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    result = check(tmp_path, "--random-weights")
+    assert result.exit_code == 2 and "--trust-remote-code" in result.stderr and not (tmp_path / "ran").exists()
+
+
+def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert capsys.readouterr().err.endswith("Run pip install 'bi-compile[transformers]'.\n")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_prompts_as_people_save_them(encoding, newline, tmp_path):
+    prompts = ["Où est le café?", "“Quoted”, with a comma"]
+    (path := tmp_path / "prompts.txt").write_bytes(newline.join([prompts[0], " ", prompts[1], ""]).encode(encoding))
+    assert inputs.read_prompts(path) == prompts
+
+
+def test_few_layers_keep_each_kind_of_layer(tmp_path):
+    folder = saved(tmp_path, "gemma3_text", **TEXT | {"num_hidden_layers": 26})
+    model = loading.load_model(str(folder), torch.device("cpu"), "auto", 2, False)
+    assert model.config.layer_types == ["sliding_attention", "full_attention"] and len(model.model.layers) == 2

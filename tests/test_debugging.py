@@ -1,0 +1,30 @@
+"""PyTorch's usual tools show the graph before and after the rewrite."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "inspect_graphs.py"
+
+
+def test_depyf_and_the_logs(tmp_path):
+    pytest.importorskip("depyf")
+    environment = os.environ | {"TORCH_LOGS": "graph_code,aot_graphs"}
+    run = subprocess.run([sys.executable, EXAMPLE, tmp_path], env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+    def dumped(pattern):
+        return "".join(path.read_text() for path in tmp_path.glob(pattern))
+
+    def logged(artifact):
+        return "".join(line for line in run.stderr.splitlines() if f"[__{artifact}]" in line)
+
+    for before, after in (
+        (dumped("*Captured_Graph*"), dumped("*AFTER_POST_GRAD*")),
+        (logged("graph_code"), logged("aot_graphs")),
+    ):
+        assert "linear(" in before and "bi_compile.matmul" not in before
+        assert "bi_compile.matmul" in after and "aten.mm" not in after

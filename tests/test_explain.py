@@ -1,0 +1,99 @@
+"""`explain` reads graphs, and runs and changes nothing."""
+
+import json
+
+import pytest
+import torch
+from support import DEVICE, compiled, mixed
+from tiny_models import llama, padded, prompt
+from torch import nn
+
+from bi_compile import UncoveredOpError, explain, wrap
+
+
+@torch.library.custom_op("tests::never_run", mutates_args=())
+def never_run(x: torch.Tensor) -> torch.Tensor:
+    raise AssertionError("a kernel ran")
+
+
+never_run.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("prepare", [lambda model: model, wrap, compiled])
+def test_a_models_rewrites_are_counted(prepare):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.Softmax(-1))
+        x = torch.empty(2, 8)
+    found = explain(prepare(model), (x,))
+    sums = [(name, "bi_compile.exact_sum", 1) for name in ("layer_norm", "softmax")]
+    assert found.ok and found.rewrites == [("linear", "bi_compile.matmul", 2), *sums]
+    assert "2 x linear -> bi_compile.matmul" in str(found)
+
+
+def test_a_wrapped_decoder_with_gradients():
+    with torch.enable_grad():
+        found = explain(wrap(llama()), (), padded([prompt(3), prompt(5)]))
+    assert found.ok, found
+    assert {("linear", "bi_compile.matmul", 8), ("scaled_dot_product_attention", "bi_compile.attention", 1)} < {
+        *found.rewrites
+    }
+
+
+def test_everything_that_is_wrong_is_listed_with_its_line():
+    def fn(x):
+        x = never_run(x @ x)
+        torch._dynamo.graph_break()
+        x = torch.fft.rfft(x).real
+        if x.sum() > 1:
+            x = x + 1
+        return nn.functional.dropout(x.softmax(0))
+
+    found = explain(fn, (mixed(4, 4),))
+    assert [(name, line.partition(":  ")[2]) for name, line in found.uncovered] == [
+        ("tests.never_run", "x = never_run(x @ x)"),
+        ("aten._fft_r2c", "x = torch.fft.rfft(x).real"),
+    ]
+    assert [line.partition(":  ")[2] for _, line in found.graph_breaks] == [
+        "torch._dynamo.graph_break()",
+        "if x.sum() > 1:",
+    ]
+    assert {each.source for each in found.rewrites} == {"matmul", "sum", "softmax"}
+    assert (len(found.warnings), found.error, found.ok) == (1, None, False)
+    assert "graph_break" in json.loads(json.dumps(found.to_dict()))["graph_breaks"][0]["reason"]
+
+
+def test_a_break_in_a_loop_is_found_and_does_not_switch_compilation_off():
+    def fn(x):
+        for _ in range(2):
+            x = x @ x
+            print(end="")
+        return x
+
+    assert [line.partition(":  ")[2] for _, line in explain(fn, (mixed(4, 4),)).graph_breaks] == ['print(end="")']
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="print"):
+        compiled(fn)(mixed(4, 4))
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_the_model_and_its_inputs_stay_as_they_were(breaks):
+    class Remembers(nn.Module):
+        kept = None
+
+        def forward(self, x):
+            self.kept = x.add_(1).sin()
+            if breaks:
+                torch._dynamo.graph_break()
+            return self.kept + 1
+
+    model, x = Remembers(), torch.zeros(3, device=DEVICE)
+    assert explain(model, (x,)).ok != breaks
+    assert model.kept is None and not x.any()
+
+
+def test_an_error_is_reported_and_not_raised():
+    assert "RuntimeError" in explain(torch.mm, (mixed(2, 3), mixed(2, 3))).error
+    with torch.compiler.set_stance("force_eager"):
+        assert "force_eager" in explain(never_run, (mixed(2),)).error
+    assert not explain(never_run, (mixed(2),)).ok
+    with pytest.raises(UncoveredOpError):
+        compiled(never_run)(mixed(2))
