@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from bi_compile.passes.nodes import graphs
 from bi_compile.passes.operators import Kind, kind_of, name_of
 
+NO_LINE = "(PyTorch recorded no line)"
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n(?: {4}(.+))?')
 _TORCH = Path(torch.__file__).parent
 
@@ -72,7 +73,7 @@ def user_line(stack_trace: str) -> str:
     frames = _FRAME.findall(stack_trace)
     outside = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)]
     if not frames:
-        return "(PyTorch recorded no line)"
+        return NO_LINE
     path, number, function, code = (outside or frames)[-1]
     return f"{path}:{number} in {function}:  {code.strip()}"
 

@@ -16,7 +16,13 @@ from bi_compile.kernels.matmul import matmul
 from bi_compile.kernels.scan import scan
 
 HASHES = {
-    (1, "cpu"): {},
+    (1, "cpu"): {
+        "matmul": "caa48c7ace27",
+        "attention": "fcf469971fb8",
+        "convolution": "28339cdf11c0",
+        "sum": "3b5482943eb3",
+        "scan": "28adb2ae2f4f",
+    },
     (1, "cuda"): {},
 }
 
@@ -37,7 +43,7 @@ def results(dtype, device):
     return {
         "matmul": matmul(make(33, 700), make(50, 700).T, make(50), dtype, False),
         "attention": attention(*heads, mask, None, False, None),
-        "convolution": convolution(make(2, 24, 1, 9, 9), make(8, 1, 3, 3, 24), None, *window, False),
+        "convolution": convolution(make(2, 1, 9, 9, 24), make(8, 1, 3, 3, 24), None, *window, False),
         "sum": exact_sum(make(9, 3000).float(), [1], True, False),
         "scan": scan(make(3, 500), 1, "cumsum"),
     }
@@ -61,5 +67,6 @@ def test_the_fingerprint_follows_what_the_bits_follow(monkeypatch):
     assert (before["torch"], before["engine"], before["tf32"]) == (torch.__version__, "triton", False)
     assert fingerprint(attention="flashinfer")["engine"] == "flashinfer"
     monkeypatch.setenv("BI_COMPILE_ATTENTION", "flashinfer")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert (fingerprint()["engine"], fingerprint()["tf32"]) == ("flashinfer", DEVICE == "cuda")
+    precision, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    after, torch.backends.cuda.matmul.fp32_precision = fingerprint(), precision
+    assert (after["engine"], after["tf32"]) == ("flashinfer", DEVICE == "cuda")

@@ -23,7 +23,7 @@ def test_depyf_and_the_logs(tmp_path):
         return "".join(line for line in run.stderr.splitlines() if f"[__{artifact}]" in line)
 
     for before, after in (
-        (dumped("*Captured_Graph*"), dumped("*AFTER_POST_GRAD*")),
+        (dumped("*BEFORE_PRE_GRAD*"), dumped("*Forward_graph*")),
         (logged("graph_code"), logged("aot_graphs")),
     ):
         assert "linear(" in before and "bi_compile.matmul" not in before

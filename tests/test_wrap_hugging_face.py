@@ -79,6 +79,9 @@ def test_an_encoder_decoder_compiles_its_encoder_too(without_inductor):
     assert changed(*both()) > 0
     wrap(model)
     assert_same_bits(*both())
+    scored = model(**padded(prompts, "right"), decoder_input_ids=torch.zeros(2, 1, dtype=torch.long, device=DEVICE))
+    assert_same_bits(scored.logits[0], next(both())[:1])
+    assert scored.past_key_values.get_seq_length() == 1
 
 
 def test_a_decoder_inside_another_module_gets_its_positions(without_inductor):

@@ -29,7 +29,7 @@ class Scores:
 def arguments(model: Any, inputs: Inputs) -> dict[str, Any]:
     """Stock PyTorch gets the positions that a wrapped model would, so that it is not failed for their meaning."""
     caching = {"use_cache": _has_phases(model)} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    return hugging_face.Inputs(model).with_positions((), {**inputs, **caching})[1]
+    return hugging_face.with_cache(model, hugging_face.Inputs(model).with_positions((), inputs | caching)[1])
 
 
 def _has_phases(model: Any) -> bool:

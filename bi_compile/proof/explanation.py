@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from bi_compile import declarations, dynamo
 from bi_compile.options import Options
-from bi_compile.passes.audit import audit, batch_statistics, rewritten_calls
+from bi_compile.passes.audit import NO_LINE, audit, batch_statistics, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
 from bi_compile.proof import tracing
 from bi_compile.proof.verification import check_call, summary
@@ -90,12 +90,14 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
                 tracer.trace(fn, *tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {}))))
             except Exception as failure:
                 error = summary(failure)
-        breaks = breaks or [first]
+        breaks = [first, *(each for each in breaks if each[1] != NO_LINE)]
     else:
         breaks = []
     rewrites = [Rewrite(*pair, calls) for pair, calls in tracer.rewrites.most_common()]
-    remarks = list({line: Remark(reason, line) for reason, line in reversed(breaks)}.values())[::-1]
-    return Explanation(rewrites, [*tracer.uncovered], remarks, [*tracer.warnings], error)
+    remarks: dict[str, Remark] = {}
+    for reason, line in breaks:
+        remarks.setdefault(line, Remark(reason, line))
+    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], [*tracer.warnings], error)
 
 
 class _Traced(Exception):

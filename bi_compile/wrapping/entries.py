@@ -50,6 +50,7 @@ class Compiled(Entry):
         with not_rerouting():
             if self.inputs is not None:
                 args, kwargs = self.inputs.in_one_form(args, kwargs)
+                kwargs = kwargs if args else hugging_face.with_cache(self.module, kwargs)
             hugging_face.prepare_to_record(self.module, kwargs)
             if _decoding.get():
                 hugging_face.pin_cache(kwargs)

@@ -83,6 +83,19 @@ class Inputs:
         return (), {**dict(zip(names, args, strict=True)), **kwargs}
 
 
+def with_cache(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An encoder-decoder that makes its own cache copies its configuration, which Dynamo cannot always trace."""
+    if not (is_model(model) and model.config.is_encoder_decoder and _cache(kwargs) is None):
+        return kwargs
+    wanted = getattr(model.config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
+    takes = {"decoder_input_ids", "past_key_values"} <= inspect.signature(type(model).forward).parameters.keys()
+    if not (wanted and takes) or (model.training and model.is_gradient_checkpointing):
+        return kwargs
+    caches = sys.modules["transformers.cache_utils"]
+    halves = (caches.DynamicCache(config=model.config) for _ in range(2))
+    return kwargs | {"past_key_values": caches.EncoderDecoderCache(*halves)}
+
+
 def prepare_to_record(model: nn.Module, flags: dict[str, Any]) -> None:
     """transformers adds its hooks for hidden states and attentions on first use, under a lock that cannot be traced."""
     if any(value is True and name.lstrip("_").startswith("output_") for name, value in flags.items()):
