@@ -122,5 +122,5 @@ def _over_places(function: Callable[..., Tensor], scores: int) -> Callable[..., 
 
 def _in_layout_of(q: Tensor, out: Tensor) -> Tensor:
     """The program may `view` the result in a way that only the stock operator's strides allow."""
-    order = [*sorted(range(3), key=lambda dim: -q.stride(dim)), 3]
+    order = [*sorted(range(3), key=lambda dim: -q.stride()[dim]), 3]
     return out.permute(order).contiguous().permute([order.index(dim) for dim in range(4)])

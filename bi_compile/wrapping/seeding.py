@@ -90,7 +90,8 @@ class _Filter:
 
 def _merged(warpers: Iterable[Any]) -> list[_Filter]:
     """As few filters as keep the order of the warpers, among which a user may have put their own."""
-    order, filters = list(_WARPERS.values()), []
+    order = list(_WARPERS.values())
+    filters: list[dict[str, Any]] = []
     for warper in warpers:
         name = _WARPERS[type(warper).__name__]
         if getattr(warper, "min_tokens_to_keep", 1) != 1 or getattr(warper, "filter_value", -torch.inf) != -torch.inf:

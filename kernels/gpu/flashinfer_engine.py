@@ -22,8 +22,8 @@ _TABLE = ("_paged_kv_indptr_buf", "_paged_kv_indices_buf", "_custom_mask_buf", "
 class Heads(NamedTuple):
     device: torch.device
     dtype: torch.dtype
-    count: int
-    key_count: int
+    of_queries: int
+    of_keys: int
     size: int
 
 
@@ -115,8 +115,8 @@ def _plan(shape: Shape) -> Any:
         **{f"{name}_buf": values.to(heads.device, copy=True) for name, values in layout.items()},
     )
     arguments = layout | {
-        "num_qo_heads": heads.count,
-        "num_kv_heads": heads.key_count,
+        "num_qo_heads": heads.of_queries,
+        "num_kv_heads": heads.of_keys,
         "head_dim_qk": heads.size,
         "page_size": 1,
         "causal": shape.causal,
@@ -165,13 +165,13 @@ def _self_check(heads: Heads) -> str | None:
     generator, length, pads = torch.Generator().manual_seed(0), 200, 37
     q, k, v = (
         torch.randn(2, count, length, heads.size, generator=generator).to(heads.device, heads.dtype)
-        for count in (heads.count, heads.key_count, heads.key_count)
+        for count in (heads.of_queries, heads.of_keys, heads.of_keys)
     )
     mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=heads.device).tril()
     mask[1, ..., :pads] = False
     try:
         padded = run(q, k, v, mask)
-        alone = run(*(x[1:, :, pads:] for x in (q, k, v)), causal=True)
+        alone = run(q[1:, :, pads:], k[1:, :, pads:], v[1:, :, pads:], causal=True)
         decoded = run(q[:, :, -9:-8], k, v, mask[:, :, -9:-8])
     except Exception as error:
         return f"{type(error).__name__}: {error}"
