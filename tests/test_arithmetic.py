@@ -23,7 +23,13 @@ HASHES = {
         "sum": "3b5482943eb3",
         "scan": "28adb2ae2f4f",
     },
-    (1, "cuda"): {},
+    (1, "cuda"): {
+        "matmul": "64fe1adf6979",
+        "attention": "d8bcc90922f4",
+        "convolution": "70738f6bb371",
+        "sum": "3b5482943eb3",
+        "scan": "28adb2ae2f4f",
+    },
 }
 
 

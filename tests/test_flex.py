@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_close_to, assert_same_bits, changed, compiled, compiled_on_gpu, dtypes, mixed
+from support import DEVICE, assert_close_to, assert_same_bits, compiled, compiled_on_gpu, dtypes, mixed
+from torch._inductor.kernel.flex.common import load_flex_template
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
 SLOPES = torch.tensor([0.5, 0.1, 0.02, 0.004], device=DEVICE)
@@ -52,16 +53,36 @@ def test_decode_equals_prefill_with_a_captured_bias(dtype):
     (q, k, v), bias = heads(2, 333, dtype, dim=128), mixed(333, 333, dtype=dtype)
 
     def biased(q, k, v, blocks, bias):
-        return attend(q, k, v, blocks, lambda score, b, h, query, key: score + bias[query, key]) * 1.7
+        """The logsumexp is in float32, and so shows what a rounding to bfloat16 would hide."""
+        arguments = {"block_mask": blocks, "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
+        out, extra = flex_attention(q, k, v, lambda score, b, h, query, key: score + bias[query, key], **arguments)
+        return torch.cat([out * 1.7, extra.lse[..., None]], -1)
 
-    def both(function):
-        prefill = function(q, k, v, causal_up_to([333, 333], 333, 333), bias)
-        step = q[:1, :, 255:256], k[:1, :, :256], v[:1, :, :256], causal_up_to([256], 1, 256, skipped=255)
-        return function(*step, bias[255:256, :256].clone()), prefill[:1, :, 255:256]
+    prefill = q, k, v, causal_up_to([333, 333], 333, 333), bias
+    step = q[:1, :, 255:256], k[:1, :, :256], v[:1, :, :256], causal_up_to([256], 1, 256, skipped=255)
+    start = *(x[:1, :, :256] for x in (q, k, v)), causal_up_to([256], 256, 256), bias[:256, :256].clone()
 
-    assert_same_bits(*both(compiled_on_gpu(biased)))
-    if DEVICE == "cuda":
-        assert changed(*both(torch.compile(biased))) > 0
+    run = compiled_on_gpu(biased, dynamic=False)
+    want = run(*prefill)[:1, :, :256]
+    assert_same_bits(run(*step, bias[255:256, :256].clone()), want[:, :, 255:])
+    assert_same_bits(run(*start), want)
+
+
+def test_a_mask_that_is_read_equals_none():
+    (q, k, v), real = heads(1, 100, torch.bfloat16), torch.arange(100, device=DEVICE) < 90
+    blocks = create_block_mask(lambda batch, head, query, key: real[key], None, None, 100, 100, device=DEVICE)
+    run = compiled_on_gpu(attend)
+    assert_same_bits(run(q, k, v, blocks), run(q, k[:, :, :90], v[:, :, :90], None))
+
+
+def test_the_template_of_this_torch_has_the_one_sum_that_we_replace():
+    source = "".join(map(load_flex_template, ("flex_attention", "utilities", "common")))
+    assert source.count("tl.sum(") == source.count("tl.sum(p, 1)") == 1
+
+
+def test_heads_that_the_template_cannot_take():
+    inputs, run = heads(3, 20, torch.float32, dim=8), compiled_on_gpu(attend)
+    assert_close_to(run(*inputs, None), textbook(*inputs, capped_alibi, torch.tensor(True, device=DEVICE)), 8)
 
 
 def test_blocks_that_are_not_listed_are_not_seen():

@@ -87,7 +87,7 @@ def assert_kernels_follow_the_definition(logits, settings):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("size", [1, 7, 1500])  # the last has three parts of listed groups
+@pytest.mark.parametrize("size", [1, 7, 1500])  # the last has more candidates than registers
 def test_the_kernels_follow_the_definition(triton_device, size):
     settings = every_setting([0.0, 0.8], [0, 5, 100, 1400], [1.0, 0.3, 0.99], [0.0, 0.02])
     logits = mixed(size, len(settings["seed"]), dtype=torch.bfloat16, device=triton_device).T
@@ -96,6 +96,14 @@ def test_the_kernels_follow_the_definition(triton_device, size):
         logits = odd_rows(size).to(triton_device)
         for given in ({}, {"top_k": 3}, {"top_p": 0.9}):
             assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **given))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_bound_for_top_p_holds_for_any_spread(triton_device):
+    shapes = torch.stack([mixed(2500), torch.zeros(2500, device=DEVICE), -torch.arange(2500.0, device=DEVICE)])
+    logits = torch.cat([shapes * 0.01, shapes * 30, shapes + 2**28]).to(triton_device)
+    for top_p in (0.0, 0.9, 1 - 2**-24):
+        assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), seed=range(9), top_p=top_p))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -113,6 +121,7 @@ def test_settings_that_could_not_be_checked_stay_in_bounds(triton_device):
 def test_a_gpu_draws_the_tokens_of_a_cpu(dtype, size):
     settings = every_setting([0.0, 0.3, 1.5], [0, 50, 700, 40_000], [1.0, 0.5, 0.95], [0.0, 0.02])
     logits = mixed(len(settings["seed"]), size, dtype=dtype)
+    logits[::5] = 0
     assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **settings))
 
 

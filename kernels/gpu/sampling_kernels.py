@@ -1,66 +1,28 @@
-"""The draw of kernels/sampling.py, without a sort.
+"""The draw of kernels/sampling.py, without a sort. All sums are of integers, so every block size is free.
 
-The vocabulary is cut into groups of WIDTH tokens. Many programs find each group's peak rank and, where no top-k will
-drop most of it, its weight. Then one program for each row lists the groups with the highest peaks, which hold every
-token that the filters keep, and bisects the ranks in them. All sums are of integers, so every block size is free.
+The vocabulary is cut into groups of WIDTH tokens. The groups' peak ranks and weights give a rank above which lies all
+that top-k or top-p keeps. The few tokens above it are gathered, and the cut is found among them by bisection.
+The token is then found in two steps: its group by the groups' kept weights, and its place in that group.
 """
 
 import triton
 import triton.language as tl
 
-from bi_compile.kernels import sampling
+from bi_compile.kernels.gpu.sampling_steps import (
+    ABSENT,
+    LAST_INDEX,
+    filters_of,
+    lowest_rank,
+    ranks_at,
+    row_of,
+    score_of,
+    share_of,
+    target_in,
+    weights_of,
+)  # fmt: skip
 
-INDEX_BITS, WEIGHT_BITS = tl.constexpr(sampling.INDEX_BITS), tl.constexpr(sampling.WEIGHT_BITS)
-COLDEST, LOG2_E = tl.constexpr(sampling.COLDEST), tl.constexpr(sampling.LOG2_E)
-POWER_SERIES = tl.constexpr(sampling.POWER_SERIES)
-LAST_INDEX, FULL_WEIGHT = tl.constexpr(2**sampling.INDEX_BITS - 1), tl.constexpr(2.0**sampling.WEIGHT_BITS)
-ABSENT = tl.constexpr(-(2**56))  # below every rank
-INF = tl.constexpr(float("inf"))
-
-
-@triton.jit
-def _row(logits, row_stride, stride, size, settings):  # type: ignore[no-untyped-def]
-    """What `_ranks` needs to read this program's row."""
-    row = tl.program_id(0).to(tl.int64)
-    temperature = tl.load(settings[3] + row)
-    return logits + row * row_stride, stride, size, tl.where(temperature >= COLDEST, temperature, 1.0)
-
-
-@triton.jit
-def _filters(settings, size, best):  # type: ignore[no-untyped-def]
-    """top-k or 0, top-p, and the least weight that min-p keeps."""
-    row = tl.program_id(0)
-    top_k, top_p, min_p = tl.load(settings[2] + row), tl.load(settings[4] + row), tl.load(settings[5] + row)
-    top_k = tl.where((tl.load(settings[3] + row) >= COLDEST) & (_score(best) > -INF), top_k, 1)
-    top_k = tl.where((top_k > 0) & (top_k < size), top_k, 0).to(tl.int32)
-    return top_k, top_p, (tl.where(min_p > 0, tl.minimum(min_p, 1.0), 0.0) * FULL_WEIGHT).to(tl.int64)
-
-
-@triton.jit
-def _ranks(row, indices):  # type: ignore[no-untyped-def]
-    logits, stride, size, temperature = row
-    scores = tl.div_rn(tl.load(logits + indices.to(tl.int64) * stride, indices < size, 0.0).to(tl.float32), temperature)
-    bits = tl.where(scores == scores, scores + 0.0, -INF).to(tl.int32, bitcast=True)
-    ordered = (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64)
-    return tl.where(indices < size, ordered << INDEX_BITS | (LAST_INDEX - indices), ABSENT)
-
-
-@triton.jit
-def _score(ranks):  # type: ignore[no-untyped-def]
-    ordered = (ranks >> INDEX_BITS).to(tl.int32)
-    return (ordered ^ (ordered >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _weights(ranks, best):  # type: ignore[no-untyped-def]
-    scores, peak = _score(ranks), _score(best)
-    exponent = tl.maximum(tl.where(scores == peak, 0.0, (scores - peak) * LOG2_E), -64.0)
-    exponent = tl.where(ranks == ABSENT, -64.0, exponent)
-    whole = tl.floor(exponent + 0.5)
-    power = tl.zeros_like(scores)
-    for step in tl.static_range(7):
-        power = power * (exponent - whole) + POWER_SERIES[step]
-    return (power * (whole.to(tl.int32) + 127 + WEIGHT_BITS << 23).to(tl.float32, bitcast=True)).to(tl.int64)
+NO_CUT = tl.constexpr(-(2**63))
+WEIGHTLESS = tl.constexpr(27.0)  # a token this far below the peak has no weight
 
 
 @triton.jit
@@ -74,7 +36,7 @@ def find_peaks(  # type: ignore[no-untyped-def]
     peaks, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr
 ):
     groups = tl.program_id(1) * PART + tl.arange(0, PART)
-    ranks = _ranks(_row(logits, row_stride, stride, size, settings), groups[:, None] * WIDTH + tl.arange(0, WIDTH))
+    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), groups[:, None] * WIDTH + tl.arange(0, WIDTH))
     tl.store(peaks + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.max(ranks, 1))
 
 
@@ -88,148 +50,153 @@ def weigh_groups(  # type: ignore[no-untyped-def]
     if (given > 0) & (given < size):
         return
     best = tl.max(_peaks(peaks, size, WIDTH, GROUPS))
-    _, top_p, least = _filters(settings, size, best)
+    _, top_p, least = filters_of(settings, size, best)
     groups = tl.program_id(1) * PART + tl.arange(0, PART)
-    ranks = _ranks(_row(logits, row_stride, stride, size, settings), groups[:, None] * WIDTH + tl.arange(0, WIDTH))
-    weights = _weights(ranks, best)
+    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), groups[:, None] * WIDTH + tl.arange(0, WIDTH))
+    weights = weights_of(ranks, best)
     weights = tl.where(weights >= tl.where(top_p < 1, 0, least), weights, 0)
     tl.store(masses + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.sum(weights, 1))
 
 
 @triton.jit
-def _part(source, start, WIDTH: tl.constexpr, PART: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The ranks and weights of PART listed groups, in the order of their indices."""
-    row, best, listed, count = source
-    places = start + tl.arange(0, PART * WIDTH) // WIDTH
-    groups = tl.load(listed + places, places < count, (LAST_INDEX + 1) // WIDTH).to(tl.int32)
-    ranks = _ranks(row, groups * WIDTH + tl.arange(0, PART * WIDTH) % WIDTH)
-    return ranks, _weights(ranks, best)
+def _sides(ranks, best, cut, WEIGHED: tl.constexpr):  # type: ignore[no-untyped-def]
+    """What `_tally` sums, what it takes the minimum of, and what it takes the maximum of."""
+    above = ranks >= cut
+    amounts = tl.where(above, weights_of(ranks, best), 0) if WEIGHED else above.to(tl.int32)
+    return amounts, tl.where(above, ranks, -ABSENT), tl.where(above, ABSENT, ranks)
 
 
 @triton.jit
-def _amount_in(part, cut, least):  # type: ignore[no-untyped-def]
-    """The weight from rank `cut` up, of the tokens that weigh at least `least`; or with no `least`, their number."""
-    ranks, weights = part
-    if least is None:
-        amount = tl.sum((ranks >= cut).to(tl.int32))
-    else:
-        amount = tl.sum(tl.where((ranks >= cut) & (weights >= least), weights, 0))
-    return amount
+def _tally(first, rest, best, cut, WEIGHED: tl.constexpr, MORE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The weight or the number of the ranks from `cut` up, the lowest of them, and the highest below it.
+
+    `first` is held in registers. `rest` is None, or the address and the number of the ranks that follow it.
+    """
+    amounts, above, below = _sides(first, best, cut, WEIGHED)
+    amount, lowest, highest = tl.sum(amounts), tl.min(above), tl.max(below)
+    if rest is not None and rest[1] > 0:
+        sums, least, most = _sides(tl.full((MORE,), ABSENT, tl.int64), best, cut, WEIGHED)
+        for start in range(0, rest[1], MORE):
+            places = start + tl.arange(0, MORE)
+            part = _sides(tl.load(rest[0] + places, places < rest[1], ABSENT), best, cut, WEIGHED)
+            sums, least, most = sums + part[0], tl.minimum(least, part[1]), tl.maximum(most, part[2])
+        amount += tl.sum(sums)
+        lowest, highest = tl.minimum(lowest, tl.min(least)), tl.maximum(highest, tl.max(most))
+    return amount, lowest, highest
 
 
 @triton.jit
-def _amount(first, source, cut, least, WIDTH: tl.constexpr, PART: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The first part is held in registers. Any others are read from `source` each time."""
-    amount = _amount_in(first, cut, least)
-    if source is not None:
-        for start in range(PART, source[3], PART):
-            amount += _amount_in(_part(source, start, WIDTH, PART), cut, least)
-    return amount
-
-
-@triton.jit
-def _nearest(ranks, cut, upward):  # type: ignore[no-untyped-def]
-    """The highest rank below `cut`, or minus the lowest one from `cut` up."""
-    return tl.max(tl.where((ranks >= cut) == upward, tl.where(upward, -ranks, ranks), ABSENT))
-
-
-@triton.jit
-def _cut(  # type: ignore[no-untyped-def]
-    first, source, needed, low, high, least, WIDTH: tl.constexpr, PART: tl.constexpr
-):
-    """The highest rank in [low, high] from which the amount is at least `needed`. `high` is a token's rank."""
+def _cut(first, rest, best, low, needed, spare, WEIGHED: tl.constexpr, MORE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The highest rank from `low` up from which the tally is at least `needed`. A count may stop `spare` beyond."""
+    high = best
     while low < high:
-        middle = (low + high + 1) >> 1
-        amount = _amount(first, source, middle, least, WIDTH, PART)
-        enough = amount >= needed
-        nearest = _nearest(first[0], middle, enough)
-        if source is not None:
-            for start in range(PART, source[3], PART):
-                nearest = tl.maximum(nearest, _nearest(_part(source, start, WIDTH, PART)[0], middle, enough))
-        low, high = tl.where(enough, -nearest, low), tl.where(enough, high, nearest)
-        if least is None:
-            high = tl.where(amount == needed, low, high)
+        amount, lowest, highest = _tally(first, rest, best, (low + high + 1) >> 1, WEIGHED, MORE)
+        low, high = tl.where(amount >= needed, lowest, low), tl.where(amount >= needed, high, highest)
+        if not WEIGHED:
+            high = tl.where((amount >= needed) & (amount <= needed + spare), low, high)
     return high
 
 
 @triton.jit
-def _list_groups(listed, peaks, best, wanted, groups):  # type: ignore[no-untyped-def]
-    """Lists the `wanted` highest groups. Returns their number, and a rank from which they hold every token."""
-    cut = tl.full((), ABSENT + 1, tl.int64)
-    if wanted < groups:
-        cut = _cut((peaks, peaks), None, wanted, cut, best, None, 1, 1)
-    tl.store(listed + tl.cumsum((peaks >= cut).to(tl.int32)) - 1, tl.arange(0, peaks.shape[0]), peaks >= cut)
-    tl.debug_barrier()
-    return tl.minimum(wanted, groups), cut
+def _bound_by_weight(peaks, masses, best, needed, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A rank from which the tokens surely weigh `needed`. A token below a rank weighs hardly more than one at it."""
+    near, far, heaviest = tl.zeros((), tl.float32), tl.full((), WEIGHTLESS, tl.float32), weights_of(peaks, best)
+    for _ in range(8):
+        bound = lowest_rank(score_of(best) - (near + far) * 0.5)
+        light = weights_of(bound, best)
+        surely = tl.maximum(heaviest, masses - WIDTH * (light + (light >> 10) + 1))
+        enough = tl.sum(tl.where(peaks >= bound, surely, 0)) >= needed
+        near, far = tl.where(enough, near, (near + far) * 0.5), tl.where(enough, (near + far) * 0.5, far)
+    return lowest_rank(score_of(best) - far)
 
 
 @triton.jit
-def _share(total, top_p):  # type: ignore[no-untyped-def]
-    needed = tl.ceil(total.to(tl.float64) * tl.maximum(top_p, 0.0).to(tl.float64)).to(tl.int64)
-    return tl.minimum(tl.maximum(needed, 1), total)
+def list_groups(  # type: ignore[no-untyped-def]
+    listed, counts, bounds, masses, peaks, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+):
+    """A row's `counts` are of its listed groups and of its candidates."""
+    row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
+    peaks = _peaks(peaks, size, WIDTH, GROUPS)
+    best = tl.max(peaks)
+    top_k, top_p, _ = filters_of(settings, size, best)
+    bound = tl.full((), ABSENT + 1, tl.int64)
+    if top_k > 0:
+        if top_k < tl.cdiv(size, WIDTH):
+            bound = _cut(peaks, None, best, bound, top_k, top_k, False, 1)
+    elif top_p < 1:
+        sums = tl.load(masses + row * GROUPS + groups, peaks != ABSENT, 0)
+        bound = _bound_by_weight(peaks, sums, best, share_of(tl.sum(sums), top_p), WIDTH)
+    else:
+        bound = best + 1
+    chosen = (peaks >= bound).to(tl.int32)
+    tl.store(listed + row * GROUPS + tl.cumsum(chosen) - 1, groups, chosen > 0)
+    tl.store(counts + 2 * row, tl.sum(chosen))
+    tl.store(counts + 2 * row + 1, 0)
+    tl.store(bounds + row, bound)
 
 
 @triton.jit
-def _target(settings, total):  # type: ignore[no-untyped-def]
-    seed, position = tl.load(settings[0] + tl.program_id(0)), tl.load(settings[1] + tl.program_id(0))
-    zero = tl.zeros((), tl.uint32)
-    high, low, _, _ = tl.philox(seed, position.to(tl.uint32), (position >> 32).to(tl.uint32), zero, zero)
-    uniform = (high.to(tl.int64) << 21 | low.to(tl.int64) >> 11).to(tl.float64) * tl.full((), 2.0**-53, tl.float64)
-    return tl.minimum((uniform * total.to(tl.float64)).to(tl.int64), total - 1)
+def gather(  # type: ignore[no-untyped-def]
+    candidates, listed, counts, bounds, logits, row_stride, stride, size, settings,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr,
+):  # fmt: skip
+    """The ranks from the bound up, in any order."""
+    row = tl.program_id(0).to(tl.int64)
+    count = tl.load(counts + 2 * row)
+    if tl.program_id(1) * PART >= count:
+        return
+    places = tl.program_id(1) * PART + tl.arange(0, PART * WIDTH) // WIDTH
+    groups = tl.load(listed + row * GROUPS + places, places < count, GROUPS).to(tl.int32)
+    indices = groups * WIDTH + tl.arange(0, PART * WIDTH) % WIDTH
+    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), indices)
+    chosen = (ranks >= tl.load(bounds + row)).to(tl.int32)
+    start = tl.atomic_add(counts + 2 * row + 1, tl.sum(chosen).to(tl.int64), sem="relaxed")
+    tl.store(candidates + row * size + start + tl.cumsum(chosen) - 1, ranks, chosen > 0)
 
 
 @triton.jit
-def _token_at(part, cut, least, target):  # type: ignore[no-untyped-def]
-    """The first token at which the running weight passes `target`. LAST_INDEX if there is none."""
-    ranks, weights = part
-    passed = tl.cumsum(tl.where((ranks >= cut) & (weights >= least), weights, 0)) > target
-    return tl.min(tl.where(passed & (ranks != ABSENT), LAST_INDEX - (ranks & LAST_INDEX).to(tl.int32), LAST_INDEX))
+def _add_to_groups(masses, ranks, best, cut, least, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    weights, groups = weights_of(ranks, best), (LAST_INDEX - (ranks & LAST_INDEX).to(tl.int32)) // WIDTH
+    tl.atomic_add(masses + groups, weights, (ranks >= cut) & (weights >= least), sem="relaxed")
 
 
 @triton.jit
 def pick(  # type: ignore[no-untyped-def]
-    tokens, cuts, listed, masses, peaks, logits, row_stride, stride, size, settings,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr,
+    tokens, cuts, candidates, counts, masses, peaks, logits, row_stride, stride, size, settings,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
 ):  # fmt: skip
-    row, groups = _row(logits, row_stride, stride, size, settings), tl.cdiv(size, WIDTH)
-    listed += tl.program_id(0).to(tl.int64) * GROUPS
-    masses += tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)
-    peaks = _peaks(peaks, size, WIDTH, GROUPS)
-    best = tl.max(peaks)
-    top_k, top_p, least = _filters(settings, size, best)
-
+    """`cuts` holds the bounds until it is written."""
+    row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
+    masses += row * GROUPS
+    best = tl.max(_peaks(peaks, size, WIDTH, GROUPS))
+    top_k, top_p, least = filters_of(settings, size, best)
+    cut = tl.full((), NO_CUT, tl.int64)
     if (top_k > 0) | (top_p < 1):
-        count, cut = _list_groups(listed, peaks, best, tl.where(top_k > 0, top_k, PART), groups)
-        total = tl.zeros((), tl.int64)
-        if top_k == 0:
-            total = tl.sum(tl.load(masses, peaks != ABSENT, 0))
-            needed = _share(total, top_p)
-            while _listed_weight((row, best, listed, count), cut, WIDTH, PART) < needed:
-                count, cut = _list_groups(listed, peaks, best, 4 * count, groups)
-        source = row, best, listed, count
-        first = _part(source, 0, WIDTH, PART)
+        cut, count = tl.load(cuts + row), tl.load(counts + 2 * row + 1).to(tl.int32)
+        first = tl.load(candidates + row * size + tl.arange(0, FIRST), tl.arange(0, FIRST) < count, ABSENT)
+        rest = candidates + row * size + FIRST, count - FIRST
         if top_k > 0:
-            cut = _cut(first, source, top_k, cut, best, None, WIDTH, PART)
-            total = _amount(first, source, cut, 0, WIDTH, PART)
+            cut = _cut(first, rest, best, cut, top_k, 0, False, MORE)
+            total = _tally(first, rest, best, cut, True, MORE)[0]
+        else:
+            total = tl.sum(tl.load(masses + groups, groups * WIDTH < size, 0))
         if top_p < 1:
-            cut = _cut(first, source, _share(total, top_p), cut, best, 0, WIDTH, PART)
-        target = _target(settings, _amount(first, source, cut, least, WIDTH, PART))
-        token = _token_at(first, cut, least, target)
-        for start in range(PART, count, PART):
-            target -= _amount_in(first, cut, least)
-            first = _part(source, start, WIDTH, PART)
-            token = tl.minimum(token, _token_at(first, cut, least, target))
-    else:
-        cut = tl.full((), -(2**63), tl.int64)
-        sums = tl.load(masses, peaks != ABSENT, 0)
-        target = _target(settings, tl.sum(sums))
-        before = tl.cumsum(sums) <= target
-        ranks = _ranks(row, tl.sum(before.to(tl.int32)) * WIDTH + tl.arange(0, WIDTH))
-        token = _token_at((ranks, _weights(ranks, best)), cut, least, target - tl.sum(tl.where(before, sums, 0)))
-    tl.store(tokens + tl.program_id(0), token)
-    tl.store(cuts + tl.program_id(0), cut)
+            cut = _cut(first, rest, best, cut, share_of(total, top_p), 0, True, MORE)
+        tl.debug_barrier()
+        tl.store(masses + groups, 0)
+        tl.debug_barrier()
+        _add_to_groups(masses, first, best, cut, least, WIDTH)
+        for start in range(0, rest[1], MORE):
+            places = start + tl.arange(0, MORE)
+            _add_to_groups(masses, tl.load(rest[0] + places, places < rest[1], ABSENT), best, cut, least, WIDTH)
+        tl.debug_barrier()
 
-
-@triton.jit
-def _listed_weight(source, cut, WIDTH: tl.constexpr, PART: tl.constexpr):  # type: ignore[no-untyped-def]
-    return _amount(_part(source, 0, WIDTH, PART), source, cut, 0, WIDTH, PART)
+    sums = tl.load(masses + groups, groups * WIDTH < size, 0, volatile=True)
+    target = target_in(settings, tl.sum(sums))
+    before = tl.cumsum(sums) <= target
+    start = tl.sum(before.to(tl.int32)) * WIDTH
+    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), start + tl.arange(0, WIDTH))
+    weights = weights_of(ranks, best)
+    running = tl.cumsum(tl.where((ranks >= cut) & (weights >= least), weights, 0)) + tl.sum(tl.where(before, sums, 0))
+    tl.store(tokens + row, start + tl.sum((running <= target).to(tl.int32)))
+    tl.store(cuts + row, cut)

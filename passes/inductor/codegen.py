@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 from torch._inductor import cpu_vec_isa, lowering, select_algorithm
 from torch._inductor.codegen import cpp
+from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
@@ -42,6 +43,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
+    yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
         yield cpp.CppOverrides, name, staticmethod(scalar)
@@ -60,6 +62,23 @@ def _without_fused_multiply_adds() -> Callable[[Any], str]:
         return stock(kernel)
 
     return jit_lines
+
+
+class _WithFixedRowSums:
+    """The order of tl.sum follows the register layout, which follows the strides of what `score_mod` reads."""
+
+    STOCK = "tl.sum(p, 1)"
+    ONES = "tl.full([BLOCK_N, 16], 1, MATMUL_PRECISION)"
+    OURS = f"tl.max(tl.dot(p.to(MATMUL_PRECISION), {ONES}, input_precision=FLOAT32_PRECISION), 1)"
+
+    def __init__(self, template: Any) -> None:
+        self.template = template
+
+    def render(self, *args: Any, **kwargs: Any) -> str:
+        code = self.template.render(*args, **kwargs).replace(self.STOCK, self.OURS)
+        if self.OURS not in code or "tl.sum(" in code:
+            raise NotImplementedError(f"bi_compile does not know the flex_attention of torch {torch.__version__}")
+        return code
 
 
 def _for_floats(name: str, owner: type, formula: Callable[..., str | None]) -> Callable[..., Any]:

@@ -1,0 +1,80 @@
+"""The steps of the mapping in kernels/sampling.py, for the row of a program."""
+
+import triton
+import triton.language as tl
+
+from bi_compile.kernels import sampling
+
+INDEX_BITS, WEIGHT_BITS = tl.constexpr(sampling.INDEX_BITS), tl.constexpr(sampling.WEIGHT_BITS)
+COLDEST, LOG2_E = tl.constexpr(sampling.COLDEST), tl.constexpr(sampling.LOG2_E)
+POWER_SERIES = tl.constexpr(sampling.POWER_SERIES)
+LAST_INDEX, FULL_WEIGHT = tl.constexpr(2**sampling.INDEX_BITS - 1), tl.constexpr(2.0**sampling.WEIGHT_BITS)
+ABSENT = tl.constexpr(-(2**56))  # below every rank
+INF = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def row_of(logits, row_stride, stride, size, settings):  # type: ignore[no-untyped-def]
+    """What `ranks_at` needs to read this program's row."""
+    row = tl.program_id(0).to(tl.int64)
+    temperature = tl.load(settings[3] + row)
+    return logits + row * row_stride, stride, size, tl.where(temperature >= COLDEST, temperature, 1.0)
+
+
+@triton.jit
+def filters_of(settings, size, best):  # type: ignore[no-untyped-def]
+    """top-k or 0, top-p, and the least weight that min-p keeps."""
+    row = tl.program_id(0)
+    top_k, top_p, min_p = tl.load(settings[2] + row), tl.load(settings[4] + row), tl.load(settings[5] + row)
+    top_k = tl.where((tl.load(settings[3] + row) >= COLDEST) & (score_of(best) > -INF), top_k, 1)
+    top_k = tl.where((top_k > 0) & (top_k < size), top_k, 0).to(tl.int32)
+    return top_k, top_p, (tl.where(min_p > 0, tl.minimum(min_p, 1.0), 0.0) * FULL_WEIGHT).to(tl.int64)
+
+
+@triton.jit
+def lowest_rank(scores):  # type: ignore[no-untyped-def]
+    """The lowest that a token of this score can have."""
+    bits = (scores + 0.0).to(tl.int32, bitcast=True)
+    return (bits ^ (bits >> 31 & 0x7FFFFFFF)).to(tl.int64) << INDEX_BITS
+
+
+@triton.jit
+def ranks_at(row, indices):  # type: ignore[no-untyped-def]
+    logits, stride, size, temperature = row
+    scores = tl.div_rn(tl.load(logits + indices.to(tl.int64) * stride, indices < size, 0.0).to(tl.float32), temperature)
+    return tl.where(
+        indices < size, lowest_rank(tl.where(scores == scores, scores, -INF)) | (LAST_INDEX - indices), ABSENT
+    )
+
+
+@triton.jit
+def score_of(ranks):  # type: ignore[no-untyped-def]
+    ordered = (ranks >> INDEX_BITS).to(tl.int32)
+    return (ordered ^ (ordered >> 31 & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def weights_of(ranks, best):  # type: ignore[no-untyped-def]
+    scores, peak = score_of(ranks), score_of(best)
+    exponent = tl.maximum(tl.where(scores == peak, 0.0, (scores - peak) * LOG2_E), -64.0)
+    exponent = tl.where(ranks == ABSENT, -64.0, exponent)
+    whole = tl.floor(exponent + 0.5)
+    power = tl.zeros_like(scores)
+    for step in tl.static_range(7):
+        power = power * (exponent - whole) + POWER_SERIES[step]
+    return (power * (whole.to(tl.int32) + 127 + WEIGHT_BITS << 23).to(tl.float32, bitcast=True)).to(tl.int64)
+
+
+@triton.jit
+def share_of(total, top_p):  # type: ignore[no-untyped-def]
+    needed = tl.ceil(total.to(tl.float64) * tl.maximum(top_p, 0.0).to(tl.float64)).to(tl.int64)
+    return tl.minimum(tl.maximum(needed, 1), total)
+
+
+@triton.jit
+def target_in(settings, total):  # type: ignore[no-untyped-def]
+    seed, position = tl.load(settings[0] + tl.program_id(0)), tl.load(settings[1] + tl.program_id(0))
+    zero = tl.zeros((), tl.uint32)
+    high, low, _, _ = tl.philox(seed, position.to(tl.uint32), (position >> 32).to(tl.uint32), zero, zero)
+    uniform = (high.to(tl.int64) << 21 | low.to(tl.int64) >> 11).to(tl.float64) * tl.full((), 2.0**-53, tl.float64)
+    return tl.minimum((uniform * total.to(tl.float64)).to(tl.int64), total - 1)
