@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -17,6 +19,8 @@ from torch.fx import GraphModule
 from bi_compile.passes.audit import user_line
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
+_LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
+_broken: set[tuple[str, str]] = set()  # the functions whose breaks have been seen, by file and name
 
 
 def lift_recompile_limits() -> None:
@@ -45,11 +49,19 @@ def would_swallow(error: Exception) -> bool:
 
 
 def graph_break(module: GraphModule) -> tuple[str, str] | None:
-    """The reason and the user's line, if this graph ends in a break."""
-    reason = getattr(module, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
+    """The reason and the user's line, if this graph ends in a break, or follows one that had no graph before it."""
+    if (reason := getattr(module, "compile_subgraph_reason", None)) is None:
         return None
-    return described(reason.reason, reason.user_stack)
+    code = InstructionTranslator.current_tx().f_code
+    resumed = re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_(\d+)", code.co_name)
+    function = code.co_filename, resumed[1] if resumed else code.co_name
+    if reason.graph_break:
+        _broken.add(function)
+        return described(reason.reason, reason.user_stack)
+    if resumed and function not in _broken:
+        frame = traceback.FrameSummary(code.co_filename, int(resumed[2]), resumed[1])
+        return described("Dynamo cannot trace this line", [frame])
+    return None
 
 
 def described(reason: str, frames: Iterable[traceback.FrameSummary]) -> tuple[str, str]:
@@ -100,11 +112,15 @@ def is_tracing_for_us() -> bool:
 
 @torch.compiler.assume_constant_result
 def trace_for_any_shape() -> None:
-    """For this trace only: sizes that happen to be equal stay independent, floats are constants, and hooks count."""
+    """For this trace only: sizes that happen to be equal stay independent, floats are constants, and hooks count.
+
+    Recurrent layers are traced too, and log messages, which would break the graph, are left out.
+    """
     output = InstructionTranslator.current_tx().output
     output.shape_env.settings = dataclasses.replace(output.shape_env.settings, duck_shape=False)
-    patches = contextlib.ExitStack()
-    patches.enter_context(config.patch(specialize_float=True))
+    logs = {getattr(logging.Logger, name) for name in _LOGGER_METHODS if hasattr(logging.Logger, name)}
+    patches, ignored = contextlib.ExitStack(), config.ignore_logging_functions | logs
+    patches.enter_context(config.patch(specialize_float=True, allow_rnn=True, ignore_logging_functions=ignored))
     patches.callback(_guard_empty_hooks, output.guards)
     output.add_cleanup_hook(patches.close)
 

@@ -15,7 +15,7 @@ from bi_compile.passes.operators import Kind, kind_of, name_of
 
 NO_LINE = "(PyTorch recorded no line)"
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n(?: {4}(.+))?')
-_TORCH = Path(torch.__file__).parent
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 
 
 class Finding(NamedTuple):
@@ -69,9 +69,9 @@ def kernel_name(kernel: object) -> str:
 
 
 def user_line(stack_trace: str) -> str:
-    """The innermost frame outside PyTorch."""
+    """The innermost frame outside PyTorch and this package."""
     frames = _FRAME.findall(stack_trace)
-    outside = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)]
+    outside = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _LIBRARIES))]
     if not frames:
         return NO_LINE
     path, number, function, code = (outside or frames)[-1]

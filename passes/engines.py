@@ -37,7 +37,10 @@ def goes_to_flashinfer(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         _log.info("An attention call goes to bi_compile's kernel and not to FlashInfer, since %s.", reason)
         return False
     if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
-        raise paged.EngineError("The FlashInfer engine takes only a boolean mask that all heads share, and no bias.")
+        raise paged.EngineError(
+            "The FlashInfer engine takes only a boolean mask that all heads share: no bias, and not the additive mask "
+            "that nn.MultiheadAttention makes."
+        )
     _log.info("An attention call goes to FlashInfer.")
     return True
 

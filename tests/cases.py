@@ -109,6 +109,7 @@ SCANS_AND_SCATTERS = {
     "scatter mean": lambda x, w: x.scatter_reduce(2, bins(x).expand_as(x), x, "mean", include_self=False),
     "embedding_bag": lambda x, w: F.embedding_bag((x[:, 0] > 0) + bins(x), w, mode="sum", per_sample_weights=x[:, 1]),
     "topk": lambda x, w: x.topk(3).values,
+    "mode": lambda x, w: x.round().mode(2).values + 0.0,
     "median": lambda x, w: x.median(2).values,
     "cross entropy": lambda x, w: F.cross_entropy(x, bins(x).expand(len(x), -1), reduction="none"),
     "cdist": lambda x, w: torch.cdist(wide(x[:, 0]), wide(w), compute_mode="donot_use_mm_for_euclid_dist"),

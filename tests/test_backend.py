@@ -128,6 +128,15 @@ def test_a_graph_break_warns_and_a_whole_graph_does_not():
         compiled(lambda x: x + 1, fullgraph=False)(mixed(2))
 
 
+def test_a_break_before_the_first_operator_warns_too(without_inductor):
+    def broken(x):
+        print(end="")
+        return x + 1
+
+    with pytest.warns(InvarianceWarning, match=r"(?s)graph breaks.*print\(end"):
+        compiled(broken, fullgraph=False)(mixed(3, 2))
+
+
 @pytest.mark.parametrize("arguments, message", [
     ({"mode": "lite"}, "no mode 'lite'"),
     ({"options": {"uncoverd": "warn"}}, "Did you mean 'uncovered'"),

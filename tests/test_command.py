@@ -34,9 +34,11 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
     if DEVICE == "cpu":
         request.getfixturevalue("without_inductor")
     sizes = {"num_hidden_layers": 80, "hidden_size": 512, "num_key_value_heads": 2}
+    sizes["quantization_config"] = {"quant_method": "gptq", "bits": 4}
     result = check(saved(tmp_path, "llama", **TEXT | sizes), "--random-weights", "--layers", 1, "--json")
     found = json.loads(result.stdout)
     assert (result.exit_code, found["ok"], found["stock"]["ok"]) == (0, True, False), result.stdout
+    assert "not quantized" in found["notes"][0]
     ours = statuses(found["ours"])
     assert ours.pop("CUDA graphs") == ("passed" if DEVICE == "cuda" else "untested")
     assert [*ours.values()] == ["passed"] * 6
@@ -48,6 +50,7 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
     [
         ("bert", TEXT, 5),
         ("t5", TWO_STACKS | {"d_ff": 64, "num_heads": 2}, 6),
+        ("gpt2", {"n_embd": 64, "n_head": 2, "architectures": ["GPT2ForSequenceClassification"]}, 5),
         ("vit", SIZES | {"image_size": 32}, 3),
         ("whisper", TWO_STACKS | HEADS | {"num_mel_bins": 8, "max_source_positions": 10}, 4),
     ],
@@ -94,6 +97,7 @@ def test_a_wrong_call_gets_one_line(tmp_path, monkeypatch):
     assert_refused("--layers needs", folder, "--layers", 2)
     assert_refused("cannot read", folder, "--prompts", tmp_path / "missing")
     assert_refused("its tokenizer", folder, "--random-weights", "--prompts", tmp_path / "config.json")
+    assert_refused("nothing that was", folder, "--random-weights", "--only", "cuda-graphs", "--device", "cpu")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert_refused("no-such-compiler was not found", folder, "--device", "cpu")
 
@@ -115,7 +119,7 @@ def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompts_as_people_save_them(encoding, newline, tmp_path):
-    prompts = ["Où est le café?", "“Quoted”, with a comma"]
+    prompts = ["Où est le café? 5 €", "“Quoted”, with a comma"]
     (path := tmp_path / "prompts.txt").write_bytes(newline.join([prompts[0], " ", prompts[1], ""]).encode(encoding))
     assert inputs.read_prompts(path) == prompts
 

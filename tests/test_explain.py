@@ -69,7 +69,9 @@ def test_a_break_in_a_loop_is_found_and_does_not_switch_compilation_off():
             print(end="")
         return x
 
-    assert [line.partition(":  ")[2] for _, line in explain(fn, (mixed(4, 4),)).graph_breaks] == ['print(end="")']
+    found = explain(fn, (mixed(4, 4),))
+    assert [line.partition(":  ")[2] for _, line in found.graph_breaks] == ['print(end="")']
+    assert [(name, line.partition(":  ")[2]) for name, line in found.outside_graphs] == [("matmul", "x = x @ x")]
     with pytest.raises(torch._dynamo.exc.Unsupported, match="print"):
         compiled(fn)(mixed(4, 4))
 
@@ -77,21 +79,25 @@ def test_a_break_in_a_loop_is_found_and_does_not_switch_compilation_off():
 @pytest.mark.parametrize("breaks", [False, True])
 def test_the_model_and_its_inputs_stay_as_they_were(breaks):
     class Remembers(nn.Module):
-        kept = None
+        def __init__(self):
+            super().__init__()
+            self.kept, self.cache, self.steps = None, {"seen": []}, nn.Buffer(torch.zeros(()))
 
         def forward(self, x):
-            self.kept = x.add_(1).sin()
-            if breaks:
-                torch._dynamo.graph_break()
+            for _ in range(2):
+                self.kept = x.add_(1).sin()
+                self.cache["seen"].append(self.steps.add_(1))
+                if breaks:
+                    torch._dynamo.graph_break()
             return self.kept + 1
 
     model, x = Remembers(), torch.zeros(3, device=DEVICE)
     assert explain(model, (x,)).ok != breaks
-    assert model.kept is None and not x.any()
+    assert (model.kept, model.cache, model.steps, x.any()) == (None, {"seen": []}, 0, False)
 
 
 def test_an_error_is_reported_and_not_raised():
-    assert "RuntimeError" in explain(torch.mm, (mixed(2, 3), mixed(2, 3))).error
+    assert "same reduction dim" in explain(torch.mm, (mixed(2, 3), mixed(2, 3))).error
     with torch.compiler.set_stance("force_eager"):
         assert "force_eager" in explain(never_run, (mixed(2),)).error
     assert not explain(never_run, (mixed(2),)).ok

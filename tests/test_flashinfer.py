@@ -110,9 +110,9 @@ class FollowsTheBatch(stand_in.Wrapper):
         (None, "could not be imported"),
         (stand_in.module("0.6.18.post1"), "0.6.18.post1 is not supported"),
         (stand_in.module("0.8.0"), "0.8.0 is not supported"),
-        (stand_in.module(wrapper=Renamed), "failed its self-check: TypeError.*query_indptr"),
-        (stand_in.module(wrapper=KeepsItsOwnTable), "failed its self-check: its results are wrong"),
-        (stand_in.module(wrapper=FollowsTheBatch), "failed its self-check: its bits follow"),
+        (stand_in.module(wrapper=Renamed), "failed its self-check.*TypeError.*query_indptr"),
+        (stand_in.module(wrapper=KeepsItsOwnTable), "failed its self-check.*its results are wrong"),
+        (stand_in.module(wrapper=FollowsTheBatch), "failed its self-check.*its bits follow"),
     ],
 )
 def test_a_package_that_will_not_do_gets_one_message_and_spares_the_default(install_flashinfer, module, words):

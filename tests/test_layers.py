@@ -1,10 +1,14 @@
 """Operators whose inputs do not fit the case table: fused layers, experts and quantized products."""
 
+import copy
+
 import pytest
 import torch
 from support import DEVICE, assert_close_to, assert_same_bits, compiled_on_gpu, mixed, rewritten
 from tiny_models import TEXT, build, padded, prompt
 from torch import nn
+
+from bi_compile import wrap
 
 
 def padding_mask():
@@ -51,8 +55,30 @@ def test_an_8_bit_float_product(by_row):
     run = rewritten(lambda a, scale: torch._scaled_mm(a, b, scale, scale_b, out_dtype=torch.bfloat16))
     assert_close_to(run(a, scale_a), a.double() @ b.double() * scale_a * scale_b, 1)
     assert_same_bits(run(a[:16], scale_a[:16] if by_row else scale_a), run(a, scale_a)[:16])
+    if torch.__version__ < "2.14":  # Dynamo does not trace the public function
+        return
+    kind = nn.functional.ScalingType.RowWise if by_row else nn.functional.ScalingType.TensorWise
+    public = rewritten(lambda a: nn.functional.scaled_mm(a, b, scale_a, kind, scale_b, kind))
+    assert_same_bits(public(a), run(a, scale_a))
 
 
 def test_an_8_bit_integer_product_is_exact():
     a, b = torch.randint(-128, 128, (2, 32, 32), dtype=torch.int8)
     assert_same_bits(rewritten(torch._int_mm)(a.to(DEVICE), b.to(DEVICE)).cpu(), a.int() @ b.int())
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (nn.LSTM, {"num_layers": 2, "bidirectional": True, "proj_size": 24}),
+        (nn.LSTM, {"bias": False}),
+        (nn.GRU, {"num_layers": 2}),
+        (nn.RNN, {"bidirectional": True}),
+        (nn.RNN, {"nonlinearity": "relu"}),
+    ],
+)
+def test_recurrent_layers_through_wrap(kind, arguments, without_inductor):
+    layer, x = kind(40, 64, batch_first=True, device=DEVICE, **arguments), mixed(3, 3, 40)
+    want = copy.deepcopy(layer).cpu()(x.cpu())
+    torch.testing.assert_close(wrap(layer)(x), want, check_device=False)
+    assert_same_bits(layer(x[1:].clone())[0], layer(x)[0][1:])

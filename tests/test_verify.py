@@ -1,7 +1,9 @@
 """`verify` catches planted faults, names their module, and never passes what it did not test."""
 
+import collections
 import dataclasses
 import json
+import types
 
 import pytest
 import torch
@@ -60,9 +62,31 @@ def test_a_dependence_on_padding(left):
 
 def test_the_sign_of_a_zero_counts_and_that_of_a_nan_does_not():
     def constant(value):
-        return verify(lambda x: torch.full_like(x, value if len(x) > 1 else -value), (mixed(3, 2),)).ok
+        return verify(lambda x: (x, torch.full_like(x, value if len(x) > 1 else -value)), (mixed(3, 2),)).ok
 
     assert (constant(0.0), constant(torch.nan)) == (False, True)
+
+
+def test_padding_is_found_in_any_layout_and_need_not_be_there():
+    x, mask = right_padded(5, 2, 4)
+    assert having("failed", verify(lambda x, attention_mask: x.mean(2), (x.mT, mask))) >= PADDING_AXES
+    assert "padding added" in having("failed", verify(lambda x, attention_mask: x.amax(1), (x, mask * 0 + 1)))
+    assert not verify(lambda x, attention_mask: x, (x[:, :3], mask)).ok
+    assert not verify(lambda x, attention_mask: x, (x[1:2], mask[1:2])).ok
+    assert having("untested", verify(lambda x, attention_mask: x, (x, (mask - 1) * 1e9))) == PADDING_AXES
+
+
+def test_other_arrangements_of_an_invariant_result_pass():
+    def fn(x, attention_mask):
+        return torch.cat([x, x * 2]), torch.cat([x[:, :1] + 1, x], 1), x.repeat_interleave(3, 0)
+
+    assert_batch_invariant(fn, right_padded(5, 2, 4))
+    assert_batch_invariant(lambda x: x * 0 + (x.stride(1) == 1), (mixed(3, 4, 5).mT,))
+
+
+@pytest.mark.parametrize("box", [collections.deque, set, iter, lambda values: types.SimpleNamespace(score=values[0])])
+def test_a_fault_cannot_hide_in_a_container(box):
+    assert "alone" in having("failed", verify(lambda x: (x, box([x.mean().item()])), (mixed(3, 2),)))
 
 
 def test_what_was_not_tested_is_not_passed():
@@ -72,6 +96,7 @@ def test_what_was_not_tested_is_not_passed():
     for fn, x, words in (
         (torch.neg, mixed(1, 3), "it takes 2 samples"),
         (lambda x: None, mixed(4, 3), "nothing to compare"),
+        (lambda x: x * torch.nan, mixed(4, 3), "only NaN"),
         (lambda x: x.view(4, 3), mixed(4, 3), "a call raised RuntimeError"),
         (lambda x: {"rows": x, "odd": x.new_ones(len(x) + 1)}, mixed(4, 3), r"the result\['odd'\] could not be"),
     ):
@@ -102,7 +127,8 @@ def test_any_nest_of_results(faulty):
 
 def test_batch_dims():
     x, weight = mixed(4, 5), mixed(4, 4)
-    assert verify(lambda x, scale: x * scale, (x, mixed(5))).ok
+    report = verify(lambda x, scale: x * scale, (x, mixed(5)))
+    assert report.ok and str(report).endswith("Passed whole, not as samples: scale")
     assert verify(lambda w, x: x * w[:, :1], (weight, x), batch_dims=(None, 1)).ok
     assert verify(lambda x, w: x[:, :4] * w[0], (x,), {"w": weight}, batch_dims={"w": None}).ok
     assert verify(lambda x: x - x[0], (x,), batch_dims=-1).ok

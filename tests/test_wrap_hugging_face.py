@@ -11,7 +11,7 @@ from support import DEVICE, assert_same_bits, changed, python, rewritten
 from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, tokenizer
 from torch._dynamo.utils import counters
 
-from bi_compile import unwrap, wrap
+from bi_compile import InvarianceWarning, unwrap, wrap
 
 bert = {"kind": "bert", "auto": transformers.AutoModel, **TEXT}
 
@@ -190,6 +190,28 @@ def test_what_would_void_the_guarantee_is_refused_by_name():
     model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match="experts_implementation='eager'"):
         wrap(model)
+
+
+def test_what_counts_the_padding_is_corrected_or_named(only_dynamo):
+    model, prompts = wrap(llama()), [prompt(3), prompt(9)]
+    result = generate(model, prompts, steps=1, repetition_penalty=2.0)
+    assert (result.scores[0] != result.logits[0])[0].nonzero()[:, 0].tolist() == sorted(set(prompts[0].tolist()))
+    with pytest.warns(InvarianceWarning, match="no_repeat_ngram_size counts the padding"):
+        generate(model, prompts, steps=1, no_repeat_ngram_size=2)
+    sizes = {"num_key_value_heads": 2, "num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [0]}
+    with pytest.warns(InvarianceWarning, match="attn_temperature_tuning.*8192"):
+        wrap(build("llama4_text", **TEXT, **sizes))
+
+
+def test_a_log_message_does_not_break_the_graph(only_dynamo):
+    logger = transformers.logging.get_logger("transformers.tests")
+
+    class Talks(torch.nn.Module):
+        def forward(self, x):
+            logger.warning_once("padding the input")
+            return x + 1
+
+    assert wrap(Talks())(torch.zeros(1)).item() == 1
 
 
 @pytest.mark.gpu

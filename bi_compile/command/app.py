@@ -68,6 +68,7 @@ def check(
                 loaded = loading.load_model(model, place, dtype.value, kept, trust_remote_code)
                 batches = inputs.batches_for(loaded, loading.load_tokenizer(model, trust_remote_code), texts)
             outcome = check_model(loaded, batches, only or [*Scope], _step)
+            outcome.notes = inputs.left_out(loaded, batches, random_weights)
     except WrongCall as error:
         print(f"bi-compile: {error}", file=sys.stderr)
         raise typer.Exit(WRONG_CALL) from None
@@ -104,4 +105,4 @@ def _print(title: str, outcome: Outcome) -> None:
             table.add_row(axis.name, *(cell[0] if cell[1] == "-" else f"{cell[0]}, {cell[1]}" for cell in cells))
         Console(highlight=False).print(table)
         print(*outcome.ours.notes(), sep="\n", end="\n" * bool(outcome.ours.notes()))
-    print(*outcome.problems, outcome.verdict, sep="\n")
+    print(*outcome.notes, *outcome.problems, outcome.verdict, sep="\n")

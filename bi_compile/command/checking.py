@@ -39,6 +39,7 @@ class Outcome:
     stock: Report | None = None
     ours: Report | None = None
     problems: list[str] = dataclasses.field(default_factory=list)  # why the model was refused
+    notes: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -54,7 +55,13 @@ class Outcome:
     def to_dict(self) -> dict[str, Any]:
         reports = {name: getattr(self, name) for name in ("ours", "stock")}
         reports = {name: None if each is None else each.to_dict() for name, each in reports.items()}
-        return {"ok": self.ok, **reports, "problems": self.problems, "fingerprint": self.fingerprint}
+        return {
+            "ok": self.ok,
+            **reports,
+            "problems": self.problems,
+            "notes": self.notes,
+            "fingerprint": self.fingerprint,
+        }
 
 
 @torch.no_grad()
@@ -77,6 +84,8 @@ def check_model(model: Any, batches: list[scoring.Inputs], scopes: Collection[Sc
         outcome.problems = problems or [summary(error)]
     finally:
         unwrap(model)
+    if outcome.ours is not None and not any(axis.applies for axis in outcome.ours.axes):
+        raise WrongCall(f"nothing that was asked for applies: {outcome.ours.axes[0].reason}.")
     return outcome
 
 

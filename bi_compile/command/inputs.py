@@ -1,10 +1,10 @@
 """The batches on which a model is checked: tokenized prompts, or random tokens, images and sounds."""
 
+import codecs
 import inspect
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
 import torch
 from torch import Tensor
 
@@ -20,16 +20,21 @@ PROMPTS = [
 ]
 RANDOM_LENGTHS = (13, 90, 6, 41)
 LARGEST_BATCH = 8
+LONGEST_RECURRENCE = 8  # its steps are unrolled
 
 
 def read_prompts(path: Path) -> list[str]:
     try:
-        text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"]).best()
+        data = path.read_bytes()
     except OSError as error:
         raise WrongCall(f"cannot read {path}: {error.strerror}.") from None
-    if text is None or str(text).startswith("{\\rtf"):
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")
+    if "\0" in text or text.startswith("{\\rtf"):
         raise WrongCall(f"{path} is not plain text. Save it as UTF-8.")
-    lines = str(text).removeprefix("\ufeff").replace("\r", "\n").split("\n")
+    lines = text.replace("\r", "\n").split("\n")
     if not (prompts := [line for line in lines if line.strip()]):
         raise WrongCall(f"{path} has no prompts.")
     return prompts
@@ -40,13 +45,14 @@ def batches_for(model: Any, tokenizer: Any, prompts: list[str] | None) -> list[I
     takes = inspect.signature(model.forward).parameters
     reads_text = "input_ids" in takes and (model.main_input_name == "input_ids" or not model.config.is_encoder_decoder)
     if prompts and not (reads_text and tokenizer):
-        raise WrongCall("--prompts needs a model that reads text, and its tokenizer.")
+        raise WrongCall("--prompts needs a model that reads text, and its tokenizer, which must load.")
     batches = _texts(model, tokenizer, prompts or []) if reads_text else [{}]
     for batch in batches:
         size = len(batch.get("input_ids", PROMPTS))
         if not reads_text or (not model.can_generate() and "pixel_values" in takes):
             batch |= _signals(model, "pixel_values" if reads_text else model.main_input_name, size)
-        if model.config.is_encoder_decoder and "decoder_input_ids" in takes:
+        has_own_head = "For" in type(model).__name__ and not model.can_generate()  # and so its own decoder input
+        if model.config.is_encoder_decoder and "decoder_input_ids" in takes and not has_own_head:
             batch["decoder_input_ids"] = _random_tokens(model, size, 7)
     return [{name: values.to(model.device) for name, values in batch.items()} for batch in batches]
 
@@ -57,14 +63,20 @@ def _texts(model: Any, tokenizer: Any, prompts: list[str]) -> list[Inputs]:
     longest = min(
         getattr(config, "max_position_embeddings", None) or 2**20, getattr(tokenizer, "model_max_length", 2**20)
     )
+    if getattr(model, "_is_stateful", False):
+        longest = LONGEST_RECURRENCE
     if tokenizer is None:
-        rows = [_random_tokens(model, min(length, max(longest - 16, 2))) for length in RANDOM_LENGTHS]
+        rows = [
+            _random_tokens(model, length if length + 16 <= longest else max(longest // 2 + length % 2, 2))
+            for length in RANDOM_LENGTHS
+        ]
     else:
         prompts = prompts + PROMPTS[len(prompts) :]
         encoded = tokenizer(prompts, truncation=True, max_length=longest)["input_ids"]
         rows = [torch.tensor(tokens) for tokens in encoded if tokens]
     pads = (getattr(source, "pad_token_id", None) for source in (config, tokenizer))
     pad = next((token for token in pads if token is not None and token >= 0), 0)
+    config.pad_token_id = pad  # by which a classifier finds its last token
     side = "left" if model.can_generate() and not model.config.is_encoder_decoder else "right"
 
     def padded(rows: list[Tensor], value: int) -> Tensor:
@@ -97,3 +109,16 @@ def _signals(model: Any, name: str, size: int) -> Inputs:
     else:
         raise WrongCall(f"no {name} can be made for {type(model).__name__}. Call bi_compile.verify with your own.")
     return {name: torch.randn(size, *shape).to(model.dtype)}
+
+
+def left_out(model: Any, batches: list[Inputs], random_weights: bool) -> list[str]:
+    """What a reader would take to be checked, and is not."""
+    omissions = {
+        "The model's images are not part of the check.": (
+            hasattr(model.config, "vision_config") and "pixel_values" not in batches[0]
+        ),
+        "The random weights are not quantized, so the model's quantized kernels are not part of the check.": (
+            random_weights and getattr(model.config, "quantization_config", None)
+        ),
+    }
+    return [words for words, applies in omissions.items() if applies]

@@ -34,7 +34,7 @@ def arguments(model: Any, inputs: Inputs) -> dict[str, Any]:
 
 def _has_phases(model: Any) -> bool:
     """A recurrent model has one algorithm for a prompt and another for a step."""
-    takes_cache = "past_key_values" in inspect.signature(model.forward).parameters
+    takes_cache = bool(hugging_face.cache_parameter(model))
     return model.can_generate() and takes_cache and not getattr(model, "_is_stateful", False)
 
 
@@ -55,9 +55,9 @@ def between_phases(model: Any, inputs: Inputs) -> Difference:
         return model(**arguments(model, sample | {name: tokens[:, start:end]} | mask | cache))
 
     start = min(max(length - DECODE_STEPS, 2), length - 1)
-    outputs, steps = run(0, start), []
+    outputs, steps, cache = run(0, start), [], hugging_face.cache_parameter(model)
     for place in range(start, length):
-        outputs = run(place, place + 1, past_key_values=outputs.get("past_key_values", outputs.get("cache")))
+        outputs = run(place, place + 1, **{cache: outputs[cache]})
         steps.append(outputs.logits)
     return difference(run(0, length).logits[:, start:], torch.cat(steps, 1))
 

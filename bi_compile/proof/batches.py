@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Batch:
 
     def call(self, fn: Callable[..., Any]) -> Any:
         """With copies of the samples, which `fn` may change."""
-        values = [x.clone() if dim is not None and isinstance(x, Tensor) else x for x, _, dim in self.leaves]
+        values = [leaf.value for leaf in self.rows([*range(self.size)]).leaves]
         given = pytree.tree_unflatten(values, self.structure)
         args = [given.pop(key) for key in list(given) if isinstance(key, int)]
         return fn(*args, **given)
@@ -56,42 +57,57 @@ class Batch:
         leaves = [leaf._replace(value=_take(leaf.value, leaf.dim, places)) for leaf in self.leaves]
         return Batch(leaves, self.structure, len(places))
 
-    @property
+    @functools.cached_property
     def mask(self) -> Tensor | None:
-        """[batch, tokens], and true for a real token."""
+        """[batch, tokens], and true for a real token. None for a mask of any other kind."""
         for value, name, dim in self.leaves:
             if name == MASK and dim is not None and isinstance(value, Tensor) and value.ndim == 2:
-                return value.movedim(dim, 0).cpu() != 0
+                return value.movedim(dim, 0).cpu() != 0 if ((value == 0) | (value == 1)).all() else None
         return None
 
-    def tokens(self, places: list[int], pads: list[int], fillers: Mapping[str, Any]) -> "Batch":
+    @property
+    def has_tokens(self) -> bool:
+        """Whether an input besides the mask is as long as the mask."""
+        return any(leaf.name != MASK and self._token_dim(leaf) is not None for leaf in self.leaves)
+
+    @property
+    def unsplit(self) -> list[str]:
+        return [leaf.name for leaf in self.leaves if leaf.dim is None and getattr(leaf.value, "ndim", 0)]
+
+    def tokens(self, places: list[int], pads: list[int], fillers: Mapping[int, Any]) -> "Batch":
         """The tokens at `places`, of which those numbered in `pads` become padding."""
         leaves = []
-        for leaf in self.leaves:
+        for number, leaf in enumerate(self.leaves):
             if (dim := self._token_dim(leaf)) is not None:
                 leaf = leaf._replace(value=_take(leaf.value, dim, places))
-                if pads and leaf.name in fillers:
-                    leaf.value.movedim(dim, 0)[pads] = fillers[leaf.name]
+                if pads and number in fillers:
+                    leaf.value.detach().movedim((leaf.dim, dim), (0, 1))[:, pads] = fillers[number]
             leaves.append(leaf)
         return Batch(leaves, self.structure, self.size)
 
-    def fillers(self) -> dict[str, Any]:
-        """What the batch's own padding holds, for each input that has one number for a token."""
-        found: dict[str, Any] = {MASK: 0}
-        if self.mask is not None and not self.mask.all():
-            for leaf in self.leaves:
-                if leaf.dim is not None and self._token_dim(leaf) is not None and leaf.value.ndim == 2:
-                    found[leaf.name] = leaf.value.detach().movedim(leaf.dim, 0).cpu()[~self.mask][0].item()
+    def fillers(self, pad_token: int) -> dict[int, Any]:
+        """For each leaf, what the batch's own padding holds, or else something unlike its tokens."""
+        found: dict[int, Any] = {}
+        for number, leaf in enumerate(self.leaves):
+            if self.mask is None or leaf.dim is None or (dim := self._token_dim(leaf)) is None:
+                continue
+            if not self.mask.all():
+                row, place = (~self.mask).nonzero()[0].tolist()
+                found[number] = leaf.value.detach().movedim((leaf.dim, dim), (0, 1))[row, place]
+            elif leaf.name in (MASK, "input_ids"):
+                found[number] = 0 if leaf.name == MASK else pad_token
+            elif leaf.value.is_floating_point():
+                found[number] = leaf.value.detach().abs().max() + 1
         return found
 
     def _token_dim(self, leaf: Leaf) -> int | None:
-        """The first dimension but the batch's, if it is as long as the mask. An input of a decoder has its own."""
-        if self.mask is None or not isinstance(leaf.value, Tensor) or leaf.name.startswith("decoder_"):
+        """The first or else the last dimension but the batch's, if it is as long as the mask."""
+        if self.mask is None or not isinstance(leaf.value, Tensor) or leaf.name.startswith(("decoder_", "pixel_")):
             return None
-        if leaf.dim is None and not leaf.name.endswith("_ids"):  # positions may be one row for all samples
+        if leaf.value.ndim < 2 or (leaf.dim is None and not leaf.name.endswith("_ids")):  # all may share positions
             return None
-        dim = int((leaf.dim or 0) % max(leaf.value.ndim, 1) == 0)
-        return dim if leaf.value.ndim > dim and leaf.value.shape[dim] == self.mask.shape[1] else None
+        dims = [dim for dim in range(leaf.value.ndim) if dim != (leaf.dim or 0) % leaf.value.ndim]
+        return next((dim for dim in (dims[0], dims[-1]) if leaf.value.shape[dim] == self.mask.shape[1]), None)
 
 
 def _spelled_out(batch_dims: Any, count: int, kwargs: Mapping[str, Any]) -> tuple[int, dict[Any, int | None]]:
@@ -131,7 +147,9 @@ def _take(value: Any, dim: int | None, places: list[int]) -> Any:
     if dim is None:
         return value
     if isinstance(value, Tensor):
-        return value.index_select(dim, torch.tensor(places, device=value.device))
+        order = sorted(range(value.ndim), key=lambda each: -value.stride()[each])  # which stock kernels follow
+        taken = value.index_select(dim, torch.tensor(places, device=value.device)).permute(order).contiguous()
+        return taken.permute([order.index(each) for each in range(value.ndim)])
     return [value[place] for place in places] if isinstance(value, list) else value.take(places, dim)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,11 +39,15 @@ class Remark(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Explanation:
-    """`warnings` are about random operators and batch statistics. `error` is what stopped the trace, if anything."""
+    """`outside_graphs` are the calls that breaks leave to stock kernels.
+
+    `warnings` are about random operators and batch statistics. `error` is what stopped the trace, if anything.
+    """
 
     rewrites: list[Rewrite]
     uncovered: list[Uncovered]
     graph_breaks: list[Remark]
+    outside_graphs: list[Uncovered]
     warnings: list[Remark]
     error: str | None
 
@@ -65,7 +70,12 @@ class Explanation:
         )
 
     def problems(self) -> list[str]:
-        lists = {"Uncovered operator": self.uncovered, "Graph break": self.graph_breaks, "Warning": self.warnings}
+        lists = {
+            "Uncovered operator": self.uncovered,
+            "Graph break": self.graph_breaks,
+            "Outside any graph": self.outside_graphs,
+            "Warning": self.warnings,
+        }
         lines = [f"{title}: {what}\n  {line}" for title, found in lists.items() for what, line in found]  # type: ignore[attr-defined]
         return lines + [f"The trace stopped at {self.error}"] * bool(self.error)
 
@@ -87,7 +97,9 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
         first, tracer, error = breaks[-1], _Tracer(whole=False), None
         with tracing.recording_breaks() as breaks, tracing.forgetting_graphs(), _attributes_restored(fn):
             try:
-                tracer.trace(fn, *tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {}))))
+                copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
+                with tracing.EagerCalls(tracer.outside):
+                    tracer.trace(fn, *copies)
             except Exception as failure:
                 error = summary(failure)
         breaks = [first, *(each for each in breaks if each[1] != NO_LINE)]
@@ -97,7 +109,8 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
     remarks: dict[str, Remark] = {}
     for reason, line in breaks:
         remarks.setdefault(line, Remark(reason, line))
-    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], [*tracer.warnings], error)
+    outside = [Uncovered(*call) for call in tracer.outside]
+    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], outside, [*tracer.warnings], error)
 
 
 class _Traced(Exception):
@@ -114,6 +127,7 @@ class _Tracer:
         self.rewrites: collections.Counter[tuple[str, str]] = collections.Counter()
         self.uncovered: dict[Uncovered, None] = {}
         self.warnings: dict[Remark, None] = {}
+        self.outside: dict[tuple[str, str], None] = {}
 
     def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
         with contextlib.suppress(_Traced):
@@ -125,7 +139,7 @@ class _Tracer:
             Remark("BatchNorm mixes the samples of a batch", line): None for line in batch_statistics(module)
         }
         rewritten = rewritten_graph(module, inputs, Options.parse(None, None).attention)
-        self.rewrites.update(rewritten_calls(rewritten))
+        calls = rewritten_calls(rewritten)
         for operator, line, random in audit(rewritten, declarations.declared):
             if random:
                 self.warnings[Remark("random draws depend on a sample's place in the batch", line)] = None
@@ -133,9 +147,11 @@ class _Tracer:
                 self.uncovered[Uncovered(operator, line)] = None
 
         def stand_in(*_: Any) -> Any:
+            self.rewrites.update(calls)
             if self.whole:
                 raise _Traced
-            return [_zeros_like(example) for example in examples]
+            with torch._C.DisableTorchFunction():
+                return [_zeros_like(example) for example in examples]
 
         return stand_in
 
@@ -159,10 +175,21 @@ def _attributes_restored(fn: Any) -> Iterator[None]:
         reached = inspect.getclosurevars(fn)
         roots += [*reached.nonlocals.values(), *reached.globals.values()]
     modules = [module for root in roots if isinstance(root, nn.Module) for module in root.modules()]
-    saved = [(state, dict(state)) for module in modules for state in (vars(module), module._buffers)]
+    containers = {id(each): each for module in modules for each in _containers(vars(module), depth=3)}
+    saved = [(each, copy.copy(each)) for each in containers.values()]
+    buffers = [(each, each.detach().clone()) for module in modules for each in module.buffers(recurse=False)]
     try:
         yield
     finally:
-        for state, before in saved:
-            state.clear()
-            state.update(before)
+        for container, before in saved:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(before)
+        for buffer, values in buffers:
+            buffer.data.copy_(values)
+
+
+def _containers(value: Any, depth: int) -> Iterator[Any]:
+    if depth and type(value) in (dict, collections.OrderedDict, collections.defaultdict, list, set):
+        yield value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _containers(item, depth - 1)

@@ -24,7 +24,7 @@ class Axis:
         if found.unmatched:
             reason = reason or f"{found.unmatched} could not be lined up between the calls"
         elif not found.compared:
-            reason = reason or "the result holds nothing to compare"
+            reason = reason or "the result holds nothing to compare, or only NaN"
         status = "failed" if found.changed else "untested" if reason else "passed"
         return cls(name, status, found.changed, found.compared, found.largest, reason)
 
@@ -41,10 +41,14 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """`culprit` names the first submodule whose output differed while its inputs agreed."""
+    """`culprit` names the first submodule whose output differed while its inputs agreed.
+
+    `unsplit` names the tensors that every call got whole, since they were not taken to hold samples.
+    """
 
     axes: list[Axis]
     culprit: str | None = None
+    unsplit: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -61,7 +65,7 @@ class Report:
         for axis in axes:
             if math.isinf(axis["largest_difference"]):
                 axis["largest_difference"] = None
-        return {"ok": self.ok, "axes": axes, "culprit": self.culprit}
+        return {"ok": self.ok, "axes": axes, "culprit": self.culprit, "unsplit": self.unsplit}
 
     def __repr__(self) -> str:
         rows = [("axis", "result", "elements changed", "largest difference")]
@@ -72,4 +76,5 @@ class Report:
 
     def notes(self) -> list[str]:
         notes = [f"{axis.name}: {axis.reason}" for axis in self.axes if axis.reason]
+        notes += [f"Passed whole, not as samples: {', '.join(self.unsplit)}"] * bool(self.unsplit)
         return notes + [f"First to differ while its inputs agree: {self.culprit}"] * bool(self.culprit)

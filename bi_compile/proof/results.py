@@ -1,8 +1,11 @@
 """Compares the results of two calls bit for bit, where one call was given a part of the other's samples or tokens."""
 
+import collections
+import copyreg
 import dataclasses
+import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -46,18 +49,19 @@ def snapshot(result: Any, seen: frozenset[int] = frozenset()) -> Any:
     seen |= {id(result)}
     if isinstance(result, Mapping):
         return {key: snapshot(value, seen) for key, value in result.items()}
-    if isinstance(result, list | tuple):
-        return (list if isinstance(result, list) else tuple)(snapshot(value, seen) for value in result)
-    if dataclasses.is_dataclass(result):
-        return {field.name: snapshot(getattr(result, field.name), seen) for field in dataclasses.fields(result)}
-    # Another object, such as a cache, counts for its tensors. Its numbers are apt to be sizes.
-    fields = snapshot(getattr(result, "__dict__", {}), seen)
-    return {name: value for name, value in fields.items() if _holds_tensors(value)}
+    if isinstance(result, list | tuple | collections.deque | Iterator | Set):
+        items = sorted(result, key=repr) if isinstance(result, Set) else result
+        return [snapshot(value, seen) for value in items]
+    names = [*getattr(result, "__dict__", ()), *copyreg._slotnames(type(result))]  # type: ignore[attr-defined]
+    fields = {name: snapshot(getattr(result, name, None), seen) for name in names}
+    # The integers of an object such as a cache are apt to be its sizes.
+    return {name: value for name, value in fields.items() if dataclasses.is_dataclass(result) or _holds_values(value)}
 
 
-def _holds_tensors(value: Any) -> bool:
-    values = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return (isinstance(value, Tensor) and value.ndim > 0) or any(map(_holds_tensors, values))
+def _holds_values(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_values, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, float) or (isinstance(value, Tensor) and (value.ndim > 0 or value.is_floating_point()))
 
 
 @dataclasses.dataclass
@@ -76,17 +80,17 @@ class Comparison:
     def _differences(self, first: Any, second: Any, guide: Any, path: str) -> Iterator[Difference]:
         unmatched = Difference(unmatched=f"the result{path}")
         if isinstance(first, Tensor) and isinstance(second, Tensor):
-            pair = self._lined_up(first, second, guide if isinstance(guide, Tensor) else second)
-            yield unmatched if pair is None else difference(*pair)
+            pairs = self._lined_up(first, second, guide if isinstance(guide, Tensor) else second)
+            yield min(itertools.starmap(difference, pairs), key=lambda found: found.changed, default=unmatched)
         elif isinstance(first, dict) and isinstance(second, dict):
             for key in first | second:
                 inner = guide.get(key) if isinstance(guide, dict) else None
                 yield from self._differences(first.get(key), second.get(key), inner, f"{path}[{key!r}]")
-        elif isinstance(first, list | tuple) and isinstance(second, list | tuple):
-            guide = guide if isinstance(guide, list | tuple) else second
+        elif isinstance(first, list) and isinstance(second, list):
+            guide = guide if isinstance(guide, list) else second
             if len(guide) != len(first) and (places := self._places(len(first), len(second))):
                 inner = Comparison(Selection(0, 0, [], []))  # an item is one sample's, or one token's
-                yield from (inner(first[old], second[new]) for old, new in zip(*places, strict=True))
+                yield from (inner(first[old], second[new]) for old, new in zip(*places[0], strict=True))
             elif len(first) == len(second) == len(guide):
                 for index, items in enumerate(zip(first, second, guide, strict=True)):
                     yield from self._differences(*items, f"{path}[{index}]")
@@ -100,37 +104,40 @@ class Comparison:
             gap = abs(first - second) if isinstance(first, int | complex) else math.inf
             yield Difference(1, 0) if first == second else Difference(1, 1, gap)
 
-    def _lined_up(self, first: Tensor, second: Tensor, guide: Tensor) -> tuple[Tensor, Tensor] | None:
+    def _lined_up(self, first: Tensor, second: Tensor, guide: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The parts that should be equal, in each arrangement that the sizes allow."""
         if not first.ndim == second.ndim == guide.ndim:
-            return None
-        for dim, (size, guide_size) in enumerate(zip(first.shape, guide.shape, strict=True)):
-            if size != guide_size:
-                if (places := self._places(size, second.shape[dim])) is None:
-                    return None
-                first, second = (
-                    x.index_select(dim, torch.tensor(each, dtype=torch.long))
-                    for x, each in zip((first, second), places, strict=True)
-                )
-        return (first, second) if first.shape == second.shape else None
+            return
+        dims = [dim for dim in range(first.ndim) if first.shape[dim] != guide.shape[dim]]
+        for choice in itertools.product(*(self._places(first.shape[dim], second.shape[dim]) for dim in dims)):
+            old, new = first, second
+            for dim, (places, new_places) in zip(dims, choice, strict=True):
+                old, new = old.index_select(dim, torch.tensor(places)), new.index_select(dim, torch.tensor(new_places))
+            if old.shape == new.shape:
+                yield old, new
 
-    def _places(self, size: int, new_size: int) -> tuple[list[int], list[int]] | None:
-        """A sample or a token may have several entries in a row, and generated tokens may follow the given ones."""
+    def _places(self, size: int, new_size: int) -> list[tuple[list[int], list[int]]]:
+        """A sample may have several entries, side by side or in blocks. Added tokens may follow or lead the given."""
         given, new_given, places, new_places, of_tokens = self.selection
-        if given and size % given == 0 and new_size == size // given * new_given:
-            each = range(size // given)
-            return tuple([p * len(each) + i for p in some for i in each] for some in (places, new_places))  # type: ignore[return-value]
-        if of_tokens and size - given == new_size - new_given > 0:
-            return [*places, *range(given, size)], [*new_places, *range(new_given, new_size)]
-        return None
+        if given and size and size % given == 0 and new_size == size // given * new_given:
+            many = range(size // given)
+            beside = [[place * len(many) + each for place in some for each in many] for some in (places, new_places)]
+            blocks = [place + each * given for each in many for place in places]
+            new_blocks = [place + each * new_given for each in many for place in new_places]
+            return [(beside[0], beside[1]), (blocks, new_blocks)][: len(many)]
+        if of_tokens and (added := size - given) == new_size - new_given > 0:
+            led = [[*range(added), *(added + place for place in some)] for some in (places, new_places)]
+            return [([*places, *range(given, size)], [*new_places, *range(new_given, new_size)]), (led[0], led[1])]
+        return []
 
 
 def difference(first: Tensor, second: Tensor) -> Difference:
-    """Of two tensors of one shape. All NaNs count as one value, and 0 differs from -0."""
+    """Of two tensors of one shape. 0 differs from -0. Two NaNs show nothing, and so are not counted."""
     if first.dtype != second.dtype:
         return Difference(first.numel(), first.numel(), math.inf)
     if first.is_complex():
         first, second = (torch.view_as_real(x.resolve_conj()) for x in (first, second))
     differs = first.view(_INTEGERS[first.itemsize]) != second.view(_INTEGERS[first.itemsize])
-    old, new = first[differs].double(), second[differs].double()
-    gaps = (old - new)[~(old.isnan() & new.isnan())].abs().nan_to_num(math.inf, math.inf)
-    return Difference(first.numel(), len(gaps), float(gaps.max()) if len(gaps) else 0.0)
+    counted = (first == first) | (second == second)
+    gaps = (first[differs & counted].double() - second[differs & counted].double()).abs().nan_to_num(math.inf, math.inf)
+    return Difference(int(counted.sum()), len(gaps), float(gaps.max()) if len(gaps) else 0.0)

@@ -1,6 +1,8 @@
 """What `verify` and `explain` need of Dynamo's private parts."""
 
 import contextlib
+import functools
+import traceback
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -57,6 +59,26 @@ def hint(value: Any) -> Any:
 class _Unchanged(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return func(*args, **(kwargs or {}))
+
+
+class EagerCalls(torch.overrides.TorchFunctionMode):
+    """Enters the name and the user's line of each call that gives floats outside a graph into `found`."""
+
+    def __init__(self, found: dict[tuple[str, str], None]) -> None:
+        super().__init__()
+        self.note = torch.compiler.disable(functools.partial(_note, found))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        return self.note(func, args, kwargs or {})
+
+
+def _note(found: dict[tuple[str, str], None], func: Any, args: Any, kwargs: Any) -> Any:
+    result, frames = func(*args, **kwargs), [each for each in traceback.extract_stack() if each.filename != __file__]
+    if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex()):
+        found[dynamo.described(getattr(func, "__name__", "call"), frames)] = None
+    return result
 
 
 def afresh() -> contextlib.AbstractContextManager[Any]:

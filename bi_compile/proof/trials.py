@@ -22,12 +22,17 @@ class NotApplicable(Exception):
     """These inputs give an axis nothing to vary."""
 
 
+class Inconclusive(NotApplicable):
+    """The axis matters for these inputs, but cannot be varied."""
+
+
 def repeated(batch: Batch, _: Any) -> Iterator[Trial]:
     yield Trial(batch, batch.rows([*range(batch.size)]), Selection(0, 0, [], []))
 
 
 def alone(batch: Batch, _: Any) -> Iterator[Trial]:
-    _needs_samples(batch, 2)
+    if batch.size < 2:
+        raise Inconclusive("it takes 2 samples")
     return (_of_rows(batch, [row]) for row in _spread(batch.size))
 
 
@@ -66,7 +71,7 @@ def padding_added(batch: Batch, config: Any) -> Iterator[Trial]:
     places = [min(max(place - shift, 0), length - 1) for place in range(length + ADDED_PADS)]
     pads = [place for place in range(len(places)) if not shift <= place < shift + length]
     pad_token = getattr(config, "pad_token_id", None)
-    fillers = ({"input_ids": pad_token} if isinstance(pad_token, int) else {}) | batch.fillers()
+    fillers = batch.fillers(pad_token if isinstance(pad_token, int) else 0)
     for row, real in rows:
         selection = Selection(length, len(places), real, [place + shift for place in real], of_tokens=True)
         yield Trial(row, row.tokens(places, pads, fillers), selection)
@@ -102,5 +107,7 @@ def _length(batch: Batch) -> int:
 def _real_tokens(batch: Batch) -> list[tuple[Batch, list[int]]]:
     """Samples alone, so that the batch is not blamed on the padding, with the places of their real tokens."""
     if (mask := batch.mask) is None or not mask.any():
-        raise NotApplicable(f"there is no {MASK} of [batch, tokens]")
+        raise NotApplicable(f"the inputs have no {MASK} of [batch, tokens] with ones and zeros")
+    if not batch.has_tokens:
+        raise Inconclusive(f"no other input is as long as the {MASK}")
     return [(batch.rows([row]), mask[row].nonzero()[:, 0].tolist()) for row in _spread(batch.size) if mask[row].any()]

@@ -1,6 +1,7 @@
 """Measures whether a callable is batch-invariant."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from bi_compile.proof import blame
 from bi_compile.proof.batches import Batch, BatchDims
 from bi_compile.proof.report import Axis, Report
 from bi_compile.proof.results import Comparison, Difference, snapshot
-from bi_compile.proof.trials import AXES, NotApplicable, Trial
+from bi_compile.proof.trials import AXES, Inconclusive, NotApplicable, Trial
 
 
 def verify(
@@ -21,8 +22,8 @@ def verify(
     """
     check_call("verify", fn, args, kwargs)
     verifier = Verifier(fn)
-    verifier.run(Batch.of(fn, args, kwargs or {}, batch_dims), AXES)
-    return verifier.report(blaming=True)
+    verifier.run(batch := Batch.of(fn, args, kwargs or {}, batch_dims), AXES)
+    return dataclasses.replace(verifier.report(blaming=True), unsplit=batch.unsplit)
 
 
 def check_call(function: str, fn: object, args: object, kwargs: object) -> None:
@@ -35,7 +36,9 @@ def check_call(function: str, fn: object, args: object, kwargs: object) -> None:
 
 
 def summary(error: BaseException) -> str:
-    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    """One line. Dynamo gives the cause in its second."""
+    first, second, *_ = *str(error).strip().splitlines(), "", ""
+    return f"{type(error).__name__}: {first}{second.partition('Explanation')[2]}"
 
 
 class Verifier:
@@ -57,7 +60,9 @@ class Verifier:
             try:
                 trials = [*AXES[name](batch, config)]
             except NotApplicable as why:
-                if name not in self.found:
+                if isinstance(why, Inconclusive):
+                    self.found.setdefault(name, Difference())
+                if name not in self.found or isinstance(why, Inconclusive):
                     self.reasons[name] = str(why)
                 continue
             if name not in self.found:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bi_compile import dynamo
-from bi_compile.wrapping import hugging_face, seeding
+from bi_compile.wrapping import hugging_face, padded_prompts, seeding
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.rerouting import not_rerouting, rerouting
 
@@ -94,7 +94,8 @@ class Processors(Entry):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = inspect.signature(self.method).bind(*args, **kwargs).arguments
-        return seeding.with_our_draw(self.method(*args, **kwargs), self.module, arguments)
+        processors = padded_prompts.ignoring_pads(self.method(*args, **kwargs), self.module, arguments)
+        return seeding.with_our_draw(processors, self.module, arguments)
 
 
 class GraphedDecoding(Entry):

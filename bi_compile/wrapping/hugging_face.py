@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from bi_compile import dynamo
+from bi_compile.errors import warn_once
 
 Arguments = tuple[Any, dict[str, Any]]
 
@@ -31,6 +32,11 @@ def check_supported(module: nn.Module) -> None:
                 f"{type(module).__name__} has rope_type={kind!r}, a RoPE whose frequencies follow the longest sequence "
                 'in the batch. Load the model with a fixed one, such as "default", "linear" or "yarn".'
             )
+    if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
+        warn_once(
+            f"With attn_temperature_tuning, the model counts left padding as positions, so a batch that is padded to "
+            f"{module.floor_scale} tokens or more is not invariant."
+        )
     has_experts = hasattr(module, "num_experts") and hasattr(module, "down_proj")
     for switch, (allowed, remedy) in _IMPLEMENTATIONS.items():
         applies = has_experts if "experts" in switch else is_model(module)
@@ -83,17 +89,23 @@ class Inputs:
         return (), {**dict(zip(names, args, strict=True)), **kwargs}
 
 
+def cache_parameter(model: Any) -> str:
+    """Its name has changed between releases. Empty if there is none."""
+    takes = inspect.signature(type(model).forward).parameters
+    return next((name for name in ("cache", "past_key_values") if name in takes), "")
+
+
 def with_cache(model: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """An encoder-decoder that makes its own cache copies its configuration, which Dynamo cannot always trace."""
     if not (is_model(model) and model.config.is_encoder_decoder and _cache(kwargs) is None):
         return kwargs
     wanted = getattr(model.config, "use_cache", False) if kwargs.get("use_cache") is None else kwargs["use_cache"]
-    takes = {"decoder_input_ids", "past_key_values"} <= inspect.signature(type(model).forward).parameters.keys()
-    if not (wanted and takes) or (model.training and model.is_gradient_checkpointing):
+    name, has_decoder = cache_parameter(model), "decoder_input_ids" in inspect.signature(model.forward).parameters
+    if not (wanted and name and has_decoder) or (model.training and model.is_gradient_checkpointing):
         return kwargs
     caches = sys.modules["transformers.cache_utils"]
     halves = (caches.DynamicCache(config=model.config) for _ in range(2))
-    return kwargs | {"past_key_values": caches.EncoderDecoderCache(*halves)}
+    return kwargs | {name: caches.EncoderDecoderCache(*halves)}
 
 
 def prepare_to_record(model: nn.Module, flags: dict[str, Any]) -> None:

@@ -56,7 +56,10 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
     if not config.do_sample:
         return processors
     if request is None:
-        warn_once("generate samples without a seed, so a row's tokens depend on its place in the batch. Pass seed=.")
+        warn_once(
+            "generate samples without a seed, so a row's tokens depend on its place in the batch. "
+            "Pass seed= to generate itself."
+        )
         return processors
     if (mode := config.get_generation_mode(request.assistant).value) != "sample":
         _refuse(mode.replace("_", " "))

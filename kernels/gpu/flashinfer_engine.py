@@ -81,8 +81,13 @@ def _checked_plan(shape: Shape) -> Any:
     package()
     device = shape.heads.device
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        if failure := _self_check(shape.heads):
-            raise EngineError(f"FlashInfer {package().__version__} failed its self-check: {failure}")
+        try:
+            _self_check(shape.heads)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+            raise EngineError(f"FlashInfer {package().__version__} failed its self-check. {failure}") from None
         if len(_plans) >= IDLE_PLANS:
             _wait_for(device)  # a kernel may still be reading the plans that go
             for old in list(_plans)[: IDLE_PLANS // 2]:
@@ -153,8 +158,8 @@ def _dense(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _self_check(heads: Heads) -> str | None:
-    """What went wrong, if anything. The way we use a plan is not documented, so it is tried on each kind of heads."""
+def _self_check(heads: Heads) -> None:
+    """The way we use a plan is not documented, so it is tried on each kind of heads."""
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         out = q.new_empty(q.transpose(1, 2).shape)
@@ -169,14 +174,10 @@ def _self_check(heads: Heads) -> str | None:
     )
     mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=heads.device).tril()
     mask[1, ..., :pads] = False
-    try:
-        padded = run(q, k, v, mask)
-        alone = run(q[1:, :, pads:], k[1:, :, pads:], v[1:, :, pads:], causal=True)
-        decoded = run(q[:, :, -9:-8], k, v, mask[:, :, -9:-8])
-    except Exception as error:
-        return f"{type(error).__name__}: {error}"
+    padded = run(q, k, v, mask)
+    alone = run(q[1:, :, pads:], k[1:, :, pads:], v[1:, :, pads:], causal=True)
+    decoded = run(q[:, :, -9:-8], k, v, mask[:, :, -9:-8])
     if not torch.allclose(padded, attention(q, k, v, mask, None, False, None).cpu(), rtol=0.03, atol=0.03):
-        return "its results are wrong."
+        raise ArithmeticError("its results are wrong.")
     if not torch.equal(alone[0], padded[1, pads:]) or not torch.equal(decoded, padded[:, -9:-8]):
-        return "its bits follow the batch, the padding or the phase."
-    return None
+        raise ArithmeticError("its bits follow the batch, the padding or the phase.")

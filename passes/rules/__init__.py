@@ -10,6 +10,7 @@ from bi_compile.passes.rules import (  # noqa: F401
     pointwise,
     pools,
     products,
+    recurrences,
     reductions,
     scans,
     scatters,

@@ -39,6 +39,17 @@ def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tenso
     return _at(*sort(x, dim), ((x == x).sum(dim, keepdim=True) - 1).clamp(min=0) // 2, dim, keepdim)
 
 
+@rewrites(aten.mode.default)
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
+    """The lowest of the commonest values, at its last index, as on a CPU."""
+    values, indices = sort(x, dim)
+    if x.ndim == 0:
+        return values, indices
+    places = torch.ones_like(indices).cumsum(dim)
+    starts = torch.where(values != values.roll(1, dim), places, 1)
+    return _at(values, indices, (places - starts.cummax(dim).values).argmax(dim, keepdim=True), dim, keepdim)
+
+
 def _at(values: Tensor, indices: Tensor, rank: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     if values.ndim == 0:
         return values, indices

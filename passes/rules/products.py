@@ -1,9 +1,11 @@
 """Matrix products. Every one is the same chain over K, so a row's bits do not follow the operator that computed it."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import ScalingType
 
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.kernels.matmul import matmul as chain
@@ -94,6 +96,27 @@ def scaled_mm(
     total, out_dtype = total if bias is None else total + bias, out_dtype or a.dtype
     largest = torch.finfo(out_dtype).max
     return (total.clamp(-largest, largest) if out_dtype.itemsize == 1 else total).to(out_dtype)
+
+
+@rewrites(aten._scaled_mm_v2.default)
+def scaled_mm_by_recipe(
+    a: Tensor,
+    b: Tensor,
+    scales_a: list[Tensor],
+    recipes_a: list[int],
+    swizzles_a: list[int],
+    scales_b: list[Tensor],
+    recipes_b: list[int],
+    swizzles_b: list[int],
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    contraction_dim: Sequence[int] = (),
+    use_fast_accum: bool = False,
+) -> Tensor:
+    plain = [int(ScalingType.TensorWise)], [int(ScalingType.RowWise)]
+    if recipes_a not in plain or recipes_b not in plain or any((*swizzles_a, *swizzles_b)) or contraction_dim:
+        return NotImplemented
+    return scaled_mm(a, b, scales_a[0].reshape(-1, 1), scales_b[0].reshape(1, -1), bias, None, out_dtype)
 
 
 @intercepts(aten.linear.default)

@@ -1,0 +1,43 @@
+"""The logits processors of transformers that take a prompt's left padding for tokens."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bi_compile.errors import warn_once
+
+
+def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:
+    """`arguments` are those with which transformers built `processors`."""
+    config, mask = arguments["generation_config"], (arguments.get("model_kwargs") or {}).get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return processors
+    counting = {
+        "encoder_no_repeat_ngram_size": config.encoder_no_repeat_ngram_size,
+        "encoder_repetition_penalty": config.encoder_repetition_penalty not in (None, 1),
+    }
+    if not model.config.is_encoder_decoder:
+        counting["no_repeat_ngram_size"] = config.no_repeat_ngram_size
+        counting["min_length"] = config.min_length and config.min_new_tokens is None
+        for place, processor in enumerate(processors):
+            is_penalty = type(processor).__name__ == "RepetitionPenaltyLogitsProcessor"
+            if is_penalty and mask.shape[1] == arguments["input_ids_seq_length"]:
+                processors[place] = _PadsAsFirstToken(processor, (mask != 0).int().argmax(1, keepdim=True))
+    if any(counting.values()) and not mask.all():
+        for name in filter(counting.get, counting):
+            warn_once(f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch.")
+    return processors
+
+
+@dataclasses.dataclass
+class _PadsAsFirstToken:
+    """A token that is there anyway adds no penalty."""
+
+    processor: Any
+    starts: Tensor
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        places = torch.arange(input_ids.shape[1], device=input_ids.device).maximum(self.starts.to(input_ids.device))
+        return self.processor(input_ids.gather(1, places) if len(places) == len(input_ids) else input_ids, scores)
