@@ -20,7 +20,7 @@ from bi_compile.passes.audit import user_line
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
-_broken: set[tuple[str, str]] = set()  # the functions whose breaks have been seen, by file and name
+_seen_breaks: set[tuple[str, int]] = set()  # by file and line
 
 
 def lift_recompile_limits() -> None:
@@ -52,13 +52,12 @@ def graph_break(module: GraphModule) -> tuple[str, str] | None:
     """The reason and the user's line, if this graph ends in a break, or follows one that had no graph before it."""
     if (reason := getattr(module, "compile_subgraph_reason", None)) is None:
         return None
+    if reason.graph_break:
+        _seen_breaks.update((frame.filename, frame.lineno) for frame in reason.user_stack)
+        return described(reason.reason, reason.user_stack)
     code = InstructionTranslator.current_tx().f_code
     resumed = re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_(\d+)", code.co_name)
-    function = code.co_filename, resumed[1] if resumed else code.co_name
-    if reason.graph_break:
-        _broken.add(function)
-        return described(reason.reason, reason.user_stack)
-    if resumed and function not in _broken:
+    if resumed and (code.co_filename, int(resumed[2])) not in _seen_breaks:
         frame = traceback.FrameSummary(code.co_filename, int(resumed[2]), resumed[1])
         return described("Dynamo cannot trace this line", [frame])
     return None

@@ -121,8 +121,9 @@ def test_a_graph_break_warns_and_a_whole_graph_does_not():
         torch._dynamo.graph_break()
         return x
 
-    with pytest.warns(InvarianceWarning, match=r"(?s)graph breaks.*test_backend.py"):
-        compiled(broken, fullgraph=False)(mixed(2))
+    with pytest.warns(InvarianceWarning, match=r"(?s)graph breaks.*test_backend.py") as caught:
+        compiled(lambda x: broken(x) * 2, fullgraph=False)(mixed(2))
+    assert [each.category for each in caught].count(InvarianceWarning) == 1
     with warnings.catch_warnings():
         warnings.simplefilter("error", InvarianceWarning)
         compiled(lambda x: x + 1, fullgraph=False)(mixed(2))

@@ -72,7 +72,7 @@ class Batch:
 
     @property
     def unsplit(self) -> list[str]:
-        return [leaf.name for leaf in self.leaves if leaf.dim is None and getattr(leaf.value, "ndim", 0)]
+        return [leaf.name for leaf in self.leaves if leaf.dim is None and getattr(leaf.value, "ndim", 0) > 0]
 
     def tokens(self, places: list[int], pads: list[int], fillers: Mapping[int, Any]) -> "Batch":
         """The tokens at `places`, of which those numbered in `pads` become padding."""

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import exc, output_graph
+from torch._dynamo import eval_frame, exc, output_graph
 from torch.fx import GraphModule, map_arg
 
 from bi_compile import dynamo
@@ -66,6 +66,7 @@ class EagerCalls(torch.overrides.TorchFunctionMode):
 
     def __init__(self, found: dict[tuple[str, str], None]) -> None:
         super().__init__()
+        eval_frame.skip_code(self.__torch_function__.__code__)  # or Dynamo would make a graph of each such call
         self.note = torch.compiler.disable(functools.partial(_note, found))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

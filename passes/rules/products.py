@@ -113,7 +113,7 @@ def scaled_mm_by_recipe(
     contraction_dim: Sequence[int] = (),
     use_fast_accum: bool = False,
 ) -> Tensor:
-    plain = [int(ScalingType.TensorWise)], [int(ScalingType.RowWise)]
+    plain = [ScalingType.TensorWise.value], [ScalingType.RowWise.value]
     if recipes_a not in plain or recipes_b not in plain or any((*swizzles_a, *swizzles_b)) or contraction_dim:
         return NotImplemented
     return scaled_mm(a, b, scales_a[0].reshape(-1, 1), scales_b[0].reshape(1, -1), bias, None, out_dtype)
