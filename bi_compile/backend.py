@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from torch.fx import GraphModule
 
 from bi_compile import declarations, dynamo
-from bi_compile.errors import UncoveredOpError, forget_warnings, warn_once
+from bi_compile.errors import UncoveredOpError, forget_warnings, has_warned, warn_once
 from bi_compile.kernels.paged_attention import EngineError
 from bi_compile.options import Options
 from bi_compile.passes.audit import Finding, batch_statistics
@@ -59,7 +59,7 @@ def _raising(error: Exception) -> Callable[..., NoReturn]:
 
 
 def _warn_about_eager_code(module: GraphModule) -> None:
-    if found := dynamo.graph_break(module):
+    if found := dynamo.graph_break(module) or (None if has_warned("The graph breaks") else dynamo.break_before(module)):
         reason, line = found
         warn_once(
             f"The graph breaks here, and what runs between graphs is not batch-invariant: {reason}\n  {line}\n"

@@ -20,7 +20,6 @@ from bi_compile.passes.audit import user_line
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
-_seen_breaks: set[tuple[str, int]] = set()  # by file and line
 
 
 def lift_recompile_limits() -> None:
@@ -49,18 +48,20 @@ def would_swallow(error: Exception) -> bool:
 
 
 def graph_break(module: GraphModule) -> tuple[str, str] | None:
-    """The reason and the user's line, if this graph ends in a break, or follows one that had no graph before it."""
-    if (reason := getattr(module, "compile_subgraph_reason", None)) is None:
+    """The reason and the user's line, if this graph ends in a break."""
+    reason = getattr(module, "compile_subgraph_reason", None)
+    return described(reason.reason, reason.user_stack) if reason is not None and reason.graph_break else None
+
+
+def break_before(module: GraphModule) -> tuple[str, str] | None:
+    """The same, if this graph follows a break. One that had no operator before it is seen in no other way."""
+    if not hasattr(module, "compile_subgraph_reason"):
         return None
-    if reason.graph_break:
-        _seen_breaks.update((frame.filename, frame.lineno) for frame in reason.user_stack)
-        return described(reason.reason, reason.user_stack)
     code = InstructionTranslator.current_tx().f_code
-    resumed = re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_(\d+)", code.co_name)
-    if resumed and (code.co_filename, int(resumed[2])) not in _seen_breaks:
-        frame = traceback.FrameSummary(code.co_filename, int(resumed[2]), resumed[1])
-        return described("Dynamo cannot trace this line", [frame])
-    return None
+    if not (resumed := re.fullmatch(r"torch_dynamo_resume_in_(.+)_at_(\d+)", code.co_name)):
+        return None
+    frame = traceback.FrameSummary(code.co_filename, int(resumed[2]), resumed[1])
+    return described("Dynamo cannot trace this line", [frame])
 
 
 def described(reason: str, frames: Iterable[traceback.FrameSummary]) -> tuple[str, str]:

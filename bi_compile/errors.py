@@ -21,5 +21,9 @@ def warn_once(message: str, topic: str | None = None) -> None:
         _said.add(topic or message)
 
 
+def has_warned(beginning: str) -> bool:
+    return any(topic.startswith(beginning) for topic in _said)
+
+
 def forget_warnings() -> None:
     _said.clear()
