@@ -21,7 +21,7 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
 
     This covers calls of the model and of its submodules, and the `generate`, `get_*_features`, `encode` and `predict`
     of Hugging Face's libraries. `compile_arguments` are torch.compile's `mode`, `options` and `dynamic`
-    (True unless given). Wrapping again replaces them.
+    (True unless given). Wrapping again replaces them. `generate` gains `seed`, one number or one for each prompt.
     """
     _check_is_module(model, "wrap")
     compiler = Compiler(**compile_arguments)
