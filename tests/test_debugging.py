@@ -6,12 +6,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "inspect_graphs.py"
 
 
 def test_depyf_and_the_logs(tmp_path):
-    pytest.importorskip("depyf")
+    if pytest.importorskip("depyf").__version__ == "0.20.0" and torch.__version__ >= "2.16":
+        pytest.skip("this depyf breaks every Inductor compilation on this torch")
     environment = os.environ | {"TORCH_LOGS": "graph_code,aot_graphs"}
     run = subprocess.run([sys.executable, EXAMPLE, tmp_path], env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
