@@ -1,8 +1,10 @@
 """FlexAttention: Inductor's pinned template on a GPU, and our products and softmax on a CPU."""
 
+import functools
+
 import pytest
 import torch
-from support import DEVICE, assert_close_to, assert_same_bits, compiled, compiled_on_gpu, dtypes, mixed
+from support import DEVICE, assert_close_to, assert_same_bits, compiled, compiled_on_gpu, dtypes, mixed, rewritten
 from torch._inductor.kernel.flex.common import load_flex_template
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
@@ -78,6 +80,14 @@ def test_a_mask_that_is_read_equals_none():
 def test_the_template_of_this_torch_has_the_one_sum_that_we_replace():
     source = "".join(map(load_flex_template, ("flex_attention", "utilities", "common")))
     assert source.count("tl.sum(") == source.count("tl.sum(p, 1)") == 1
+
+
+def test_a_cpu_ignores_left_padding_and_other_documents():
+    q, k, v = (x.cpu() for x in heads(1, 100, torch.float32))
+    documents = torch.arange(100) >= 37
+    blocks = create_block_mask(lambda b, h, query, key: documents[query] == documents[key], 1, 1, 100, 100, "cpu")
+    run = rewritten(functools.partial(attend, score_mod=lambda score, *_: score.tanh()))
+    assert_same_bits(run(q, k, v, blocks)[:, :, 37:], run(*(x[:, :, 37:] for x in (q, k, v)), None))
 
 
 def test_heads_that_the_template_cannot_take():
