@@ -98,8 +98,8 @@ def _is_pointwise(target: OpOverload) -> bool:
 
 
 def _is_scalar_loop(name: str) -> bool:
-    """Special functions whose eager CPU kernel has no vector formula."""
-    gammas = _names("aten", "digamma polygamma igamma igammac")
+    """Special functions whose eager CPU kernel has no vector loop. `igamma` has one, with other bits under AVX-512."""
+    gammas = _names("aten", "digamma polygamma")
     return name in gammas or (name.startswith("aten::special_") and name != "aten::special_i0e")
 
 

@@ -26,7 +26,7 @@ def test_llama_alone_padded_and_decoded():
         return torch.cat([prompt.logits, decoded], 1)[0], run(**together).logits[-1, 21:]
 
     assert_same_bits(*ways(compiled(model)))
-    assert changed(*ways(model)) > 0
+    assert changed(*ways(model.float())) > 0
 
 
 @pytest.mark.gpu

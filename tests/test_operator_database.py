@@ -1,6 +1,8 @@
 import random
 
 import pytest
+
+pytest.importorskip("expecttest")  # which PyTorch's database imports
 from operator_database import OPERATORS, REFUSALS, verdict
 
 

@@ -90,4 +90,4 @@ def test_the_eager_special_functions_that_the_audit_allows_ignore_an_elements_pl
 
             assert_same_bits(call(values), torch.cat([call(column) for column in values.split(1, 1)]), operator)
         checked.add(packet.__name__)
-    assert {"digamma", "igamma", "polygamma", "special_zeta"} <= checked
+    assert {"digamma", "polygamma", "special_zeta"} <= checked

@@ -91,7 +91,7 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Modes 0, 1 and 2 are sum, mean and max. The other results serve only PyTorch's own backward."""
-    count = offsets.shape[0] - include_last_offset
+    count = offsets.shape[0] - int(include_last_offset)
     bags = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0], device=indices.device), right=True) - 1
     if padding_idx is not None:
         bags = torch.where(indices == padding_idx % weight.shape[0], count, bags)  # a spare bag, which is dropped
