@@ -6,7 +6,7 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from benchmarks.timing import captured, microseconds
+from benchmarks.timing import Row, captured, microseconds
 
 # batch, queries, keys, and whether there is a mask
 CALLS = {
@@ -28,14 +28,17 @@ def left_padded(batch: int, queries: int, keys: int) -> Tensor:
 
 
 @torch.no_grad()
-def report() -> None:
+def measure() -> list[Row]:
     engines = ["triton"] + ["flashinfer"] * bool(importlib.util.find_spec("flashinfer"))
     build = functools.partial(torch.compile, attend, fullgraph=True, dynamic=False)
     ways = [attend, *(build(backend="batch_invariant", options={"attention": engine}) for engine in engines)]
-    print("\n| Attention | stock, µs | triton, µs | flashinfer, µs |\n|---|---|---|---|")
+    rows: list[Row] = []
     for name, (batch, queries, keys, masked) in CALLS.items():
         sizes = (32, queries), (8, keys), (8, keys)
         heads = [torch.randn(batch, *size, 128, device="cuda", dtype=torch.bfloat16) for size in sizes]
         mask = left_padded(batch, queries, keys) if masked else None
         steps = [captured(functools.partial(way, *heads, mask)) for way in ways]
-        print(f"| {name} |", *(f"{time:.0f} |" for time in microseconds(steps, rounds=30)), flush=True)
+        times = microseconds(steps, rounds=30)
+        columns = (f"{who}, µs" for who in ("stock", *engines))
+        rows.append({"call": name, "ratio": times[1] / times[0]} | dict(zip(columns, times, strict=True)))
+    return rows

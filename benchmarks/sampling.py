@@ -7,7 +7,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from benchmarks.timing import captured, microseconds
+from benchmarks.timing import Row, captured, microseconds
 from bi_compile import sample
 
 VOCABULARY = 128256
@@ -36,10 +36,12 @@ def by_sorting(logits: Tensor, top_k: int, top_p: float, keys: Tensor) -> Tensor
     return indices.gather(1, torch.multinomial(shares * (shares.cumsum(-1) - shares < top_p), 1))
 
 
-def report() -> None:
+def measure() -> list[Row]:
     samplers = [ours, by_sorting] + [by_flashinfer] * bool(importlib.util.find_spec("flashinfer"))
-    print("\n| Filters | Batch | ours, µs | PyTorch, µs | FlashInfer, µs |\n|---|---|---|---|---|")
+    rows: list[Row] = []
     for (name, filters), batch in itertools.product(FILTERS.items(), (1, 64)):
         logits, keys = 4 * torch.randn(batch, VOCABULARY, device="cuda"), torch.arange(batch, device="cuda")
         steps = [captured(functools.partial(sampler, logits, *filters, keys)) for sampler in samplers]
-        print(f"| {name} | {batch} |", *(f"{time:.0f} |" for time in microseconds(steps, rounds=60)), flush=True)
+        times = zip(("ours, µs", "PyTorch, µs", "FlashInfer, µs"), microseconds(steps, rounds=60), strict=False)
+        rows.append({"filters": name, "batch": batch} | dict(times))
+    return rows

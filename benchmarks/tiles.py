@@ -5,7 +5,7 @@ import argparse
 import torch
 
 from benchmarks.gemm import cold_weights, over
-from benchmarks.timing import microseconds
+from benchmarks.timing import captured, microseconds
 from bi_compile.kernels.gpu.chip import chip_of
 from bi_compile.kernels.gpu.matmul import describe, plan
 from bi_compile.kernels.gpu.matmul_tiles import Tile, choose_tile, tiles
@@ -20,7 +20,7 @@ def main() -> None:
 
     def time(tile: Tile) -> float:
         step = over(weights, lambda weight: plan(out, x, weight, None, "ieee", tile, chip).run(x.device))
-        return microseconds([step])[0] / len(weights)
+        return microseconds([captured(step)])[0] / len(weights)
 
     chosen = choose_tile(chip, describe(out, x, weights[0].T, chip))
     for taken, tile in sorted((time(tile), tile) for tile in tiles(chip, 2)):

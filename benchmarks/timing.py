@@ -1,11 +1,13 @@
-"""GPU time under CUDA graphs."""
+"""GPU time under CUDA graphs, and wall time without them."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 
 Step = Callable[[], object]
+Row = dict[str, str | float]
 
 
 def captured(step: Step) -> Step:
@@ -40,3 +42,26 @@ def _timed(step: Step) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     step()
     end.record()
     return start, end
+
+
+def wall_microseconds(steps: Sequence[Step], rounds: int = 9) -> list[float]:
+    """As `microseconds`. A turn repeats its step for about 20 ms, and waits for the GPU only at its end."""
+
+    def turn(step: Step, repeats: int) -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            step()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    repeats = max(1, int(0.02 / min(turn(step, 1) for step in [*steps] * 2)))
+    turns = [[turn(step, repeats) for step in steps] for _ in range(rounds)]
+    return [statistics.median(column) * 1e6 for column in zip(*turns, strict=True)]
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written in a microsecond."""
+    source = torch.randint(255, (2**30,), dtype=torch.uint8, device="cuda")
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / microseconds([lambda: target.copy_(source)])[0]

@@ -7,6 +7,7 @@ from bi_compile.proof.explanation import explain
 from bi_compile.proof.fingerprints import fingerprint
 from bi_compile.proof.verification import verify
 from bi_compile.sampling import sample
+from bi_compile.tensor_parallel import tensor_parallel_plan
 from bi_compile.wrapping import unwrap, wrap
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "explain",
     "fingerprint",
     "sample",
+    "tensor_parallel_plan",
     "testing",
     "unwrap",
     "verify",

@@ -50,7 +50,9 @@ def would_swallow(error: Exception) -> bool:
 def graph_break(module: GraphModule) -> tuple[str, str] | None:
     """The reason and the user's line, if this graph ends in a break."""
     reason = getattr(module, "compile_subgraph_reason", None)
-    return described(reason.reason, reason.user_stack) if reason is not None and reason.graph_break else None
+    if reason is None or not reason.graph_break or reason.reason.startswith("DDPOptimizer"):  # it runs nothing eagerly
+        return None
+    return described(reason.reason, reason.user_stack)
 
 
 def break_before(module: GraphModule) -> tuple[str, str] | None:
@@ -107,6 +109,7 @@ def _refuse(switch: str) -> NoReturn:
 def is_tracing_for_us() -> bool:
     """Whether the graph that Dynamo is tracing goes to our backend."""
     backend = InstructionTranslator.current_tx().output.compiler_fn
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP's splitter calls it
     return "batch_invariant" in (getattr(backend, "compiler_name", None), getattr(backend, "_compiler_name", None))
 
 

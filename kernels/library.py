@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 NAMESPACE = "bi_compile"
-ARITHMETIC = 1  # goes up with every change of a result's bits; tests/test_arithmetic.py notices one
+ARITHMETIC = 2  # goes up with every change of a result's bits; tests/test_arithmetic.py notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 # The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.

@@ -12,10 +12,14 @@ def _empty_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[-1]))
 
 
+def _empty_products(a: Tensor, b: Tensor, ends: Tensor, *_: object) -> Tensor:
+    return a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
+
+
 def _on_gpu(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
     from bi_compile.kernels.gpu.routed_matmul import routed_matmul_into
 
-    out = _empty_product(a, b)
+    out = (_empty_products if route == "ragged" else _empty_product)(a, b, routes)
     if out.numel():
         routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
     return out
@@ -33,6 +37,18 @@ def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     return out
 
 
+def _ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
+    """out[g] is a [M, K] @ b [K, N] over k from ends[g - 1] to ends[g], as for the gradient of an expert's weight."""
+    if a.is_cuda:
+        return _on_gpu("ragged", a, b, ends, tf32)
+    out, start = _empty_products(a, b, ends), 0
+    for product, end in zip(out, ends.tolist(), strict=True):
+        if product.numel():
+            cpu.matmul_into(product, a[:, start:end], b[start:end], None)
+        start = end
+    return out
+
+
 def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
     """Row m of `a` [M, K] times b[choices[m]] [K, N]. A GPU makes no copy of those matrices."""
     if a.is_cuda:
@@ -41,12 +57,14 @@ def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
 
 
 def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> Tensor:
-    """a [B, M, K] @ b [B, K, N], where starts [B, M] is each row's first entry that is not 0.
+    """a [B, M, K] @ b [B, K, N], where starts [B, M or 1] is each row's first term that is not 0.
 
     A tensor core adds K in groups. These are counted from the start, so zeros on a row's left change nothing.
     The CPU's chain has no groups.
     """
-    return _on_gpu("anchored", a, b, starts, tf32) if a.is_cuda else matmul(a, b, None, a.dtype, tf32)
+    if a.is_cuda:
+        return _on_gpu("anchored", a, b, starts.expand(a.shape[:2]), tf32)
+    return matmul(a, b, None, a.dtype, tf32)
 
 
 def _first_nonzero(a: Tensor) -> Tensor:
@@ -55,6 +73,7 @@ def _first_nonzero(a: Tensor) -> Tensor:
 
 _SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
 grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product)
+ragged_matmul = define("ragged_matmul" + _SCHEMA, _ragged_matmul, _empty_products)
 chosen_matmul = define("chosen_matmul" + _SCHEMA, _chosen_matmul, _empty_product)
 anchored_matmul = define("anchored_matmul" + _SCHEMA, _anchored_matmul, _empty_product)
 first_nonzero = define_in_aten("first_nonzero(Tensor a) -> Tensor", _first_nonzero)

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 
 from bi_compile.passes.inductor.lowerings import rounded
 from bi_compile.passes.nodes import call_before, tensors, value
-from bi_compile.passes.operators import Kind, kind_of
+from bi_compile.passes.operators import Kind, kind_of, name_of
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
@@ -57,7 +57,9 @@ def unsign_extreme_zeros(graph: Graph) -> None:
         result = value(node)
         compares = kind_of(node) is Kind.EXTREME or getattr(node.target, "overloadpacket", None) in CLAMPS
         if compares and isinstance(result, torch.Tensor) and result.is_floating_point():
-            _follow(node, aten.add.Tensor, 0.0)
+            waits = [user for user in node.users if name_of(user.target) == "_c10d_functional.wait_tensor"]
+            for ready in waits or [node]:
+                _follow(ready, aten.add.Tensor, 0.0)
 
 
 def _follow(node: Node, operator: object, *arguments: object) -> None:

@@ -8,18 +8,19 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from bi_compile.kernels.attention import attention
+from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.paged_attention import page_table, paged_attention
 from bi_compile.passes.nodes import call_before, value
 
 aten = torch.ops.aten
+_OURS = (attention, attention_for_training, attention_backward)
 _RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 
 
 def undo_repeated_heads(graph: Graph) -> None:
     """Before: attention(q, repeat_kv(k), repeat_kv(v)). After: attention(q, k, v)."""
-    for node in [node for node in graph.nodes if node.target in (attention, paged_attention)]:
+    for node in [node for node in graph.nodes if node.target in (*_OURS, paged_attention)]:
         k, v = (_grouped_heads(argument) for argument in node.args[1:3])
         if k is not None and v is not None and statically_known_true(value(k).shape[1] == value(v).shape[1]):
             node.update_arg(1, call_before(node, aten.select.int, k, 2, 0))
@@ -48,7 +49,7 @@ def _expands_nothing(node: Node) -> bool:
 def share_mask_summaries(graph: Graph) -> None:
     """Before: each layer's GPU attention summarizes its mask. After: each mask is summarized once, in the graph."""
     prepared: dict[Hashable, tuple[Node, Node]] = {}
-    for node in graph.find_nodes(op="call_function", target=attention):
+    for node in [node for node in graph.nodes if node.target in _OURS]:
         q, mask = value(node.args[0]), node.args[3]
         if mask is None or not q.is_cuda:
             continue

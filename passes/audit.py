@@ -24,13 +24,17 @@ class Finding(NamedTuple):
     random: bool
 
 
+def finding_at(node: Node, operator: str, random: bool = False) -> Finding:
+    return Finding(operator, user_line(node.meta.get("stack_trace") or ""), random)
+
+
 def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
     """`declared` names the operators and Triton kernels for which the user vouches."""
     findings = []
     for node in (node for graph in graphs(module) for node in graph.nodes):
         kind = kind_of(node)
         if kind in (Kind.UNCOVERED, Kind.RANDOM) and (name := _called(node)) not in declared:
-            findings.append(Finding(name, user_line(node.meta.get("stack_trace") or ""), kind is Kind.RANDOM))
+            findings.append(finding_at(node, name, random=kind is Kind.RANDOM))
     return list(dict.fromkeys(findings))
 
 

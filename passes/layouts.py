@@ -23,7 +23,7 @@ def keep_traced_layouts(module: GraphModule) -> None:
                 ordered = graph.call_method("permute", (node, order))
                 dense = graph.call_method("contiguous", (ordered,))
                 restored = graph.call_method("permute", (dense, [order.index(dim) for dim in range(example.ndim)]))
-            with example.fake_mode:  # type: ignore[attr-defined]
+            with getattr(example, "_local_tensor", example).fake_mode:  # type: ignore[union-attr]
                 # AOTAutograd does not cache a graph that calls a method on something it cannot tell for a tensor.
                 ordered.meta["example_value"] = dense.meta["example_value"] = example.permute(order)
             restored.meta["example_value"] = example

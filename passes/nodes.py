@@ -21,6 +21,11 @@ def tensors(*nodes: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value(nodes)) if isinstance(leaf, Tensor)]
 
 
+def usual_size(size: Any) -> int:
+    """A size as it was when traced, or 0 if it follows the data. It adds no guard, so only speed may depend on it."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
 def graphs(module: GraphModule) -> Iterator[Graph]:
     """The module's graph, and those of its branches, loops and checkpoints."""
     return (each.graph for each in module.modules() if isinstance(each, GraphModule))

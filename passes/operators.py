@@ -34,9 +34,10 @@ MOVES = _names(
     unbind_copy narrow_copy lift_fresh_copy unsafe_split unsafe_split_with_sizes clone copy copy_ set set_ resize
     resize_ resize_as _resize_output cat stack repeat flip roll where tril triu embedding index _unsafe_index
     _unsafe_masked_index index_select gather take masked_select masked_scatter slice_scatter select_scatter
-    diagonal_scatter as_strided_scatter reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-    replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col _pin_memory complex
-    empty empty_strided empty_like empty_permuted new_empty new_empty_strided _efficientzerotensor""",
+    masked_scatter_backward diagonal_scatter as_strided_scatter reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col
+    _pin_memory complex empty empty_strided empty_like empty_permuted new_empty new_empty_strided
+    _efficientzerotensor""",
 ) | _names("prims", "rev device_put _data_set inductor_force_stride_order copy_strided collapse_view")
 SELECTIONS = _names(
     "aten",
@@ -63,6 +64,15 @@ WRITES = {"aten::index_put": 3, "aten::index_put_": 3, "aten::_unsafe_index_put"
 # These only run graphs, which are audited in their turn.
 CONTROL_FLOW = {"cond", "while_loop", "while_loop_stack_output", "invoke_subgraph", "map_impl", "scan"}
 
+# These call the operator among their arguments with a saved generator, so that a checkpoint draws the same again.
+REPLAYS = {"run_and_save_rng_state", "run_with_rng_state", "graphsafe_run_with_rng_state"}
+TRANSFERS = _names(
+    "_c10d_functional",
+    """wait_tensor wait_tensors _wrap_tensor_autograd all_gather_into_tensor all_gather_into_tensor_coalesced
+    all_to_all_single broadcast gather scatter""",
+) | _names("_dtensor", "shard_dim_alltoall")
+SUMS_OVER_RANKS = _names("_c10d_functional", "all_reduce reduce_scatter_tensor")
+
 
 def name_of(target: Any) -> str:
     """As a user would write it: `aten.linalg_eigh`."""
@@ -76,17 +86,37 @@ def kind_of(node: Node) -> Kind:
     if node.op != "call_function" or target is operator.getitem:
         return Kind.EXACT
     if isinstance(target, torch._ops.HigherOrderOperator):
+        if target.name() in REPLAYS:
+            drawing = next(each for each in node.args if isinstance(each, OpOverload))
+            return Kind.RANDOM if _draws(drawing) else Kind.UNCOVERED
         return Kind.OURS if is_pinned(node) else Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
     values = tensors(node, node.all_input_nodes)
     if not isinstance(target, OpOverload):
         return Kind.UNCOVERED if values else Kind.EXACT
     if target.namespace == NAMESPACE:
         return Kind.OURS
-    if target.namespace == "profiler":
+    if target.namespace == "profiler" or target._schema.name in TRANSFERS:
         return Kind.EXACT
+    if target._schema.name in SUMS_OVER_RANKS:
+        return (
+            Kind.EXACT
+            if not _has_floats(values)
+            else Kind.EXTREME
+            if node.args[1] in ("max", "min")
+            else Kind.UNCOVERED
+        )
     if target.namespace not in ("aten", "prims"):
         return Kind.UNCOVERED
     return _kind_of_builtin(node, target, values)
+
+
+def _has_floats(values: list[torch.Tensor]) -> bool:
+    return any(each.is_floating_point() or each.is_complex() for each in values)
+
+
+def _draws(target: OpOverload) -> bool:
+    name = target._schema.name
+    return name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name)
 
 
 def _is_pointwise(target: OpOverload) -> bool:
@@ -105,13 +135,13 @@ def _is_scalar_loop(name: str) -> bool:
 
 def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor]) -> Kind:
     name = target._schema.name
-    if name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name):
+    if _draws(target):
         return Kind.RANDOM
     if name in TIE_BREAKERS:
         return Kind.EXACT if node.kwargs.get("stable") or len(target._schema.returns) == 1 else Kind.UNCOVERED
     if target.is_view or name in MOVES or name in SELECTIONS or name in BOOKKEEPING:
         return Kind.EXACT
-    if not any(each.is_floating_point() or each.is_complex() for each in values):
+    if not _has_floats(values):
         return Kind.EXACT
     if name in WRITES:
         adds = node.kwargs.get("accumulate") or any(node.args[WRITES[name] : WRITES[name] + 1])

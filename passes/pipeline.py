@@ -14,14 +14,16 @@ from bi_compile.kernels import library
 from bi_compile.passes import rules
 from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
-from bi_compile.passes.audit import Finding, audit, mark_calls
+from bi_compile.passes.audit import Finding, audit, finding_at, mark_calls
 from bi_compile.passes.engines import tracing_for
 from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention, stays_wide
+from bi_compile.passes.idle_parameters import sparing_idle_parameters
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
-from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
+from bi_compile.passes.routing import anchor_gradients_of_weighted_sums, anchor_weighted_sums, read_experts_in_place
+from bi_compile.passes.sharding import unsettled_products
 
 
 def compile_graph(
@@ -40,10 +42,18 @@ def compile_graph(
         leave_modifiers_wide(rewritten)
         return not findings
 
+    report(
+        [finding_at(node, "A product of DTensors that have to be redistributed") for node in unsettled_products(module)]
+    )
+    sparing = sparing_idle_parameters(module)
     prepare(module)
-    finish = Finish((source_digest(), engine, sorted(declared), rules.products.tf32_allowed()))
+    key = source_digest(), engine, sorted(declared), rules.products.tf32_allowed(), rules.collectives.group_sizes()
     with tracing_for(engine):
-        return driver.compile_with_rules(module, inputs, {**settings, **pinned_settings(finish)}, is_clean)
+        return sparing(
+            driver.compile_with_rules(
+                module, inputs, {**settings, **pinned_settings(Joint(key), Finish(key))}, is_clean
+            )
+        )
 
 
 def rewritten_graph(module: GraphModule, inputs: Sequence[Any], engine: str) -> GraphModule:
@@ -63,15 +73,28 @@ def prepare(module: GraphModule) -> None:
 
 
 @dataclasses.dataclass
-class Finish(CustomGraphPass):
-    """The passes between the audit and code generation. Its `uuid` keeps our cache entries apart from all others."""
-
+class _Passes(CustomGraphPass):
     inputs_of_the_rules: object
+
+    def uuid(self) -> str:
+        """Keeps our cache entries apart from all others."""
+        return repr(self.inputs_of_the_rules)
+
+
+class Joint(_Passes):
+    """The passes over a forward and a backward graph together, before it is settled what the first saves."""
+
+    def __call__(self, graph: Graph) -> None:
+        undo_repeated_heads(graph)
+        anchor_gradients_of_weighted_sums(graph)
+
+
+class Finish(_Passes):
+    """The passes between the audit and code generation."""
 
     def __call__(self, graph: Graph) -> None:
         if stays_wide(graph):
             return
-        undo_repeated_heads(graph)
         share_mask_summaries(graph)
         share_page_tables(graph)
         anchor_weighted_sums(graph)
@@ -81,9 +104,6 @@ class Finish(CustomGraphPass):
         inline_kernels(graph)
         spell_out_conversions(graph)
         round_every_result(graph)
-
-    def uuid(self) -> str:
-        return repr(self.inputs_of_the_rules)
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Finds the batched GPU products that need a routed kernel. It goes by the graph's structure, never by sizes."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.fx import Graph, Node
@@ -12,14 +12,41 @@ from bi_compile.passes.operators import Kind, kind_of
 
 aten = torch.ops.aten
 _KEEP_ZEROS = (aten.mul.Tensor, aten.div.Tensor, torch.ops.prims.convert_element_type.default)
+_IN_GRADIENTS = (*_KEEP_ZEROS, aten.mul.Scalar, aten.sub.Tensor, aten.neg.default, torch.ops.prims.fma.default)
 
 
 def anchor_weighted_sums(graph: Graph) -> None:
     """Before: softmax(scores) @ v, whose zeros from left padding shift the tensor core's groups. After: anchored."""
     for node, weights, values in _batched_products(graph):
-        if _comes_from_exp(weights, set()) and value(weights).shape[-1] != 0:
+        if _comes_from_exp(weights, set(), _KEEP_ZEROS) and value(weights).shape[-1] != 0:
             starts = call_before(node, first_nonzero, weights)
             node.replace_all_uses_with(call_before(node, anchored_matmul, weights, values, starts, node.args[4]))
+
+
+def anchor_gradients_of_weighted_sums(graph: Graph) -> None:
+    """The same for the three backward products of such attention that sum over its keys or its queries.
+
+    The gradient is 0 at padding, so the chains start where it is not. Queries are summed from one start for all keys.
+    """
+    gradients: set[Node] = set()
+    for node in graph.nodes:
+        if (node.op == "placeholder" and node.name.startswith("tangents")) or gradients.intersection(
+            node.all_input_nodes
+        ):
+            gradients.add(node)
+    for node, left, right in _batched_products(graph):
+        weighted = node in gradients and any(_comes_from_exp(each, set(), _IN_GRADIENTS) for each in (left, right))
+        if not weighted or value(left).shape[-1] == 0 or value(node).numel() == 0:
+            continue
+        if right in gradients:
+            columns = call_before(node, first_nonzero, call_before(node, aten.permute.default, right, [0, 2, 1]))
+            starts = call_before(node, aten.amin.default, columns, [1], True)
+        else:
+            starts = call_before(node, first_nonzero, left)
+        anchored = call_before(node, anchored_matmul, left, right, starts, node.args[4])
+        gradients.add(anchored)
+        node.replace_all_uses_with(anchored)
+        graph.erase_node(node)
 
 
 def read_experts_in_place(graph: Graph) -> None:
@@ -40,13 +67,13 @@ def _batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
             yield node, left, right
 
 
-def _comes_from_exp(node: Node, seen: set[Node]) -> bool:
+def _comes_from_exp(node: Node, seen: set[Node], through: Collection[object]) -> bool:
     if node.target is aten.exp.default:
         return True
-    if node in seen or not (node.target in _KEEP_ZEROS or kind_of(node) is Kind.EXACT):
+    if node in seen or not (node.target in through or kind_of(node) is Kind.EXACT):
         return False
     seen.add(node)
-    return any(_comes_from_exp(each, seen) for each in node.all_input_nodes if _is_float(each))
+    return any(_comes_from_exp(each, seen, through) for each in node.all_input_nodes if _is_float(each))
 
 
 def _is_float(node: Node) -> bool:

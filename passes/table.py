@@ -8,35 +8,36 @@ from torch._ops import OpOverload
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
+Operator = OpOverload | str  # `namespace::name` stands for one that only a library or some builds of PyTorch have
 
-REWRITES: dict[OpOverload, Rule] = {}
-FOREIGN_REWRITES: dict[str, Rule] = {}
-INTERCEPTS: dict[OpOverload, Rule] = {}
+REWRITES: dict[Operator, Rule] = {}
+INTERCEPTS: dict[Operator, Rule] = {}
 
 
-def rewrites(*operators: OpOverload) -> Callable[[R], R]:
+def rewrites(*operators: Operator) -> Callable[[R], R]:
     """Replace operators below autograd, in forward and backward graphs. A rule declines with NotImplemented."""
     return _entering(REWRITES, operators)
 
 
-def intercepts(*operators: OpOverload) -> Callable[[R], R]:
+def intercepts(*operators: Operator) -> Callable[[R], R]:
     """Replace composite operators above autograd, before their shapes can pick a decomposition."""
     return _entering(INTERCEPTS, operators)
 
 
-def rewrites_foreign(name: str) -> Callable[[R], R]:
-    """As `rewrites`, for `namespace::name` of a library that may not have been imported."""
-    return _entering(FOREIGN_REWRITES, (name,))
+def present(table: dict[Operator, Rule]) -> dict[OpOverload, Rule]:
+    """The rules for the operators that exist by now."""
+    found = {_overload(operator): rule for operator, rule in table.items()}
+    return {operator: rule for operator, rule in found.items() if operator is not None}
 
 
-def all_rewrites() -> dict[OpOverload, Rule]:
-    found = {
-        name: getattr(getattr(torch.ops, name.split("::")[0]), name.split("::")[1], None) for name in FOREIGN_REWRITES
-    }
-    return REWRITES | {packet.default: FOREIGN_REWRITES[name] for name, packet in found.items() if packet is not None}
+def _overload(operator: Operator) -> OpOverload | None:
+    if not isinstance(operator, str):
+        return operator
+    namespace, name = operator.split("::")
+    return getattr(getattr(getattr(torch.ops, namespace), name, None), "default", None)
 
 
-def _entering(table: dict[Any, Rule], operators: tuple[Any, ...]) -> Callable[[R], R]:
+def _entering(table: dict[Operator, Rule], operators: tuple[Operator, ...]) -> Callable[[R], R]:
     def enter(rule: R) -> R:
         for operator in operators:
             if table.setdefault(operator, rule) is not rule:

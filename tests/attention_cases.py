@@ -3,6 +3,9 @@
 import torch
 from support import mixed
 
+from bi_compile.kernels.attention_call import DRAWS, Call
+from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+
 
 def heads(length, dtype, device, batch=1, dim=32, value_dim=None):
     """Four query heads on two key heads."""
@@ -24,9 +27,37 @@ def padded(tensors, mask, left, right, filler):
     return *rows, torch.cat([torch.ones_like(mask), mask])
 
 
-def reference(q, k, v, mask=None):
+def reference(q, k, v, mask=None, keep=1):
     q, k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, v))
     scores = q @ k.mT / q.shape[-1] ** 0.5
     if mask is not None:
         scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
-    return scores.softmax(-1).nan_to_num(0) @ v
+    return torch.ops.aten._safe_softmax(scores, -1) * keep @ v
+
+
+def triton_call(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
+    """As on a GPU, on any device."""
+    if mask is not None and mask.dtype == torch.bool:
+        mask = additive_mask(mask, q.dtype)
+    return Call.of(q, k, v, mask, None if mask is None else summarize_mask(mask), is_causal, None, seeds, dropout)
+
+
+def triton_forward(call, schedule=None):
+    from bi_compile.kernels.gpu import attention as gpu
+
+    batch, count, length, _ = call.q.shape
+    out = call.q.new_full((batch, length, count, call.v.shape[3]), torch.nan)
+    log_totals = out[..., 0].to(torch.promote_types(out.dtype, torch.float32), copy=True).contiguous()
+    if schedule is None and out.is_cuda:
+        gpu.attention_into(out, log_totals, call)
+    else:
+        for launch in gpu.plan(out, log_totals, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1)):
+            launch.run(out.device)
+    return out, log_totals
+
+
+def kept(seeds, keys, dropout):
+    """Dropout's choices [B, H, L, S] for the seeds [B, L, H]."""
+    bits = (seeds.long().transpose(1, 2)[..., None] + torch.arange(keys, device=seeds.device) * 0x9E3779B9) % 2**32
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B % 2**32
+    return (bits ^ bits >> 13) * 0xC2B2AE35 % 2**32 >> 8 >= round(dropout * DRAWS)

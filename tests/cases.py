@@ -98,6 +98,9 @@ CONVOLUTIONS = {
     "bicubic": lambda x, w: F.interpolate(image(x), (7, 7), mode="bicubic"),
     "average pool": lambda x, w: F.avg_pool2d(image(x), 3, 2, 1, ceil_mode=True, count_include_pad=False),
     "adaptive pool": lambda x, w: F.adaptive_avg_pool2d(image(x), (3, 5)),
+    "max pool": lambda x, w: F.max_pool2d(image(x), 3, 2, 1),
+    "antialiased": lambda x, w: F.interpolate(wide(image(x)), (3, 11), mode="bilinear", antialias=True),
+    "replicated edges": lambda x, w: F.pad(image(x), (2, 1, -1, 3), mode="replicate"),
 }
 SCANS_AND_SCATTERS = {
     "cumsum": lambda x, w: x.cumsum(1),
@@ -108,6 +111,9 @@ SCANS_AND_SCATTERS = {
     "index_add": lambda x, w: x[..., :3].index_add(2, bins(x), x, alpha=2),
     "scatter mean": lambda x, w: x.scatter_reduce(2, bins(x).expand_as(x), x, "mean", include_self=False),
     "embedding_bag": lambda x, w: F.embedding_bag((x[:, 0] > 0) + bins(x), w, mode="sum", per_sample_weights=x[:, 1]),
+    "embedding": lambda x, w: F.embedding((x[:, 0] > 0) + bins(x), w, 2),
+    "rare rows": lambda x, w: x.repeat(1, 1, 2).index_add(2, bins(x)[:4], x[..., :4]),
+    "gather": lambda x, w: x.log_softmax(2).gather(2, x[..., :3].argsort(2) // 2),
     "topk": lambda x, w: x.topk(3).values,
     "mode": lambda x, w: x.round().mode(2).values + 0.0,
     "median": lambda x, w: x.median(2).values,
@@ -117,7 +123,7 @@ SCANS_AND_SCATTERS = {
         x * torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2])) * 2
     ),
 }
-WITHOUT_BACKWARD = {"sums into integers", "complex product", "average pool", "adaptive pool"}
+WITHOUT_BACKWARD = {"sums into integers", "complex product"}
 FAMILIES = {
     "products": PRODUCTS,
     "reductions": REDUCTIONS,

@@ -57,6 +57,13 @@ def without_inductor(monkeypatch):
 
 
 @pytest.fixture
+def inductor_on_gpu(request):
+    """For a whole model's backward pass, which Inductor takes minutes to compile for a CPU."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("without_inductor")
+
+
+@pytest.fixture
 def only_dynamo(monkeypatch):
     monkeypatch.setattr("bi_compile.backend.compile_graph", lambda module, *_: module.forward)
     torch._dynamo.utils.counters.clear()

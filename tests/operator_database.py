@@ -1,6 +1,7 @@
 """Sweeps PyTorch's operator database through the rules and the audit: `python tests/operator_database.py [NAME ...]`.
 
 Each float operator must be right on its sample inputs, or be refused by name. `operator_refusals.txt` lists those.
+NAME.backward stands for an operator's gradients.
 """
 
 import copy
@@ -21,10 +22,11 @@ from bi_compile.passes.inductor import driver
 
 SAMPLES = 8  # of each operator, chosen with a fixed seed
 OPERATORS = {op.full_name: op for op in op_db if torch.float32 in op.supported_dtypes(DEVICE)}
+OPERATORS |= {f"{name}.backward": op for name, op in OPERATORS.items() if op.supports_autograd}
 REFUSALS = set(Path(__file__).with_name("operator_refusals.txt").read_text().split())
 
 
-def trace(op, sample, decompositions):
+def trace(op, sample, decompositions, backward):
     """The sample's graph, and its inputs."""
     leaves, shape = tree_flatten(((sample.input, *sample.args), sample.kwargs))
 
@@ -33,10 +35,19 @@ def trace(op, sample, decompositions):
         args, kwargs = tree_unflatten([next(supply) if torch.is_tensor(leaf) else leaf for leaf in leaves], shape)
         return op(*args, **kwargs)
 
-    inputs = [leaf for leaf in leaves if torch.is_tensor(leaf)]
+    @torch.enable_grad()
+    def gradients(*tensors):
+        results = [x for x in tree_leaves(call(*tensors)) if torch.is_tensor(x) and x.requires_grad]
+        upstream = [torch.arange(x.numel(), device=x.device).view(x.shape).cos().to(x.dtype) for x in results]
+        return torch.autograd.grad(results, [x for x in tensors if x.requires_grad], upstream, allow_unused=True)
+
+    inputs = [leaf.detach().requires_grad_(leaf.requires_grad) for leaf in leaves if torch.is_tensor(leaf)]
     with enable_python_dispatcher():
-        graph = make_fx(torch.func.functionalize(call), decompositions, tracing_mode="fake")(*inputs)
-    return graph, inputs, call
+        if backward:
+            graph = make_fx(gradients, tracing_mode="fake")(*inputs)
+        traced = torch.func.functionalize(graph if backward else call)
+        graph = make_fx(traced, decompositions, tracing_mode="fake")(*(x.detach() for x in inputs))
+    return graph, inputs, gradients if backward else call
 
 
 def comparable(name, result):
@@ -49,23 +60,24 @@ def comparable(name, result):
 
 def verdict(name):
     """ "right", "refused", "random" or "untraceable" (by stock PyTorch too). Raises if a result is wrong."""
-    op, verdicts = OPERATORS[name], set()
+    op, verdicts, backward = OPERATORS[name], set(), name.endswith(".backward")
     torch.manual_seed(0)
-    samples = list(op.sample_inputs(DEVICE, torch.float32))
+    samples = list(op.sample_inputs(DEVICE, torch.float32, requires_grad=backward))
     for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
         try:
             with driver.intercepting():
-                graph, inputs, eager = trace(op, sample, driver.decompositions())
+                graph, inputs, eager = trace(op, sample, driver.decompositions(), backward)
         except Exception:
             try:
-                trace(op, sample, driver.select_decomp_table())
+                trace(op, sample, driver.select_decomp_table(), backward)
             except Exception:
                 continue
             raise
         if findings := audit(graph, ()):
             verdicts.add("random" if all(finding.random for finding in findings) else "refused")
             continue
-        got, want = (comparable(name, run(*copy.deepcopy(inputs))) for run in (graph, eager))
+        with torch.no_grad():
+            got, want = (comparable(name, run(*copy.deepcopy(inputs))) for run in (graph, eager))
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4, equal_nan=True)
         verdicts.add("right")
     return next((each for each in ("refused", "random", "right") if each in verdicts), "untraceable")

@@ -9,21 +9,21 @@ import torch
 from support import DEVICE
 
 from bi_compile import fingerprint
-from bi_compile.kernels.attention import attention
+from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.kernels.convolution import convolution
 from bi_compile.kernels.exact_sum import exact_sum
 from bi_compile.kernels.matmul import matmul
 from bi_compile.kernels.scan import scan
 
 HASHES = {
-    (1, "cpu"): {
+    (2, "cpu"): {
         "matmul": "caa48c7ace27",
         "attention": "fcf469971fb8",
         "convolution": "28339cdf11c0",
         "sum": "3b5482943eb3",
         "scan": "28adb2ae2f4f",
     },
-    (1, "cuda"): {
+    (2, "cuda"): {
         "matmul": "64fe1adf6979",
         "attention": "d8bcc90922f4",
         "convolution": "70738f6bb371",
@@ -46,7 +46,10 @@ def results(dtype, device):
     mask = torch.ones(40, 700, dtype=torch.bool, device=device).tril(660).triu(9)[None, None]
     heads = make(1, 4, 40, 64) / 8, make(1, 2, 700, 64), make(1, 700, 2, 64).transpose(1, 2)
     window = [1, 9, 9], [1] * 3, [0, 1, 1], [1] * 3, [1] * 3
+    forward = *heads, mask, None, False, None, None, 0.0
+    upstream = make(1, 4, 40, 64), attention_for_training(*forward)[1].mT, make(1, 4, 40).float()
     return {
+        "attention gradients": torch.cat(attention_backward(*forward, *upstream, False), 1),
         "matmul": matmul(make(33, 700), make(50, 700).T, make(50), dtype, False),
         "attention": attention(*heads, mask, None, False, None),
         "convolution": convolution(make(2, 1, 9, 9, 24), make(8, 1, 3, 3, 24), None, *window, False),

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-from attention_cases import causal, heads, padded, reference
+from attention_cases import causal, heads, padded, reference, triton_call, triton_forward
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
 from bi_compile.kernels.attention import attention
-from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 
 GPU = torch.cuda.is_available()
 LENGTH = 600 if GPU else 290  # past the end of a segment
@@ -14,18 +13,7 @@ each_dtype = dtypes() if GPU else dtypes(torch.float32)
 
 
 def run_triton(q, k, v, mask=None, is_causal=False, schedule=None):
-    from bi_compile.kernels.gpu import attention as gpu
-
-    out = q.new_full((len(q), q.shape[2], q.shape[1], v.shape[3]), torch.nan).transpose(1, 2)
-    if mask is not None and mask.dtype == torch.bool:
-        mask = additive_mask(mask, q.dtype)
-    operands = (out, q, k, v, mask, None if mask is None else summarize_mask(mask), is_causal, q.shape[-1] ** -0.5)
-    if schedule is None and q.is_cuda:
-        gpu.attention_into(*operands)
-    else:
-        for launch in gpu.plan(*operands, schedule or gpu.Schedule(128, 4, 1, split=q.shape[2] == 1)):
-            launch.run(q.device)
-    return out
+    return triton_forward(triton_call(q, k, v, mask, is_causal), schedule)[0].transpose(1, 2)
 
 
 def run_cpp(q, k, v, mask=None, is_causal=False):

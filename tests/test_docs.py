@@ -5,14 +5,14 @@ from pathlib import Path
 
 import bi_compile  # noqa: F401
 from bi_compile.passes.operators import name_of
-from bi_compile.passes.table import FOREIGN_REWRITES, INTERCEPTS, REWRITES
+from bi_compile.passes.table import INTERCEPTS, REWRITES
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 
 def updated_page():
     families = {}
-    for operator, rule in (REWRITES | INTERCEPTS | FOREIGN_REWRITES).items():
+    for operator, rule in (REWRITES | INTERCEPTS).items():
         family = getattr(rule, "func", rule).__module__.rpartition(".")[2].replace("_", " ").capitalize()
         name = operator.replace("::", ".") if isinstance(operator, str) else name_of(operator)
         families.setdefault(family, set()).add(f"`{name.removeprefix('aten.')}`")

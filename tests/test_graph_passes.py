@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from bi_compile.kernels import paged_attention as paged
 from bi_compile.kernels import routed_matmul as routed
-from bi_compile.kernels.attention import attention
+from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.kernels.block_lists import merge_block_lists
 from bi_compile.kernels.convolution import convolution
 from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
@@ -100,10 +100,13 @@ def test_gathered_experts_are_read_in_place():
 def test_every_operator_passes_opcheck(install_flashinfer):
     install_flashinfer(flashinfer_stand_in.module())
     x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
-    ids = torch.arange(4, device=DEVICE)
+    ids, seeds = torch.arange(4, device=DEVICE), torch.randint(99, (2, 5, 4), dtype=torch.int32, device=DEVICE)
     samples = {
         matmul: (x[0], x[1].mT, x[0, 0, 0, :5], torch.float32, False),
         attention: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),
+        attention_for_training: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3, seeds, 0.5),
+        attention_backward: (x, x, x, x[..., :5], None, False, None, None, 0, x, x[..., 0].abs(), x[..., 1], True),
+        routed.ragged_matmul: (x[0, 0], x[1, 0].mT, ids.int(), False),
         exact_sum: (x.mT, [1, 3], True, False),
         additive_mask: (mask, torch.float16),
         summarize_mask: (additive_mask(mask, torch.float32),),

@@ -103,3 +103,13 @@ def test_substitution_equals_the_cpus(triton_device, unit):
     x = b.clone()
     plan_substitution(x, lower, unit).run(x.device)
     assert_same_bits(x.cpu(), substitute(b.cpu(), lower.cpu(), unit))
+
+
+@each_dtype
+def test_a_ragged_product_is_one_plain_product_for_each_group(triton_device, chip, dtype):
+    from bi_compile.kernels.gpu.routed_matmul import plan
+
+    a, b = (mixed(300, width, dtype=dtype, device=triton_device) for width in (160, 72))
+    out, bounds = a.new_full((3, 160, 72), torch.nan), [(0, 37), (37, 37), (37, 290)]
+    plan(out, a.T, b, torch.tensor([37, 37, 290], device=triton_device), "ragged", False, chip).run(a.device)
+    assert_same_bits(list(out), [plain(chip, a[start:end].T, b[start:end]) for start, end in bounds])

@@ -21,15 +21,14 @@ def test_a_case_is_accurate(name, dtype):
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in WITHOUT_BACKWARD])
 def test_a_case_has_the_right_gradients(name):
+    @torch.enable_grad()
     def gradients(fn, x, w):
-        with torch.enable_grad():
-            x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
-            loss = fn(x, w).nan_to_num(0).sin().sum() + x.sum() + w.sum()
-            return torch.autograd.grad(loss, (x, w))
+        x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
+        out = fn(x, w)
+        return out.detach(), *torch.autograd.grad(out.nan_to_num(0).sin().sum() + x.sum() + w.sum(), (x, w))
 
-    x, w = inputs(torch.float64, rows=3)
-    want = gradients(CASES[name], x, w)
-    torch.testing.assert_close(gradients(rewritten(CASES[name]), x, w), want, equal_nan=True)
+    (x, w), run = inputs(torch.float64, rows=3), rewritten(CASES[name])
+    torch.testing.assert_close(gradients(run, x, w), gradients(CASES[name], x, w), equal_nan=True)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

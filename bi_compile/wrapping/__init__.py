@@ -8,7 +8,16 @@ from torch import nn
 from bi_compile import dynamo
 from bi_compile.wrapping import hugging_face
 from bi_compile.wrapping.compiler import Compiler
-from bi_compile.wrapping.entries import Call, Compiled, Entry, Generation, GraphedDecoding, Loop, Processors
+from bi_compile.wrapping.entries import (
+    Call,
+    Compiled,
+    Entry,
+    Generation,
+    GradientHooks,
+    GraphedDecoding,
+    Loop,
+    Processors,
+)
 
 Module = TypeVar("Module", bound=nn.Module)
 _RECORD = "_bi_compile_wrapping"
@@ -31,6 +40,7 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     unwrap(model)
     for module in filter(hugging_face.is_model, model.modules()):
         hugging_face.prepare_to_record(module, vars(module.config))
+    hugging_face.replace_gradient_hooks(model)
     vars(model)[_RECORD] = Wrapping(model, compiler)
     return model
 
@@ -69,6 +79,7 @@ def _entries(module: nn.Module, is_root: bool, compiler: Compiler) -> list[Entry
     if hugging_face.is_model(module):
         kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)}
         kinds |= {"generate": Generation, "_get_logits_processor": Processors, "get_compiled_call": GraphedDecoding}
+        kinds["enable_input_require_grads"] = GradientHooks
     if is_root or hugging_face.is_model(module):
         kinds["forward"] = Compiled
     entries = [

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bi_compile import dynamo
-from bi_compile.wrapping import hugging_face, padded_prompts, seeding
+from bi_compile.wrapping import fully_sharded, hugging_face, padded_prompts, seeding
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.rerouting import not_rerouting, rerouting
 
@@ -52,6 +52,11 @@ class Compiled(Entry):
                 args, kwargs = self.inputs.in_one_form(args, kwargs)
                 kwargs = kwargs if args else hugging_face.with_cache(self.module, kwargs)
             hugging_face.prepare_to_record(self.module, kwargs)
+            if units := fully_sharded.units_inside(self.module):
+                for unit in units:
+                    _enter_unit(unit, self.compiler)
+                with fully_sharded.CallByCall(self.compiler):
+                    return self.method(*args, **kwargs)
             if _decoding.get():
                 hugging_face.pin_cache(kwargs)
             return self.compiler.run(self.method, args, kwargs, cuda_graphs=_decoding.get())
@@ -67,6 +72,24 @@ class Call(Compiled):
 
     def _find_method(self) -> Callable[..., Any]:
         return nn.Module._call_impl.__get__(self.module)
+
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not fully_sharded.is_unit(self.module):
+            result = super()._run(args, kwargs)
+            if hugging_face.require_gradient in self.module._forward_hooks.values():
+                hugging_face.require_gradient(self.module, args, result)
+            return result
+        _enter_unit(self.module, self.compiler)
+        with not_rerouting():
+            return self.method(*args, **kwargs)
+
+
+def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
+    """Its hooks run eagerly and its `forward` is a graph, whether it was sharded before `wrap` or after."""
+    attributes = vars(unit)
+    for kind, name in ((Call, "_compiled_call_impl"), (Compiled, "forward")):
+        if not isinstance(attributes.get(name), Entry):
+            attributes[name] = kind(unit, name, attributes.get(name), compiler)
 
 
 class Loop(Entry):
@@ -96,6 +119,14 @@ class Processors(Entry):
         arguments = inspect.signature(self.method).bind(*args, **kwargs).arguments
         processors = padded_prompts.ignoring_pads(self.method(*args, **kwargs), self.module, arguments)
         return seeding.with_our_draw(processors, self.module, arguments)
+
+
+class GradientHooks(Entry):
+    """The `enable_input_require_grads` of a transformers model."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.method(*args, **kwargs)
+        hugging_face.replace_gradient_hooks(self.module)
 
 
 class GraphedDecoding(Entry):

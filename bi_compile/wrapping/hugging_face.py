@@ -116,6 +116,20 @@ def prepare_to_record(model: nn.Module, flags: dict[str, Any]) -> None:
                 sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(part)
 
 
+def replace_gradient_hooks(model: nn.Module) -> None:
+    """`gradient_checkpointing_enable` hooks the embeddings with a `requires_grad_`, which Dynamo cannot trace."""
+    for module in model.modules():
+        for key, hook in module._forward_hooks.items():
+            if getattr(hook, "__name__", "") in ("make_inputs_require_grads", "make_inputs_require_grad"):
+                module._forward_hooks[key] = require_gradient
+
+
+def require_gradient(module: nn.Module, inputs: object, output: Tensor) -> None:
+    """Only a reentrant checkpoint outside any graph needs it."""
+    if not torch.compiler.is_dynamo_compiling():
+        output.requires_grad_(True)
+
+
 def pin_cache(kwargs: dict[str, Any]) -> None:
     """CUDA graphs may only change inputs that stay in place. A cache that was filled inside a graph does not say so."""
     for layer in _layers(_cache(kwargs)):

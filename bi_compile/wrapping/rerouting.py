@@ -21,7 +21,7 @@ _NAMES = (
 REROUTED = {getattr(owner, name) for owner in (torch, Tensor, functional) for name in _NAMES if hasattr(owner, name)}
 
 
-class _Rerouting(TorchFunctionMode):
+class Rerouting(TorchFunctionMode):
     def __init__(self, compiler: Compiler) -> None:
         super().__init__()
         self.compiler = compiler
@@ -32,21 +32,19 @@ class _Rerouting(TorchFunctionMode):
         if func is torch.multinomial and seeding.has_drawn():
             return seeding.take_tokens()
         # After our draw, the probabilities for `multinomial` are not used, and so not worth a graph.
-        if func in REROUTED and _has_floats(args) and not (func is functional.softmax and seeding.has_drawn()):
+        if func in REROUTED and has_floats(args) and not (func is functional.softmax and seeding.has_drawn()):
             return self.compiler.run(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
 
-def _has_floats(args: Any) -> bool:
+def has_floats(args: Any) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in tree_leaves(args))
 
 
 def rerouting(compiler: Compiler) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if isinstance(dynamo.function_mode(), _Rerouting) else _Rerouting(compiler)
+    return contextlib.nullcontext() if isinstance(dynamo.function_mode(), Rerouting) else Rerouting(compiler)
 
 
 def not_rerouting() -> contextlib.AbstractContextManager[Any]:
     """Dynamo would trace the mode, and need other graphs with it than without."""
-    return (
-        dynamo.without_function_mode() if isinstance(dynamo.function_mode(), _Rerouting) else contextlib.nullcontext()
-    )
+    return dynamo.without_function_mode() if isinstance(dynamo.function_mode(), Rerouting) else contextlib.nullcontext()

@@ -4,27 +4,36 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.attention_call import Call, Upstream
 from bi_compile.kernels.cpu import build
 from bi_compile.kernels.mask_summary import MASKED
 
-DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4}
+DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int32: 5}
 _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
-_EXTRA_ARGUMENTS: dict[str, list[type]] = {"matmul": [], "attention": [ctypes.c_bool, ctypes.c_double, ctypes.c_double]}
+_SETTINGS = [ctypes.c_bool, ctypes.c_double, ctypes.c_double, ctypes.c_uint32]
+_EXTRA_ARGUMENTS: dict[str, list[Any]] = {"matmul": [], "attention": _SETTINGS, "attention_backward": _SETTINGS}
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
     _call("matmul", (out, a, b, bias))
 
 
-def attention_into(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
-) -> None:
-    mask = None if mask is None else mask.expand(*q.shape[:3], k.shape[2])
-    _call("attention", (out, q, k, v, mask), causal, scale, MASKED)
+def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
+    _attend("attention", call, out, log_totals)
+
+
+def attention_gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:
+    _attend("attention_backward", call, *gradients, of_scores, *upstream)
+
+
+def _attend(name: str, call: Call, *others: Tensor | None) -> None:
+    mask = None if call.mask is None else call.mask.expand(*call.q.shape[:3], call.k.shape[2])
+    _call(name, (call.q, call.k, call.v, mask, call.seeds, *others), call.causal, call.scale, MASKED, call.threshold)
 
 
 def _call(name: str, tensors: Sequence[Tensor | None], *extra: float) -> None:

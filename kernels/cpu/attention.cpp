@@ -5,16 +5,14 @@
 //           adds an exact zero. So it cannot matter where the visible keys lie.
 // Rounding: once, to the output type, after the division.
 // Free:     which queries share a panel, the vector width and the threads.
-#include "panel.h"
+#include "attention.h"
 
 namespace {
 
 constexpr int64_t BLOCK_KEYS = 96;
 
-struct Problem {
-  const Tensor &out, &q, &k, &v, &mask;
-  bool causal;
-  double scale, masked;
+struct Problem : Call {
+  const Tensor &out, &log_totals;
 };
 
 // The queries of one panel: consecutive (position, head) pairs among the heads that share a key head.
@@ -24,7 +22,7 @@ class Queries {
   const Problem& p;
   const int64_t group = p.q.size[1] / p.k.size[1], dim = p.q.size[3], value_dim = p.v.size[3];
   int64_t batch, key_head, row, rows, first = 0, end = 0;
-  T *queries, *sums, *spare, *weights, totals[W];
+  T *queries, *sums, *spare, *weights, totals[W], highest[W];
 
   int64_t position(int64_t lane) const { return (row + lane) / group; }
   int64_t head(int64_t lane) const { return key_head * group + (row + lane) % group; }
@@ -59,7 +57,7 @@ class Queries {
       auto start = [&](int64_t lane) { return p.mask.at<decltype(storage)>(batch, head(lane), position(lane)); };
       gather(weights, start, p.mask.stride[3], end);
     };
-    p.mask.dtype == BOOL ? read(Bool{}) : with_storage<T>(p.mask.dtype, read);
+    with_mask_storage<T>(p.mask, read);
     auto unseen = [&](int64_t key) {
       return std::all_of(weights + key * W, weights + key * W + rows, [&](T bias) { return bias <= T(p.masked); });
     };
@@ -95,6 +93,26 @@ class Queries {
         store(at, weight);
       }
       store(totals + lane, total);
+      store(highest + lane, peaks[lane / N]);
+    }
+  }
+
+  void drop_weights() {
+    for (int64_t lane = 0; lane < rows; lane += N) {
+      Words<T> seeds = {};
+      for (int64_t i = lane; i < std::min(lane + N, rows); i++) {
+        seeds[i - lane] = *p.seeds.at<uint32_t>(0, batch, position(i), head(i));
+      }
+      for (int64_t key = first; key < end; key++) {
+        T* at = weights + key * W + lane;
+        store(at, load<T>(at) * kept<T>(seeds, Words<T>{} + uint32_t(key), p.threshold));
+      }
+    }
+  }
+
+  void write_log_totals() const {
+    for (int64_t i = 0; i < rows; i++) {
+      *p.log_totals.at<T>(0, batch, position(i), head(i)) = totals[i] == 0 ? INFINITY : highest[i] + std::log(totals[i]);
     }
   }
 
@@ -129,7 +147,7 @@ class Queries {
         for (int64_t i = lane; i < std::min(lane + N, rows); i++) {
           auto sum = spoiled[i - lane] ? mix_visible_values(i, column) : block[i - lane];
           auto result = totals[i] == 0 ? Vector<T>{} : sum / totals[i] + T(0);
-          narrow_into<T>(p.out.at<S>(batch, head(i), position(i), column), result, value_dim - column);
+          narrow_into<T>(p.out.at<S>(batch, position(i), head(i), column), result, value_dim - column);
         }
       }
     }
@@ -150,8 +168,10 @@ class Queries {
   void attend() {
     read_mask();
     weigh();
+    if (p.seeds.data) drop_weights();
     mix_values();
     write();
+    if (p.log_totals.data) write_log_totals();
   }
 };
 
@@ -159,29 +179,17 @@ template <class T, class S>
 bool attend(const Problem& p, int64_t threads) {
   int64_t key_heads = p.k.size[1], panels = ceil_div(p.q.size[2] * (p.q.size[1] / key_heads), WIDTH<T>);
   int64_t tasks = p.q.size[0] * key_heads * panels;
-  bool done = true;
-#pragma omp parallel num_threads(threads) if (tasks > 1) reduction(&& : done)
-  {
-    Scratch<T> scratch(Queries<T, S>::scratch_size(p));
-    done = scratch.data != nullptr;
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t task = 0; task < tasks; task++) {
-      int64_t pair = task / panels;
-      if (done) Queries<T, S>(p, scratch.data, pair / key_heads, pair % key_heads, task % panels * WIDTH<T>).attend();
-    }
-  }
-  return done;
+  return for_each_task<T>(tasks, threads, Queries<T, S>::scratch_size(p), [&](int64_t task, T* scratch) {
+    int64_t pair = task / panels;
+    Queries<T, S>(p, scratch, pair / key_heads, pair % key_heads, task % panels * WIDTH<T>).attend();
+  });
 }
 
 }  // namespace
 
-// The tensors are out, q, k, v and mask. Returns false if memory ran out.
-extern "C" bool attention(const Tensor* tensors, int64_t threads, bool causal, double scale, double masked) {
-  Problem p = {tensors[0], tensors[1], tensors[2], tensors[3], tensors[4], causal, scale, masked};
-  switch (p.q.dtype) {
-    case FLOAT64: return attend<double, double>(p, threads);
-    case BFLOAT16: return attend<float, BFloat16>(p, threads);
-    case FLOAT16: return attend<float, Float16>(p, threads);
-    default: return attend<float, float>(p, threads);
-  }
+// After the call's tensors come out and log_totals. Returns false if memory ran out.
+extern "C" bool attention(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold) {
+  const Tensor* more = t + Call::TENSORS;
+  Problem p = {{t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold}, more[0], more[1]};
+  return with_types(p.q.dtype, [&](auto wide, auto stored) { return attend<decltype(wide), decltype(stored)>(p, threads); });
 }

@@ -8,7 +8,7 @@
 #include "simd.h"
 
 // In the order of DTYPES in __init__.py.
-enum Dtype : int64_t { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, BOOL };
+enum Dtype : int64_t { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, BOOL, INT32 };
 
 struct BFloat16 {
   uint16_t bits;

@@ -1,85 +1,107 @@
-"""Launches attention."""
+"""Launches attention and its backward pass."""
 
-import torch
+from typing import Any
+
 from torch import Tensor
 
+from bi_compile.kernels.attention_call import Call, Upstream
+from bi_compile.kernels.gpu.attention_gradient_kernels import key_gradients, query_gradients
 from bi_compile.kernels.gpu.attention_kernels import attend, merge_segments
-from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule
-from bi_compile.kernels.gpu.chip import chip_of
+from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule, gradient_blocks
+from bi_compile.kernels.gpu.chip import Chip, chip_of
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
 from bi_compile.kernels.library import accumulator_type
 
 
-def attention_into(
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    causal: bool,
-    scale: float,
-) -> None:
-    (B, H, L, dim), (_, key_heads, S, value_dim) = q.shape, v.shape
-    arithmetic = Arithmetic.of(q.itemsize, dim, value_dim)
-    schedule = choose_schedule(chip_of(q.device), q.itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
-    for launch in plan(out, q, k, v, mask, summary, causal, scale, schedule):
-        launch.run(q.device)
+def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
+    (B, H, L, dim), (_, key_heads, S, value_dim), itemsize = call.q.shape, call.v.shape, out.itemsize
+    arithmetic = Arithmetic.of(itemsize, dim, value_dim)
+    schedule = choose_schedule(chip_of(out.device), itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
+    for launch in plan(out, log_totals, call, schedule):
+        launch.run(out.device)
 
 
-def plan(
-    out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    causal: bool,
-    scale: float,
-    schedule: Schedule,
-) -> list[Launch]:
-    """`out` is [B, L, H, Dv] in memory."""
-    (B, H, L, dim), (_, key_heads, S, value_dim) = q.shape, v.shape
-    arithmetic = Arithmetic.of(q.itemsize, dim, value_dim)
-    q, k, v = map(_aligned, (q, k, v))
-    mask_strides: tuple[int, ...] = (0,) * 7
-    if mask is not None and summary is not None:
-        mask_strides = (*mask.expand(B, H, L, S).stride(), *summary.expand(B, H, L, 4).stride()[:3])
-
+def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule) -> list[Launch]:
+    """`out` is [B, L, H, Dv] and dense."""
+    (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
+    arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
     segments, parts, statistics = 1, out, None
     if schedule.split:
         segments = ceil_div(S, SEGMENT)
-        parts = q.new_empty(B * L * H, segments, value_dim, dtype=accumulator_type(q.dtype))
+        parts = out.new_empty(B * L * H, segments, value_dim, dtype=accumulator_type(out.dtype))
         statistics = parts.new_empty(B * L * H, segments, 2)
-    strides = (*q.stride()[:3], *k.stride()[:3], *v.stride()[:3], *mask_strides)
     row_tiles = ceil_div(L * H // key_heads, schedule.rows)
     grid = (B * key_heads * row_tiles, segments, ceil_div(value_dim, arithmetic.value_dim))
-    arguments = (parts, statistics, q, k, v, mask, summary, scale, L, S, key_heads, *strides)
-    options = {
-        "GROUP": H // key_heads,
-        "DIM": dim,
-        "VALUE_DIM": value_dim,
-        "CAUSAL": causal,
+    arguments = (parts, log_totals, statistics, *_operands(call), L, S, key_heads, *_strides(call))
+    options = _options(call) | {
         "ROWS": schedule.rows,
         "DIM_BLOCK": arithmetic.dim,
         "VALUE_BLOCK": arithmetic.value_dim,
         "KEYS": arithmetic.keys,
         "SEGMENT_TILES": SEGMENT // arithmetic.keys,
-        "PRECISION": dot_precision(q.dtype),
         "num_warps": schedule.warps,
         "num_stages": schedule.stages,
-        "enable_fp_fusion": False,
     }
     # A tall program that can also read the mask runs out of registers, and takes twice as long without reading it.
-    shares = ("all",) if mask is None or schedule.rows <= 16 else ("plain", "other")
+    shares = ("all",) if call.mask is None or schedule.rows <= 16 else ("plain", "other")
     launches = [Launch(attend, grid, arguments, options | {"TAKES": share}) for share in shares]
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
-        merges = (B * L * H, ceil_div(value_dim, 128))
-        launches.append(Launch(merge_segments, merges, (out, parts, statistics, B * L * H, segments), options))
+        merged = (out, log_totals, parts, statistics, B * L * H, segments)
+        launches.append(Launch(merge_segments, (B * L * H, ceil_div(value_dim, 128)), merged, options))
     return launches
 
 
-def _aligned(heads: Tensor) -> Tensor:
-    """The kernel reads a head's elements side by side."""
-    return heads if heads.stride(3) == 1 else heads.clone(memory_format=torch.contiguous_format)
+def gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:
+    for launch in plan_gradients(gradients, of_scores, upstream, call, chip_of(call.q.device)):
+        launch.run(call.q.device)
+
+
+def plan_gradients(
+    gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call, chip: Chip
+) -> list[Launch]:
+    (B, H, L, dim), (S, value_dim), (of_q, of_k, of_v) = call.q.shape, call.v.shape[2:], gradients
+    arguments = (*upstream, *_operands(call), L, S, H, *upstream.gradient.stride()[:3], *_strides(call))
+    work = (query_gradients, (of_q, of_scores), L, 0), (key_gradients, (of_k, of_v), S, value_dim)
+    launches = []
+    for (kernel, results, length, width), blocks in zip(
+        work, gradient_blocks(chip, of_q.itemsize, dim, value_dim), strict=True
+    ):
+        grid = (
+            B * H * ceil_div(length, blocks.rows),
+            max(ceil_div(dim, blocks.dim), ceil_div(width, blocks.value_dim)),
+        )
+        options = _options(call) | {
+            "ROWS": blocks.rows,
+            "STEP": blocks.step,
+            "DIM_BLOCK": blocks.dim,
+            "VALUE_BLOCK": blocks.value_dim,
+            "num_warps": blocks.warps,
+            "num_stages": blocks.stages,
+        }
+        for reads_mask in (False,) if call.mask is None else (False, True):
+            launches.append(Launch(kernel, grid, (*results, *arguments), options | {"READS_MASK": reads_mask}))
+    return launches
+
+
+def _operands(call: Call) -> tuple[Any, ...]:
+    return call.q, call.k, call.v, call.mask, call.summary, call.seeds, call.threshold, call.scale
+
+
+def _strides(call: Call) -> tuple[int, ...]:
+    heads = (*call.q.stride()[:3], *call.k.stride()[:3], *call.v.stride()[:3])
+    if call.mask is None or call.summary is None:
+        return heads + (0,) * 7
+    rows = call.q.shape[:3]
+    return heads + call.mask.expand(*rows, call.k.shape[2]).stride() + call.summary.expand(*rows, 4).stride()[:3]
+
+
+def _options(call: Call) -> dict[str, Any]:
+    return {
+        "GROUP": call.q.shape[1] // call.k.shape[1],
+        "DIM": call.q.shape[3],
+        "VALUE_DIM": call.v.shape[3],
+        "CAUSAL": call.causal,
+        "PRECISION": dot_precision(call.q.dtype),
+        "enable_fp_fusion": False,
+    }

@@ -42,9 +42,34 @@ def _normalized(total, mixed):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _log_total(peak, total):  # type: ignore[no-untyped-def]
+    return tl.where(total == 0, INF, peak + tl.log2(total))
+
+
+@triton.jit
+def kept(seeds, keys, threshold):  # type: ignore[no-untyped-def]
+    """Whether dropout keeps a weight. The draw is MurmurHash3's last step, on a Weyl sequence from the query's seed."""
+    bits = seeds.to(tl.uint32) + keys.to(tl.uint32) * 0x9E3779B9
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return (bits >> 8).to(tl.int32) >= threshold
+
+
+@triton.jit
+def biased(scores, bias):  # type: ignore[no-untyped-def]
+    bias = bias.to(scores.dtype)
+    return tl.where(bias <= MASKED, -INF, tl.fma(bias, tl.full((), LOG2_E, scores.dtype), scores))
+
+
+@triton.jit
+def in_base_two(scale, accumulator: tl.constexpr):  # type: ignore[no-untyped-def]
+    return (tl.full((), scale, tl.float64) * tl.full((), LOG2_E, tl.float64)).to(accumulator)
+
+
+@triton.jit
 def _segment(  # type: ignore[no-untyped-def]
     queries, q, k, v, mask, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high, first, end, scale,
-    in_value,
+    in_value, seeds, threshold,
     DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The online softmax over the tiles from key `start` to `stop`.
@@ -70,8 +95,7 @@ def _segment(  # type: ignore[no-untyped-def]
             scores = tl.dot(more_queries, key_tile, scores, input_precision=PRECISION, out_dtype=scale.dtype)
         scores *= scale
         if mask is not None:
-            bias = tl.load(mask + keys.to(tl.int64)[None, :] * mask_key, read[None, :], -INF).to(scale.dtype)
-            scores = tl.where(bias <= MASKED, -INF, tl.fma(bias, tl.full((), LOG2_E, scale.dtype), scores))
+            scores = biased(scores, tl.load(mask + keys.to(tl.int64)[None, :] * mask_key, read[None, :], -INF))
         elif (tile < shared_low) | (tile + KEYS > shared_high):
             scores = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None]), scores, -INF)
 
@@ -80,14 +104,16 @@ def _segment(  # type: ignore[no-untyped-def]
         decay = tl.exp2(peak - _shift(next_peak))[:, None]
         values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
         totals = tl.dot(weights, ones, totals * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        if seeds is not None:
+            weights = tl.where(kept(tl.load(seeds)[:, None], keys[None, :], threshold), weights, 0.0).to(queries.dtype)
         mixed = tl.dot(weights, values, mixed * decay, input_precision=PRECISION, out_dtype=scale.dtype)
         peak = next_peak
     return peak, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, totals, 0.0), 1), mixed
 
 
-@triton.jit(do_not_specialize=["L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"])
+@triton.jit(do_not_specialize=["threshold", "L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"])
 def attend(  # type: ignore[no-untyped-def]
-    out, statistics, q, k, v, mask, summary, scale: tl.float64, L, S, key_heads,
+    out, log_totals, statistics, q, k, v, mask, summary, seeds, threshold, scale: tl.float64, L, S, key_heads,
     q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
     mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
@@ -102,7 +128,7 @@ def attend(  # type: ignore[no-untyped-def]
     """
     SEGMENT: tl.constexpr = KEYS * SEGMENT_TILES
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
-    scale = (tl.full((), scale, tl.float64) * tl.full((), LOG2_E, tl.float64)).to(accumulator)
+    scale = in_base_two(scale, accumulator)
     row_tiles = tl.cdiv(L * GROUP, ROWS)
     pair = (tl.program_id(0) // row_tiles).to(tl.int64)
     batch, key_head = pair // key_heads, pair % key_heads
@@ -116,7 +142,10 @@ def attend(  # type: ignore[no-untyped-def]
     q += (batch * q_batch + head * q_head + position * q_row)[:, None] + dims[None, :]
     k += batch * k_batch + key_head * k_head
     v += batch * v_batch + key_head * v_head + columns[None, :]
-    place = ((batch * L + position) * key_heads * GROUP + head) * tl.num_programs(1) + tl.program_id(1)
+    place = (batch * L + position) * key_heads * GROUP + head
+    if seeds is not None:
+        seeds += place
+    place = place * tl.num_programs(1) + tl.program_id(1)
     if mask is None:
         first = tl.zeros((ROWS,), tl.int32)
         end = tl.minimum(rows // GROUP + 1, S) if CAUSAL else first + S
@@ -159,12 +188,12 @@ def attend(  # type: ignore[no-untyped-def]
             if mask is None or TAKES == "plain" or (TAKES == "all" and ranges_suffice):
                 next_peak, next_total, next_mixed = _segment(
                     queries, q, k, v, None, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high,
-                    first, end, scale, in_value, DIM, DIM_BLOCK, KEYS, PRECISION,
+                    first, end, scale, in_value, seeds, threshold, DIM, DIM_BLOCK, KEYS, PRECISION,
                 )  # fmt: skip
             else:
                 next_peak, next_total, next_mixed = _segment(
                     queries, q, k, v, mask, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high,
-                    first, end, scale, in_value, DIM, DIM_BLOCK, KEYS, PRECISION,
+                    first, end, scale, in_value, seeds, threshold, DIM, DIM_BLOCK, KEYS, PRECISION,
                 )  # fmt: skip
             if statistics is None:
                 peak, total, mixed = _merge(peak, total, mixed, next_peak, next_total, next_mixed)
@@ -176,6 +205,8 @@ def attend(  # type: ignore[no-untyped-def]
         mixed = tl.where(total[:, None] == 0, 0.0, mixed)
         if statistics is None:
             mixed = _normalized(total, mixed)
+            if log_totals is not None:
+                tl.store(log_totals + place, _log_total(peak, total), done)
         else:
             tl.store(statistics + 2 * place, peak, done)
             tl.store(statistics + 2 * place + 1, total, done)
@@ -186,8 +217,9 @@ def attend(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["count", "segments"])
 def merge_segments(  # type: ignore[no-untyped-def]
-    out, parts, statistics, count, segments, VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr
-):
+    out, log_totals, parts, statistics, count, segments,
+    VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+):  # fmt: skip
     """The merges and the division that `attend` leaves out when each segment has its own program."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
@@ -203,3 +235,5 @@ def merge_segments(  # type: ignore[no-untyped-def]
             next_mixed = tl.load(parts + place[:, None] * VALUE_DIM + columns, exists[:, None] & inside, 0.0)
             peak, total, mixed = _merge(peak, total, mixed, next_peak, next_total, next_mixed)
     tl.store(out + rows[:, None] * VALUE_DIM + columns, _normalized(total, mixed), inside)
+    if log_totals is not None:
+        tl.store(log_totals + rows, _log_total(peak, total), rows < count)

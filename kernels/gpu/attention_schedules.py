@@ -17,8 +17,7 @@ class Arithmetic(NamedTuple):
 
     @classmethod
     def of(cls, itemsize: int, dim: int, value_dim: int) -> "Arithmetic":
-        widest = {2: 256, 4: 128, 8: 64}[itemsize]
-        dim, value_dim = (min(max(power_of_two_from(size), 16), widest) for size in (dim, value_dim))
+        dim, value_dim = (_block(size, widest=512 // itemsize) for size in (dim, value_dim))
         return cls(64 if itemsize == 2 and max(dim, value_dim) <= 128 else 32, dim, value_dim)
 
 
@@ -52,3 +51,28 @@ def _shapes(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[tuple[int
     if not chip.proven:  # one instruction for every size, where no test has shown that they all agree
         return [(64, 4, 2)]
     return [(16, 4, 2), (64, 4, 2)] + ([(128, 8, 3)] if arithmetic.value_dim == 128 >= arithmetic.dim else [])
+
+
+class GradientBlocks(NamedTuple):
+    """Of one backward kernel. They follow the chip, the type and the head sizes, and so never the batch."""
+
+    rows: int
+    step: int
+    dim: int
+    value_dim: int
+    warps: int
+    stages: int
+
+
+def gradient_blocks(chip: Chip, itemsize: int, dim: int, value_dim: int) -> tuple[GradientBlocks, GradientBlocks]:
+    """For the queries' gradients, and for those of the keys and values."""
+    sizes = _block(dim, widest=256 // itemsize), _block(value_dim, widest=256 // itemsize)
+    roomy = chip.shared_memory > 200_000
+    if itemsize > 2 or max(dim, value_dim) > 128 or not roomy:
+        small = GradientBlocks(64 if itemsize == 2 else 32, 32, *sizes, 4, 2 if roomy else 1)
+        return small, small
+    return GradientBlocks(128, 64, *sizes, 8, 3), GradientBlocks(128, 32, *sizes, 8, 3)
+
+
+def _block(size: int, widest: int) -> int:
+    return min(max(power_of_two_from(size), 16), widest)

@@ -61,6 +61,11 @@ def routed_matmul(  # type: ignore[no-untyped-def]
             total = _chain(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
             tl.store(out + (matrix * M + m) * N + n, total, active & (n < N))
             pending &= ~active
+    elif ROUTE == "ragged":
+        first = tl.maximum(tl.load(routes + matrix - 1, matrix > 0, 0), 0).to(tl.int32)
+        last = tl.minimum(tl.load(routes + matrix), K).to(tl.int32)
+        total = _chain(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
+        tl.store(out + (matrix * M + m) * N + n, total, (m < end) & (n < N))
     else:
         total = _chain(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
         tl.store(out + m * N + n, total, (m < end) & (n < N))
@@ -71,11 +76,12 @@ def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route:
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, chip: Chip) -> Launch:
+    b = b.expand(len(routes), -1, -1) if route == "ragged" else b
     (M, K), (matrices, _, N) = a.shape[-2:], b.shape
-    usual_rows = {"grouped": ceil_div(M, max(matrices, 1)), "chosen": 1, "anchored": min(M, 64)}[route]
-    tile = routed_tile(chip, a.itemsize, usual_rows, streams=route != "anchored" and K % 16 == 0)
+    usual_rows = {"grouped": ceil_div(M, max(matrices, 1)), "chosen": 1, "anchored": min(M, 64), "ragged": M}[route]
+    tile = routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or (route != "anchored" and K % 16 == 0))
     row_tiles = ceil_div(M, tile.rows)
-    row_tiles = {"grouped": row_tiles + min(matrices, M), "chosen": M, "anchored": matrices * row_tiles}[route]
+    row_tiles = {"grouped": row_tiles + min(matrices, M), "chosen": M}.get(route, matrices * row_tiles)
     a_strides = a.stride() if a.ndim == 3 else (0, *a.stride())
     options = {
         "ROUTE": route,

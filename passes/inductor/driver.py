@@ -15,7 +15,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
-from bi_compile.passes.table import INTERCEPTS, Rule, all_rewrites
+from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule, present
 
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 
@@ -42,15 +42,16 @@ def rewrite_only(module: GraphModule, inputs: Sequence[Any], show: Callable[[Gra
 
 def decompositions() -> dict[OpOverload, Rule]:
     stock = select_decomp_table()
-    return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in all_rewrites().items()}
+    return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in present(REWRITES).items()}
 
 
 @contextlib.contextmanager
 def intercepting() -> Iterator[None]:
     """Only tracing reads these kernels: eager code, on any thread, goes straight to the C++ dispatcher."""
-    saved = {operator: dict(operator.py_kernels) for operator in INTERCEPTS}
+    rules = present(INTERCEPTS)
+    saved = {operator: dict(operator.py_kernels) for operator in rules}
     try:
-        for operator, rule in INTERCEPTS.items():
+        for operator, rule in rules.items():
             _set_kernels(operator, saved[operator] | dict.fromkeys(_COMPOSITE_KEYS, rule))
         yield
     finally:

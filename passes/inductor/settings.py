@@ -51,9 +51,10 @@ def is_free(name: str) -> bool:
     return any(name.startswith(free) if free[-1] in "._" else name == free for free in FREE)
 
 
-def pinned_settings(last_pass: object) -> dict[str, Any]:
+def pinned_settings(joint_pass: object, last_pass: object) -> dict[str, Any]:
     """A user's `epilogue_fusion` is accepted, but FlexAttention's template must round its result before any use."""
-    ours = {"post_grad_custom_post_pass": last_pass, "epilogue_fusion": False, "prologue_fusion": False}
+    ours = {"joint_custom_post_pass": joint_pass, "post_grad_custom_post_pass": last_pass}
+    ours |= {"epilogue_fusion": False, "prologue_fusion": False}
     return {name: value for name, value in PINNED.items() if exists(name)} | ours
 
 

@@ -2,6 +2,7 @@
 
 from bi_compile.passes.rules import (  # noqa: F401
     attention,
+    collectives,
     contractions,
     convolutions,
     experts,
@@ -12,6 +13,7 @@ from bi_compile.passes.rules import (  # noqa: F401
     products,
     recurrences,
     reductions,
+    resizing,
     scans,
     scatters,
 )

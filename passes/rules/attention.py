@@ -1,5 +1,6 @@
 """Scaled dot-product attention, in every spelling."""
 
+import functools
 import math
 from typing import Any
 
@@ -7,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from bi_compile.kernels.attention import attention
-from bi_compile.kernels.mask_summary import MASKED
+from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.passes.engines import FlashInferAttention, goes_to_flashinfer
 from bi_compile.passes.rules.reductions import widened
+from bi_compile.passes.sharding import attend_locally, is_distributed
 from bi_compile.passes.table import intercepts
 
 aten = torch.ops.aten
@@ -29,6 +30,9 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """Brings any ranks and broadcasts to the kernel's [batch, heads, length, size]."""
+    if is_distributed(q):
+        settings: Any = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
+        return attend_locally(functools.partial(scaled_dot_product_attention, **settings), q, k, v, attn_mask)
     rank = max(x.ndim for x in (q, k, v))
     if rank == 3 and not enable_gqa:
         mask = attn_mask.unsqueeze(-3) if attn_mask is not None and attn_mask.ndim > 2 else attn_mask
@@ -46,49 +50,54 @@ def scaled_dot_product_attention(
     if is_causal and mask is not None:
         mask, is_causal = _hiding(mask, ~_causal(q, k)), False
 
-    if guard_or_false(k.shape[2] == 0) or dropout_p > 0:
-        weights = torch.dropout(_weights(q, k, mask, is_causal, scale), dropout_p, train=True)
-        out = weights.to(v.dtype) @ repeated_heads(v, q.shape[1])
+    if guard_or_false(k.shape[2] == 0):
+        out = q @ repeated_heads(k, q.shape[1]).mT @ repeated_heads(v, q.shape[1])
     else:
-        engine = FlashInferAttention if goes_to_flashinfer(q, v, mask) else _Attention
-        out = engine.apply(q, k, v, mask, is_causal, scale).transpose(1, 2)
+        out = _attend(q, k, v, mask, is_causal, scale, dropout_p).transpose(1, 2)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None, dropout: float
+) -> Tensor:
+    if dropout > 0:
+        seeds = torch.randint_like(q[..., 0].transpose(1, 2), 2**31 - 1, dtype=torch.int32)
+        return _Attention.apply(q, k, v, mask, causal, scale, seeds, dropout) * (
+            1 / (1 - dropout) if dropout < 1 else 0
+        )
+    if goes_to_flashinfer(q, v, mask):
+        return FlashInferAttention.apply(q, k, v, mask, causal, scale)
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
+        return _Attention.apply(q, k, v, mask, causal, scale, None, 0.0)
+    return attention(q, k, v, mask, None, causal, scale)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
-    ) -> Tensor:
-        ctx.save_for_backward(q, k, v, mask)
-        ctx.causal, ctx.scale = causal, scale
-        return attention(q, k, v, mask, None, causal, scale)
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+        ctx.causal, ctx.scale, seeds, ctx.dropout = settings
+        out, log_totals = attention_for_training(q, k, v, mask, None, *settings)
+        ctx.save_for_backward(q, k, v, mask, seeds, out, log_totals)
+        return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """The textbook formula, with the weights computed again. Its memory is quadratic in the length."""
-        q, k, v, mask = ctx.saved_tensors
-        gradient, heads = widened(gradients[0].transpose(1, 2)), q.shape[1]
-        weights = _weights(q, k, mask, ctx.causal, ctx.scale)
-        of_weights = gradient @ widened(repeated_heads(v, heads)).mT
-        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
-        scaled = of_scores * _scale(q, ctx.scale)
-        of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (scaled.mT @ widened(q), weights.mT @ gradient))
-        of_mask = of_scores.sum_to_size(mask.shape).to(mask.dtype) if ctx.needs_input_grad[3] else None
-        of_q = scaled @ widened(repeated_heads(k, heads))
-        return of_q.to(q.dtype), of_k.to(k.dtype), of_v.to(v.dtype), of_mask, None, None
+        """A query whose gradient is 0, as padding's is, takes no part.
 
-
-def _weights(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
-    scores = widened(q) @ widened(repeated_heads(k, q.shape[1])).mT * _scale(q, scale)
-    mask = _causal(q, k) if causal else mask
-    if mask is not None:
-        scores = _hiding(scores, ~mask) if mask.dtype == torch.bool else _hiding(scores + mask, mask <= MASKED)
-    return aten._safe_softmax(scores, -1)
-
-
-def _scale(q: Tensor, scale: float | None) -> float:
-    return q.shape[-1] ** -0.5 if scale is None else scale
+        Each query head's share of a key's gradient is rounded and then summed, as it is behind `repeat_kv`.
+        """
+        (q, k, v, mask, seeds, out, log_totals), (gradient,) = ctx.saved_tensors, gradients
+        idle = (gradient == 0).all(-1) | (log_totals == math.inf)
+        log_totals = torch.where(idle, math.inf, log_totals)
+        projections = torch.where(idle, 0, (widened(gradient) * widened(out)).sum(-1))
+        by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, log_totals, projections)]
+        forward = q, k, v, mask, None, ctx.causal, ctx.scale, by_head[0], ctx.dropout
+        results = attention_backward(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
+        of_q, of_k, of_v = (x.transpose(1, 2) for x in results[:3])
+        if k.shape[1] != q.shape[1]:
+            of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))
+        of_mask = results[3].sum_to_size(mask.shape) if ctx.needs_input_grad[3] else None
+        return of_q, of_k, of_v, of_mask, None, None, None, None
 
 
 def _causal(q: Tensor, k: Tensor) -> Tensor:

@@ -1,27 +1,35 @@
-"""Average pools as exact sums over windows, and antialiased resizing as products."""
+"""Average pools as exact sums over windows, and the gradients of all pools."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from bi_compile.kernels.exact_sum import divide
-from bi_compile.passes.rules.products import linear
 from bi_compile.passes.rules.reductions import widened
-from bi_compile.passes.table import rewrites
+from bi_compile.passes.table import Rule, rewrites
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
-Windows = tuple[Tensor, Tensor, int]  # along one dimension: each one's start and end, and the most that any spans
+
+
+class Windows(NamedTuple):
+    """Along one dimension."""
+
+    start: Tensor
+    end: Tensor
+    span: int  # none is longer
+    overlap: int  # no position lies in more
 
 
 def _window_sums(x: Tensor, windows: Sequence[Windows]) -> Tensor:
     """Over the last dimensions of `x`. A window's positions outside `x` add nothing."""
     gathered, first = widened(x), x.ndim - len(windows)
-    for axis, (start, end, span) in enumerate(windows):
+    for axis, (start, end, span, _) in enumerate(windows):
         dim, size = first + 2 * axis, x.shape[first + axis]
         places = start[:, None] + torch.arange(span, device=x.device)
         inside = (places >= 0) & (places < end[:, None].clamp(max=size))
@@ -34,80 +42,94 @@ def _volumes(lengths: Sequence[Tensor]) -> Tensor:
     return functools.reduce(lambda outer, inner: outer[..., None] * inner, lengths)
 
 
-def _like(x: Tensor, result: Tensor) -> Tensor:
+def like(x: Tensor, result: Tensor) -> Tensor:
     return result.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
 
-def _average_pool(
-    rank: int,
-    x: Tensor,
+def _pooling_windows(
+    sizes: Sizes,
+    device: torch.device,
     kernel_size: Sizes,
     stride: Sizes = (),
     padding: Sizes = (0,),
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Tensor:
-    if not x.is_floating_point():
-        return NotImplemented
+) -> tuple[list[Windows], Tensor]:
+    """The windows, and what each one's sum is divided by."""
     windows, lengths = [], []
-    settings = ([*each] * (rank // len(each)) for each in (kernel_size, stride or kernel_size, padding))
-    for size, span, step, pad in zip(x.shape[-rank:], *settings, strict=True):
+    settings = ([*each] * (len(sizes) // len(each)) for each in (kernel_size, stride or kernel_size, padding))
+    for size, span, step, pad in zip(sizes, *settings, strict=True):
         count = (size + 2 * pad - span + (step - 1 if ceil_mode else 0)) // step + 1
         if ceil_mode and (count - 1) * step >= size + pad:
             count -= 1
-        start = torch.arange(count, device=x.device) * step - pad
-        windows.append((start, start + span, span))
+        start = torch.arange(count, device=device) * step - pad
+        windows.append(Windows(start, start + span, span, (span + step - 1) // step))
         margin = pad if count_include_pad else 0
         lengths.append((start + span).clamp(max=size + margin) - start.clamp(min=-margin))
-    sums = _window_sums(x, windows)
-    return _like(x, sums / _volumes(lengths) if divisor_override is None else divide(sums, divisor_override))
+    volumes = _volumes(lengths)
+    return windows, volumes if divisor_override is None else torch.full_like(volumes, divisor_override)
 
 
-rewrites(aten.avg_pool2d.default)(functools.partial(_average_pool, 2))
-rewrites(aten.avg_pool3d.default)(functools.partial(_average_pool, 3))
+def _adaptive_windows(sizes: Sizes, device: torch.device, counts: Sizes) -> tuple[list[Windows], Tensor]:
+    windows = []
+    for size, count in zip(sizes, counts, strict=True):
+        scaled = torch.arange(count, device=device) * size
+        bounds = (size + count - 1) // count + 1, (count + size - 1) // size + 1
+        windows.append(Windows(scaled // count, (scaled + size + count - 1) // count, *bounds))
+    return windows, _volumes([each.end - each.start for each in windows])
+
+
+def _averages(x: Tensor, windows: Sequence[Windows], volumes: Tensor) -> Tensor:
+    return like(x, _window_sums(x, windows) / volumes)
+
+
+def _gradient_of_averages(gradient: Tensor, x: Tensor, windows: Sequence[Windows], volumes: Tensor) -> Tensor:
+    """The windows that hold a position are neighbours, and so a window themselves."""
+    holders = []
+    for size, each in zip(x.shape[-len(windows) :], windows, strict=True):
+        positions = torch.arange(size, device=x.device)
+        first, end = (torch.searchsorted(edges, positions, right=True) for edges in (each.end, each.start))
+        holders.append(Windows(first, end, each.overlap, each.span))
+    return like(x, _window_sums(widened(gradient) / volumes, holders))
+
+
+def _average_pool(rank: int, x: Tensor, *settings: Any, **more: Any) -> Tensor:
+    if not x.is_floating_point():
+        return NotImplemented
+    return _averages(x, *_pooling_windows(x.shape[-rank:], x.device, *settings, **more))
+
+
+def _average_pool_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    return _gradient_of_averages(gradient, x, *_pooling_windows(x.shape[-rank:], x.device, *settings))
 
 
 @rewrites(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
 def adaptive_average_pool(x: Tensor, output_size: Sizes) -> Tensor:
     if math.prod(output_size) == 0:
         return x.new_empty((*x.shape[: -len(output_size)], *output_size))
-    windows = []
-    for size, count in zip(x.shape[-len(output_size) :], output_size, strict=True):
-        scaled = torch.arange(count, device=x.device) * size
-        windows.append((scaled // count, (scaled + size + count - 1) // count, (size + count - 1) // count + 1))
-    return _like(x, _window_sums(x, windows) / _volumes([end - start for start, end, _ in windows]))
+    return _averages(x, *_adaptive_windows(x.shape[-len(output_size) :], x.device, output_size))
 
 
-def _triangle(distance: Tensor) -> Tensor:
-    return (1 - distance).clamp(min=0)
+def _adaptive_average_pool_backward(rank: int, gradient: Tensor, x: Tensor) -> Tensor:
+    if gradient.numel() == 0:
+        return torch.zeros_like(x)
+    return _gradient_of_averages(gradient, x, *_adaptive_windows(x.shape[-rank:], x.device, gradient.shape[-rank:]))
 
 
-def _cubic(t: Tensor) -> Tensor:
-    return torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, torch.where(t < 2, (((t - 5) * t + 8) * t - 4) * -0.5, 0))
+def _max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    """Each kind of max pool has the places of its maxima as its last argument."""
+    total = torch.zeros_like(x).flatten(-rank).scatter_add(-1, settings[-1].flatten(-rank), gradient.flatten(-rank))
+    return like(x, total.view(x.shape))
 
 
-def _antialiased(
-    weigh: Callable[[Tensor], Tensor],
-    x: Tensor,
-    output_size: Sizes,
-    align_corners: bool,
-    scales_h: float | None = None,
-    scales_w: float | None = None,
-) -> Tensor:
-    if not x.is_floating_point():
-        return NotImplemented
-    result = widened(x)
-    for count, factor in ((output_size[1], scales_w), (output_size[0], scales_h)):
-        size = result.shape[-1]
-        scale = (
-            (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
-        )
-        sources, targets = (torch.arange(n, device=x.device, dtype=torch.float64) + 0.5 for n in (size, count))
-        weights = weigh(((sources - targets[:, None] * scale) / max(scale, 1)).abs())
-        result = linear(result, (weights / weights.sum(1, keepdim=True)).to(result.dtype)).mT
-    return _like(x, result)
-
-
-rewrites(aten._upsample_bilinear2d_aa.default)(functools.partial(_antialiased, _triangle))
-rewrites(aten._upsample_bicubic2d_aa.default)(functools.partial(_antialiased, _cubic))
+_BY_RANK: dict[str, Rule] = {
+    "avg_pool{}d": _average_pool,
+    "avg_pool{}d_backward": _average_pool_backward,
+    "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_backward,
+    "max_pool{}d_with_indices_backward": _max_pool_backward,
+    "adaptive_max_pool{}d_backward": _max_pool_backward,
+    "fractional_max_pool{}d_backward": _max_pool_backward,
+}
+for _rank, _name in itertools.product((2, 3), _BY_RANK):
+    rewrites(getattr(aten, _name.format(_rank)).default)(functools.partial(_BY_RANK[_name], _rank))

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.exact_sum import exact_scatter_sum
+from bi_compile.kernels.library import accumulator_type
+from bi_compile.passes.nodes import usual_size
 from bi_compile.passes.rules.reductions import widened
 from bi_compile.passes.table import intercepts, rewrites
 
@@ -18,10 +21,47 @@ def _places(x: Tensor) -> Tensor:
 
 
 def _added(x: Tensor, places: Tensor, terms: Tensor) -> Tensor:
-    old = widened(x).flatten()
-    terms = torch.cat([old, terms.to(x.device, old.dtype).expand(places.shape).flatten()])
-    total = exact_scatter_sum(terms, torch.cat([_places(old), places.flatten()]), old)
+    terms = terms.to(x.device, accumulator_type(x.dtype)).expand(places.shape)
+    total = _rows_added(x.reshape(x.numel(), 1), places.flatten(), terms.reshape(places.numel(), 1))
     return aten.copy(torch.empty_like(x), total.view(x.shape))
+
+
+def _rows_added(x: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+    """For a matrix `x`, and wide `terms` with one row for each of `rows`.
+
+    Both ways give the same bits. The second spares a large `x`, such as the logits or an embedding table, from
+    accumulators for rows that get nothing.
+    """
+    if guard_or_false(terms.numel() == 0):
+        return x + 0.0
+    if usual_size(x.shape[0]) <= 8 * usual_size(rows.shape[0]):
+        return _row_sums(widened(x), rows, terms).to(x.dtype)
+    touched = rows.sort().values
+    slots = torch.searchsorted(touched, rows)
+    return aten.index_put(x + 0.0, [rows], _row_sums(widened(x[touched]), slots, terms)[slots].to(x.dtype))
+
+
+def _row_sums(old: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+    places = torch.cat([_places(old), rows[:, None] * old.shape[1] + torch.arange(old.shape[1], device=old.device)])
+    return exact_scatter_sum(torch.cat([old, terms]).flatten(), places.flatten(), old.flatten()).view(old.shape)
+
+
+@rewrites(aten.embedding_dense_backward.default)
+def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
+    ids, size = ids.flatten().long(), gradient.shape[-1]
+    terms = widened(gradient).reshape(ids.shape[0], size)
+    if scale_grad_by_freq:
+        terms = terms / ids.new_zeros(count).scatter_add(0, ids, torch.ones_like(ids))[ids, None]
+    return _rows_added(gradient.new_zeros(count, size), ids, torch.where((ids == padding_idx)[:, None], 0, terms))
+
+
+@rewrites(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
+def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    total = widened(gradient)
+    for dim, before in zip((-1, -2, -3), padding[::2], strict=False):
+        sources = (torch.arange(total.shape[dim], device=x.device) - before).clamp(0, x.shape[dim] - 1)
+        total = total.new_zeros(*total.shape[:dim], *x.shape[dim:]).index_add(dim, sources, total)
+    return total.to(x.dtype)
 
 
 @rewrites(aten.index_put.default, aten._unsafe_index_put.default)

@@ -1,0 +1,58 @@
+// What attention and its backward pass share.
+#pragma once
+
+#include "panel.h"
+
+// Call in attention_call.py. Its tensors come first in the list that a kernel is given.
+struct Call {
+  static constexpr int TENSORS = 5;
+  const Tensor &q, &k, &v, &mask, &seeds;
+  bool causal;
+  double scale, masked;
+  uint32_t threshold;
+};
+
+template <class T>
+using Words = Vector<uint32_t, LANES<T>>;
+
+// 1 for the weights that dropout keeps, and 0 for the others. This is `kept` in gpu/attention_kernels.py.
+template <class T>
+INLINE Vector<T> kept(Words<T> seeds, Words<T> keys, uint32_t threshold) {
+  auto bits = seeds + keys * 0x9e3779b9u;
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return __builtin_convertvector(-(bits >> 8 >= threshold), Vector<T>);
+}
+
+// Calls body with a value of the mask's type.
+template <class T, class Body>
+INLINE void with_mask_storage(const Tensor& mask, Body body) {
+  mask.dtype == BOOL ? body(Bool{}) : with_storage<T>(mask.dtype, body);
+}
+
+// Calls body with values of the type that is computed in and of the type that is stored.
+template <class Body>
+INLINE bool with_types(Dtype dtype, Body body) {
+  switch (dtype) {
+    case FLOAT64: return body(double{}, double{});
+    case BFLOAT16: return body(float{}, BFloat16{});
+    case FLOAT16: return body(float{}, Float16{});
+    default: return body(float{}, float{});
+  }
+}
+
+// Calls body(task, scratch) for each task, on any thread. Returns false if memory ran out.
+template <class T, class Body>
+bool for_each_task(int64_t tasks, int64_t threads, int64_t scratch_size, Body body) {
+  bool done = true;
+#pragma omp parallel num_threads(threads) if (tasks > 1) reduction(&& : done)
+  {
+    Scratch<T> scratch(scratch_size);
+    done = scratch.data != nullptr;
+#pragma omp for schedule(dynamic) nowait
+    for (int64_t task = 0; task < tasks; task++) {
+      if (done) body(task, scratch.data);
+    }
+  }
+  return done;
+}

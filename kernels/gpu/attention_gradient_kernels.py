@@ -1,0 +1,221 @@
+"""The gradients of attention. The weights are computed again from each query's logarithm of its denominator.
+
+Order:    a query's gradient is one chain over its keys, in tiles of STEP from its anchor. A key's and a value's are one
+          chain over the queries of one head: anchor by anchor, each in tiles from the first query that has that anchor
+          and takes part. Padding takes no part, since its gradient is 0, so it moves no tile.
+Rounding: the weights and the scores' gradients, to the type of q; each result, once.
+Free:     which queries or keys share a program, and whether it reads the mask or only the summary.
+
+A program owns ROWS queries or keys of one head, and block program_id(1) of their columns. With a mask each kernel is
+launched twice, and a program runs in the launch that READS_MASK only if one of its queries is not plain.
+"""
+
+import triton
+import triton.language as tl
+
+from bi_compile.kernels.gpu.attention_kernels import INF, NEVER, biased, in_base_two, kept
+
+SCAN = tl.constexpr(1024)  # queries whose summaries are read at a time
+_DYNAMIC = ["threshold", "L", "S", "heads", "summary_batch", "summary_head", "summary_row"]
+
+
+@triton.jit
+def _columns(SIZE: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    return tl.arange(0, BLOCK)[None, :] + (tl.program_id(1) * BLOCK if SIZE > BLOCK else 0)
+
+
+@triton.jit
+def _lines(start, stride, places, wanted, SIZE: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Pointers to some lines of a head, which of them to read, and this program's block of them."""
+    lines, columns = start + places.to(tl.int64)[:, None] * stride, _columns(SIZE, BLOCK)
+    return lines, wanted[:, None], tl.load(lines + columns, wanted[:, None] & (columns < SIZE), 0.0)
+
+
+@triton.jit
+def _inner_products(own, other, SIZE: tl.constexpr, PRECISION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Of two sets of `_lines`."""
+    BLOCK: tl.constexpr = own[2].shape[1]
+    accumulator: tl.constexpr = tl.float64 if own[2].dtype == tl.float64 else tl.float32
+    if SIZE <= BLOCK:
+        total = tl.dot(own[2], other[2].T, input_precision=PRECISION, out_dtype=accumulator)
+    else:
+        total = tl.zeros((own[2].shape[0], other[2].shape[0]), accumulator)
+        for offset in tl.range(0, SIZE, BLOCK, num_stages=1):
+            columns = offset + tl.arange(0, BLOCK)[None, :]
+            left = tl.load(own[0] + columns, own[1] & (columns < SIZE), 0.0)
+            right = tl.load(other[0] + columns, other[1] & (columns < SIZE), 0.0)
+            total = tl.dot(left, right.T, total, input_precision=PRECISION, out_dtype=accumulator)
+    return total
+
+
+@triton.jit
+def _store(start, places, wanted, total, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
+    BLOCK: tl.constexpr = total.shape[1]
+    columns = _columns(SIZE, BLOCK)
+    mine = wanted[:, None] & (columns < SIZE) & (tl.program_id(1) * BLOCK < SIZE)
+    tl.store(start + places[:, None] * SIZE + columns, total + 0.0, mine)
+
+
+@triton.jit
+def _summaries(summary, stride, rows, L, S, CAUSAL: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The fields of mask_summary.py."""
+    if summary is None:
+        first = tl.zeros_like(rows)
+        end, plain, anchor = tl.minimum(rows + 1, S) if CAUSAL else first + S, first + 1, first
+    else:
+        fields = summary + rows.to(tl.int64) * stride
+        first, end = tl.load(fields, rows < L, 0), tl.load(fields + 1, rows < L, 0)
+        plain, anchor = tl.load(fields + 2, rows < L, 0), tl.load(fields + 3, rows < L, 0)
+    return first, end, plain, anchor
+
+
+@triton.jit(do_not_specialize=_DYNAMIC)
+def query_gradients(  # type: ignore[no-untyped-def]
+    of_q, of_bias, gradient, log_totals, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+    L, S, heads, gradient_batch, gradient_head, gradient_row,
+    q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
+    mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
+    GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
+    STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+    READS_MASK: tl.constexpr,
+):  # fmt: skip
+    accumulator: tl.constexpr = log_totals.dtype.element_ty
+    tiles = tl.cdiv(L, ROWS)
+    pair = (tl.program_id(0) // tiles).to(tl.int64)
+    batch, head = pair // heads, pair % heads
+    rows = (tiles - 1 - tl.program_id(0) % tiles) * ROWS + tl.arange(0, ROWS)  # the longest causal rows first
+    log_total = tl.load(log_totals + pair * L + rows, rows < L, INF)
+    pending = log_total != INF
+    if mask is not None:
+        summary += batch * summary_batch + head * summary_head
+        mask += batch * mask_batch + head * mask_head + rows.to(tl.int64)[:, None] * mask_row
+    first, end, plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
+    if mask is not None and (tl.min(tl.where(pending, plain, 1)) == 0) != READS_MASK:
+        return
+    projection = tl.load(projections + pair * L + rows, pending, 0.0)[:, None]
+    gradient += batch * gradient_batch + head * gradient_head
+    queries = _lines(q + batch * q_batch + head * q_head, q_row, rows, pending, DIM, DIM_BLOCK)
+    upstream = _lines(gradient, gradient_row, rows, pending, VALUE_DIM, VALUE_BLOCK)
+    k += batch * k_batch + head // GROUP * k_head
+    v += batch * v_batch + head // GROUP * v_head
+    factor = in_base_two(scale, accumulator)
+
+    total = tl.zeros((ROWS, DIM_BLOCK), accumulator)
+    while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows that share an anchor
+        origin = tl.min(tl.where(pending, anchor, NEVER))
+        active = pending & (anchor == origin)
+        low, high = tl.min(tl.where(active, first, NEVER)), tl.max(tl.where(active, end, 0))
+        shared_low, shared_high = tl.max(tl.where(active, first, 0)), tl.min(tl.where(active, end, NEVER))
+        shift = tl.where(active, log_total, INF)[:, None]
+        for tile in range(low - (low - origin) % STEP, high, STEP):
+            places = tile + tl.arange(0, STEP)
+            read = (places >= low) & (places < high)
+            keys = _lines(k, k_key, places, read, DIM, DIM_BLOCK)
+            values = _lines(v, v_key, places, read, VALUE_DIM, VALUE_BLOCK)
+            scores = _inner_products(queries, keys, DIM, PRECISION) * factor
+            of_weights = _inner_products(upstream, values, VALUE_DIM, PRECISION)
+            wanted = active[:, None] & read[None, :]
+            if READS_MASK:
+                scores = biased(scores, tl.load(mask + places.to(tl.int64)[None, :] * mask_key, wanted, -INF))
+            elif (tile < shared_low) | (tile + STEP > shared_high):
+                scores = tl.where((places[None, :] >= first[:, None]) & (places[None, :] < end[:, None]), scores, -INF)
+            if seeds is not None:
+                keep = kept(tl.load(seeds + pair * L + rows, rows < L)[:, None], places[None, :], threshold)
+                of_weights = tl.where(keep, of_weights, 0.0)
+            of_scores = tl.exp2(scores - shift) * (of_weights - projection)
+            if of_bias is not None:
+                tl.store(of_bias + (pair * L + rows)[:, None] * S + places[None, :], of_scores + 0.0, wanted)
+            total = tl.dot(
+                of_scores.to(keys[2].dtype), keys[2], total, input_precision=PRECISION, out_dtype=accumulator
+            )
+        pending &= ~active
+    _store(of_q, (batch * L + rows) * heads + head, rows < L, total * tl.full((), scale, accumulator), DIM)
+
+
+@triton.jit
+def _survey(  # type: ignore[no-untyped-def]
+    log_totals, summary, stride, L, S, first_key, end_key, chosen, CAUSAL: tl.constexpr
+):
+    """Among the queries that take part: the first with the `chosen` anchor, and the range of those with it that reach
+    the given keys. Then, of all that reach them, the next anchor and whether all are plain."""
+    origin, low = tl.full((SCAN,), NEVER, tl.int32), tl.full((SCAN,), NEVER, tl.int32)
+    high, following = tl.zeros((SCAN,), tl.int32), tl.full((SCAN,), NEVER, tl.int32)
+    all_plain = tl.full((SCAN,), 1, tl.int32)
+    for start in range(0, L, SCAN):
+        rows = start + tl.arange(0, SCAN)
+        first, end, plain, anchor = _summaries(summary, stride, rows, L, S, CAUSAL)
+        live = tl.load(log_totals + rows, rows < L, INF) != INF
+        reaches = live & (first < end_key) & (end > first_key)
+        origin = tl.where(live & (anchor == chosen), tl.minimum(origin, rows), origin)
+        low = tl.where(reaches & (anchor == chosen), tl.minimum(low, rows), low)
+        high = tl.where(reaches & (anchor == chosen), rows + 1, high)
+        following = tl.where(reaches & (anchor > chosen), tl.minimum(following, anchor), following)
+        all_plain = tl.where(reaches, all_plain & plain, all_plain)
+    return tl.min(origin), tl.min(low), tl.max(high), tl.min(following), tl.min(all_plain)
+
+
+@triton.jit(do_not_specialize=_DYNAMIC)
+def key_gradients(  # type: ignore[no-untyped-def]
+    of_k, of_v, gradient, log_totals, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+    L, S, heads, gradient_batch, gradient_head, gradient_row,
+    q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
+    mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
+    GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
+    STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+    READS_MASK: tl.constexpr,
+):  # fmt: skip
+    accumulator: tl.constexpr = log_totals.dtype.element_ty
+    tiles = tl.cdiv(S, ROWS)
+    pair = (tl.program_id(0) // tiles).to(tl.int64)
+    batch, head, first_key = pair // heads, pair % heads, tl.program_id(0) % tiles * ROWS
+    places = first_key + tl.arange(0, ROWS)
+    log_totals += pair * L
+    if mask is not None:
+        summary += batch * summary_batch + head * summary_head
+        mask += batch * mask_batch + head * mask_head + places.to(tl.int64)[:, None] * mask_key
+    _, _, _, chosen, all_plain = _survey(
+        log_totals, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL
+    )
+    if mask is not None and (all_plain == 0) != READS_MASK:
+        return
+    keys = _lines(k + batch * k_batch + head // GROUP * k_head, k_key, places, places < S, DIM, DIM_BLOCK)
+    values = _lines(v + batch * v_batch + head // GROUP * v_head, v_key, places, places < S, VALUE_DIM, VALUE_BLOCK)
+    q += batch * q_batch + head * q_head
+    gradient += batch * gradient_batch + head * gradient_head
+    factor = in_base_two(scale, accumulator)
+    narrow: tl.constexpr = q.dtype.element_ty
+
+    key_total, value_total = tl.zeros((ROWS, DIM_BLOCK), accumulator), tl.zeros((ROWS, VALUE_BLOCK), accumulator)
+    while chosen < NEVER:
+        origin, low, high, following, _plain = _survey(
+            log_totals, summary, summary_row, L, S, first_key, first_key + ROWS, chosen, CAUSAL
+        )
+        for tile in range(low - (low - origin) % STEP, high, STEP):
+            rows = tile + tl.arange(0, STEP)
+            read = (rows >= low) & (rows < high)
+            queries = _lines(q, q_row, rows, read, DIM, DIM_BLOCK)
+            upstream = _lines(gradient, gradient_row, rows, read, VALUE_DIM, VALUE_BLOCK)
+            log_total = tl.load(log_totals + rows, read, INF)[None, :]
+            projection = tl.load(projections + pair * L + rows, read, 0.0)[None, :]
+            first, end, _is_plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
+            end = tl.where(read & (anchor == chosen), end, 0)
+            seen = (places[:, None] >= first[None, :]) & (places[:, None] < end[None, :])
+            scores = _inner_products(keys, queries, DIM, PRECISION) * factor
+            of_weights = _inner_products(values, upstream, VALUE_DIM, PRECISION)
+            if READS_MASK:
+                wanted = (places < S)[:, None] & read[None, :]
+                scores = biased(scores, tl.load(mask + rows.to(tl.int64)[None, :] * mask_row, wanted, -INF))
+            weights = tl.where(seen, tl.exp2(scores - log_total), 0.0)
+            used = weights
+            if seeds is not None:
+                keep = kept(tl.load(seeds + pair * L + rows, read)[None, :], places[:, None], threshold)
+                used, of_weights = tl.where(keep, weights, 0.0), tl.where(keep, of_weights, 0.0)
+            of_scores = tl.where(seen, weights * (of_weights - projection), 0.0).to(narrow)
+            value_total = tl.dot(
+                used.to(narrow), upstream[2], value_total, input_precision=PRECISION, out_dtype=accumulator
+            )
+            key_total = tl.dot(of_scores, queries[2], key_total, input_precision=PRECISION, out_dtype=accumulator)
+        chosen = following
+    lines = (batch * S + places) * heads + head
+    _store(of_k, lines, places < S, key_total * tl.full((), scale, accumulator), DIM)
+    _store(of_v, lines, places < S, value_total, VALUE_DIM)

@@ -1,0 +1,69 @@
+"""Antialiased resizing, as one product for each direction."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from bi_compile.passes.rules.pools import like
+from bi_compile.passes.rules.products import linear
+from bi_compile.passes.rules.reductions import widened
+from bi_compile.passes.table import rewrites
+
+aten = torch.ops.aten
+Sizes = Sequence[int]
+Filter = Callable[[Tensor], Tensor]
+
+
+def _triangle(distance: Tensor) -> Tensor:
+    return (1 - distance).clamp(min=0)
+
+
+def _cubic(t: Tensor) -> Tensor:
+    return torch.where(t < 1, (1.5 * t - 2.5) * t * t + 1, torch.where(t < 2, (((t - 5) * t + 8) * t - 4) * -0.5, 0))
+
+
+def _weights(weigh: Filter, size: int, count: int, align_corners: bool, factor: float | None, wide: Tensor) -> Tensor:
+    """[count, size], in the type of `wide`."""
+    scale = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
+    sources, targets = (torch.arange(n, device=wide.device, dtype=torch.float64) + 0.5 for n in (size, count))
+    weights = weigh(((sources - targets[:, None] * scale) / max(scale, 1)).abs())
+    return (weights / weights.sum(1, keepdim=True)).to(wide.dtype)
+
+
+def _antialiased(
+    weigh: Filter,
+    x: Tensor,
+    output_size: Sizes,
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Tensor:
+    if not x.is_floating_point():
+        return NotImplemented
+    result = widened(x)
+    for count, factor in ((output_size[1], scales_w), (output_size[0], scales_h)):
+        result = linear(result, _weights(weigh, result.shape[-1], count, align_corners, factor, result)).mT
+    return like(x, result)
+
+
+def _antialiased_backward(
+    weigh: Filter,
+    gradient: Tensor,
+    output_size: Sizes,
+    input_size: Sizes,
+    align_corners: bool,
+    scales_h: float | None = None,
+    scales_w: float | None = None,
+) -> Tensor:
+    result = widened(gradient)
+    for size, factor in ((input_size[-1], scales_w), (input_size[-2], scales_h)):
+        result = linear(result, _weights(weigh, size, result.shape[-1], align_corners, factor, result).t()).mT
+    return like(gradient, result)
+
+
+rewrites(aten._upsample_bilinear2d_aa.default)(functools.partial(_antialiased, _triangle))
+rewrites(aten._upsample_bicubic2d_aa.default)(functools.partial(_antialiased, _cubic))
+rewrites(aten._upsample_bilinear2d_aa_backward.default)(functools.partial(_antialiased_backward, _triangle))
+rewrites(aten._upsample_bicubic2d_aa_backward.default)(functools.partial(_antialiased_backward, _cubic))

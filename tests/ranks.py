@@ -1,0 +1,198 @@
+"""What each rank checks: `python -m torch.distributed.run --standalone --nproc-per-node N ranks.py CHECK ...`."""
+
+import copy
+import sys
+import tempfile
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+import transformers
+from support import DEVICE, assert_same_bits, changed, compiled, mixed, node_by_node
+from tiny_models import TEXT, build, llama, padded, prompt
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import bi_compile
+from bi_compile.kernels.exact_sum import exact_sum
+
+PADDING = 21
+
+
+def whole(x):
+    return x.full_tensor() if isinstance(x, DTensor) else x
+
+
+def prompts():
+    return [prompt(30), prompt(30 - PADDING), prompt(17), prompt(30)]
+
+
+def assert_invariant(model):
+    rows = prompts()
+    with torch.no_grad():
+        together = model(**padded(rows)).logits[1:2, PADDING:]
+        assert_same_bits(model(**padded(rows[1:2])).logits, together, "alone")
+
+
+def backward(model, inputs):
+    labels = inputs["input_ids"].masked_fill(inputs["attention_mask"].roll(1, 1) * inputs["attention_mask"] == 0, -100)
+    out = model(**inputs, labels=labels, use_cache=False)
+    out.loss.backward()
+    return out.logits.detach()
+
+
+def assert_same_gradients(model, reference, tolerance=1e-4):
+    for ours, want in zip(model.parameters(), reference.parameters(), strict=True):
+        assert (whole(ours.grad) - want.grad).norm() <= tolerance * want.grad.norm()
+
+
+def sums(mesh):
+    """Every size of message gives the exact sum, where the transport's own sum does not."""
+    terms = mixed(mesh.size(), 12, 6001)
+    mine, want = terms[mesh.get_rank()], exact_sum(terms, [0], False, False)[0]
+
+    def each_way(x):
+        copied = x.clone()
+        dist.all_reduce(copied)
+        both = collectives.all_reduce_coalesced([x, x], "sum", mesh)
+        return copied, *both, collectives.all_reduce(x, "avg", mesh), collectives.all_reduce(x, "max", mesh)
+
+    for part in (slice(None), slice(5, 6)):
+        exact = [want, want, want, exact_sum(terms, [0], True, False)[0], terms.amax(0)]
+        assert_same_bits(compiled(each_way, dynamic=False)(mine[part, 1:]), [x[part, 1:] for x in exact])
+    odd = compiled(lambda x: collectives.all_reduce(x, "sum", mesh), dynamic=True)
+    for rows in (11, 2):
+        assert_same_bits(odd(mine[:rows]), want[:rows])
+    scattered = compiled(lambda x: collectives.reduce_scatter_tensor(x, "sum", 0, mesh))(mine)
+    assert_same_bits(scattered, want.chunk(mesh.size())[mesh.get_rank()])
+    assert mesh.size() < 3 or changed(each_way(mine)[0], want) > 0
+    assert bi_compile.explain(lambda x: collectives.all_reduce(x, "product", mesh), (mine,)).uncovered
+
+
+def columns(mesh, dtype=torch.bfloat16):
+    """With 4 ranks the two key heads do not divide, and the vocabulary never does."""
+    model, inputs = llama(dtype, vocab_size=503), padded(prompts())
+    single = bi_compile.wrap(copy.deepcopy(model))
+    bi_compile.wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
+    assert model.model.layers[0].mlp.down_proj.weight.to_local().shape == (128 // mesh.size(), 320)
+    with torch.no_grad():
+        assert_same_bits(model(**inputs).logits, single(**inputs).logits)
+
+
+def columns_in_training(mesh):
+    model = build("qwen3", **TEXT, num_key_value_heads=4, head_dim=32, tie_word_embeddings=True).train()
+    inputs, single = padded(prompts()), bi_compile.wrap(copy.deepcopy(model))
+    bi_compile.wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert_same_bits(backward(model, inputs), backward(single, inputs))
+    assert_same_gradients(model, single)
+    settings = {"max_new_tokens": 3, "do_sample": True, "seed": 5}
+    assert_same_bits(model.eval().generate(**inputs, **settings), single.eval().generate(**inputs, **settings))
+
+
+def usual_plan(mesh):
+    model = llama(num_key_value_heads=4)
+    styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+    plan = {name: styles[style]() for name, style in model.config.base_model_tp_plan.items()}
+    parallelize_module(model.model, mesh, plan)
+    assert_invariant(bi_compile.wrap(model))
+
+
+def hugging_face(mesh):
+    reference = llama(num_key_value_heads=4)
+    folder = [tempfile.mkdtemp()]
+    dist.broadcast_object_list(folder)
+    reference.save_pretrained(folder[0])
+    dist.barrier()
+    config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
+    model = bi_compile.wrap(transformers.AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config))
+    assert mesh.size() == 1 or isinstance(model.model.layers[0].mlp.up_proj.weight, DTensor)
+    assert_invariant(model)
+    inputs = padded(prompts())
+    with torch.no_grad():
+        inferred = model(**inputs).logits
+    assert_same_bits(backward(model, inputs), inferred)
+    backward(reference, inputs)
+    assert_same_gradients(model, reference)
+
+
+def sharded_operands(mesh):
+    def attend(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):  # Dynamo first runs stock attention, and a CPU's has no sharding rule
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v)
+
+    for dim, shape in enumerate([(4, 3), (1, 4)]):
+        plain = [mixed(*shape, 9, 16).requires_grad_() for _ in range(3)]
+        want = compiled(attend, dynamic=False)(*plain)
+        want.square().sum().backward()
+        sharded = [distribute_tensor(x.detach(), mesh, [Shard(dim)]).requires_grad_() for x in plain]
+        got = compiled(attend, dynamic=False)(*sharded).full_tensor()
+        got.square().sum().backward()
+        assert_same_bits([got, *(whole(x.grad) for x in sharded)], [want, *(x.grad for x in plain)])
+    if mesh.size() > 1:  # for so many rows, DTensor would rather move the weight and split the sum
+        x, w = distribute_tensor(mixed(40000, 64), mesh, [Shard(1)]), distribute_tensor(mixed(8, 64), mesh, [Shard(0)])
+        with pytest.raises(bi_compile.UncoveredOpError, match="redistributed"):
+            compiled(lambda x, w: torch.nn.functional.linear(x, w))(x, w)
+
+
+def data_parallel(mesh, shard):
+    """Each rank has its own rows. Their logits are the single device's, and the gradients are the mean."""
+    model = llama(num_hidden_layers=2, intermediate_size=700).train()
+    single, batches = bi_compile.wrap(copy.deepcopy(model)), [padded(prompts()) for _ in range(mesh.size())]
+    want = [backward(single, inputs) for inputs in batches][mesh.get_rank()]
+    for parameter in single.parameters():
+        parameter.grad /= mesh.size()
+    model = shard(bi_compile.wrap(model))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    assert_same_bits(backward(model, batches[mesh.get_rank()]), want)
+    assert_same_gradients(model, single)
+    optimizer.step()
+    assert changed(backward(model, batches[mesh.get_rank()]), want) > 0
+    assert_invariant(model)
+
+
+def ddp(mesh):
+    data_parallel(mesh, lambda model: torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+
+
+def fsdp(mesh):
+    def shard(model):
+        model.gradient_checkpointing_enable()
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh)
+        return model
+
+    data_parallel(mesh, shard)
+
+
+def fsdp_before_wrap(mesh):
+    """A float32 master copy computes as the sampler's bfloat16 copy does, with Gemma's arithmetic between layers."""
+    model, inputs = build("gemma2", **TEXT, num_key_value_heads=2, head_dim=32), padded(prompts())
+    sampler = copy.deepcopy(model)
+    for parameter in sampler.parameters():
+        parameter.data = parameter.data.bfloat16()
+    for unit in (*model.model.layers, model.model, model):
+        fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False))
+    with torch.no_grad():
+        want = bi_compile.wrap(sampler)(**inputs).logits
+    assert_same_bits(backward(bi_compile.wrap(model), inputs), want)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", bi_compile.InvarianceWarning)
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo")
+    devices = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    for name in sys.argv[1:]:
+        with pytest.MonkeyPatch.context() as patch:
+            if name.endswith(":quick"):
+                patch.setattr("bi_compile.backend.compile_graph", lambda graph, inputs, *_: node_by_node(graph, inputs))
+            torch.compiler.reset()
+            torch.manual_seed(0)
+            globals()[name.removesuffix(":quick")](devices)
+        print("passed", name, flush=True)
+    dist.destroy_process_group()

@@ -1,0 +1,135 @@
+"""The backward pass of attention, through its autograd formula, on the C++ and the Triton kernels."""
+
+import pytest
+import torch
+from attention_cases import causal, heads, kept, padded, reference, triton_call, triton_forward
+from support import DEVICE, assert_close_to, assert_same_bits, compiled, doubled, dtypes, mixed
+
+from bi_compile.kernels import attention as operators
+from bi_compile.kernels import cpu
+from bi_compile.passes.rules.attention import _Attention
+
+GPU = torch.cuda.is_available()
+LENGTH = 300 if GPU else 150
+each_dtype = dtypes() if GPU else dtypes(torch.float32)
+
+
+@pytest.fixture(params=["cpp", "triton"])
+def device(request, monkeypatch):
+    if request.param == "cpp":
+        return "cpu"
+    if request.getfixturevalue("triton_device") == "cuda":
+        return "cuda"
+    from bi_compile.kernels.gpu.attention import plan_gradients
+    from bi_compile.kernels.gpu.chip import HOPPER
+
+    def as_on_a_gpu(call):
+        return triton_call(*call[:4], call.causal, call.seeds)._replace(threshold=call.threshold)
+
+    def forward(out, log_totals, call):
+        torch._foreach_copy_([out, log_totals], triton_forward(as_on_a_gpu(call)))
+
+    def backward(gradients, of_scores, upstream, call):
+        for each in gradients:
+            each.fill_(torch.nan)
+        for launch in plan_gradients(gradients, of_scores, upstream, as_on_a_gpu(call), HOPPER):
+            launch.run(call.q.device)
+
+    monkeypatch.setattr(cpu, "attention_into", forward)
+    monkeypatch.setattr(cpu, "attention_gradients_into", backward)
+    return "cpu"
+
+
+def ours(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
+    return _Attention.apply(q, k, v, mask, is_causal, None, seeds, dropout).transpose(1, 2)
+
+
+@torch.enable_grad()
+def gradients(fn, upstream, *tensors, **arguments):
+    """The result, and the gradient of each floating-point tensor."""
+    tensors = [x.clone().requires_grad_(x.is_floating_point()) for x in tensors]
+    out = fn(*tensors, **arguments)
+    return out.detach(), *torch.autograd.grad(out, [x for x in tensors if x.requires_grad], upstream.to(out.dtype))
+
+
+def assert_right(got, upstream, *tensors, **arguments):
+    for index, pair in enumerate(zip(got, gradients(reference, upstream, *doubled(tensors), **arguments), strict=True)):
+        assert_close_to(*pair, 12, what=f"result {index}")
+
+
+def ungrouped(tensors):
+    """Eager code sums a group's gradients here, and its order is not ours."""
+    return [x.repeat_interleave(4 // x.shape[1], 1) for x in tensors]
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [None, 20, "bidirectional"])
+def test_gradients_are_right_and_ignore_padding(device, dtype, window):
+    tensors, upstream = ungrouped(heads(LENGTH, dtype, device)), heads(LENGTH, dtype, device)[0]
+    upstream[:, :, :5] = upstream[:, 1, 70] = 0  # as for a prompt without a loss
+    mask = causal(LENGTH, device, window) if window != "bidirectional" else causal(LENGTH, device) | True
+    alone = gradients(ours, upstream, *tensors, mask)
+    assert_right(alone, upstream, *tensors, mask)
+    if window != 20:
+        assert_same_bits(gradients(ours, upstream, *tensors, is_causal=window is None), alone, "without a mask")
+    for left, right, filler in [(37, 5, torch.nan), (1, 0, 7.0)]:
+        *batch, batch_mask = padded(tensors, mask, left, right, filler)
+        batch_mask[1, :, :left, left : left + LENGTH] = batch_mask[1, :, left + LENGTH :, left : left + LENGTH] = True
+        got = gradients(ours, padded([upstream], mask, left, right, 0)[0], *batch, batch_mask)
+        assert_same_bits([x[1:, :, left : left + LENGTH] for x in got], alone, f"padding of {filler}")
+        assert not any(x[1, :, :left].any() or x[1, :, left + LENGTH :].any() for x in got[1:])
+
+
+@each_dtype
+def test_packed_documents_have_their_own_gradients(device, dtype):
+    tensors, mask = [heads(75, dtype, device)[0], *ungrouped(heads(75, dtype, device))], causal(75, device)
+    alone = gradients(ours, *tensors, mask)
+    packed = [x.repeat(1, 1, 2, 1) for x in tensors]
+    got = gradients(ours, *packed, torch.block_diag(mask[0, 0], mask[0, 0])[None, None])
+    assert_same_bits(got, [x.repeat(1, 1, 2, 1) for x in alone])
+
+
+@each_dtype
+@pytest.mark.parametrize("dim, value_dim", [(3, 5), (128, 128), (192, 40), (24, 288)])
+def test_any_head_size_with_a_bias_and_dropout(device, dtype, dim, value_dim):
+    q, k, v = heads(70, dtype, device, 2, dim, value_dim)
+    q, upstream, bias = (
+        q[:, :, :40],
+        *(mixed(n, 4, 40, m, dtype=dtype, device=device) for n, m in [(2, value_dim), (1, 70)]),
+    )
+    bias[:, :, 7] = bias[:, 1, :, 20:30] = -torch.inf
+    bias[:, 2] = 0
+    seeds = torch.randint(2**31 - 1, (2, 40, 4), dtype=torch.int32, device=device)
+    got = gradients(ours, upstream, q, k, v, bias, seeds=seeds, dropout=0.3)
+    assert_right(got, upstream, q, k, v, bias, keep=kept(seeds, 70, 0.3))
+
+
+@each_dtype
+def test_the_training_pass_has_the_bits_of_inference(dtype):
+    q, k, v = heads(600, dtype, DEVICE, dim=128)
+    for rows in (slice(None), slice(-1, None)):
+        operands = q[:, :, rows], k, v, causal(600, DEVICE)[:, :, rows], None, False, None
+        assert_same_bits(operators.attention_for_training(*operands, None, 0)[0], operators.attention(*operands))
+
+
+def test_dropout_keeps_its_share_and_its_mean_and_warns():
+    q, v = torch.zeros(8, 4, 64, 16, device=DEVICE), torch.eye(64, device=DEVICE).expand(8, 4, -1, -1)
+    run = compiled(lambda v: torch.nn.functional.scaled_dot_product_attention(q, q, v, dropout_p=0.25))
+    with pytest.warns(UserWarning, match="random operator"):
+        weights, of_v = gradients(run, v, v)
+    torch.testing.assert_close(of_v, weights.mT)
+    torch.testing.assert_close(weights.unique(), torch.tensor([0, 1 / 48], device=DEVICE))
+    keep, other = (x.sign() - 0.75 for x in (weights, gradients(run, v, v)[0]))
+    assert abs(keep.mean()) < 0.005
+    for neighbour in (other, *(keep.roll(1, dim) for dim in range(4))):
+        assert abs((keep * neighbour).mean()) < 0.003
+
+
+def test_grouped_and_repeated_heads_have_one_gradient():
+    def both(q, k, v):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        repeated = [x[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2) for x in (k[1:], v[1:])]
+        return torch.cat([attend(q[:1], k[:1], v[:1], enable_gqa=True), attend(q[1:], *repeated)])
+
+    tensors = [mixed(1, count, 50, 32, dtype=torch.bfloat16).repeat(2, 1, 1, 1) for count in (8, 8, 2, 2)]
+    assert_same_bits(*zip(*gradients(compiled(both), *tensors), strict=True))
