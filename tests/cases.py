@@ -114,6 +114,7 @@ SCANS_AND_SCATTERS = {
     "embedding": lambda x, w: F.embedding((x[:, 0] > 0) + bins(x), w, 2),
     "rare rows": lambda x, w: x.repeat(1, 1, 2).index_add(2, bins(x)[:4], x[..., :4]),
     "gather": lambda x, w: x.log_softmax(2).gather(2, x[..., :3].argsort(2) // 2),
+    "gather of one": lambda x, w: x.log_softmax(1).gather(1, x.argmax(1, True)),
     "topk": lambda x, w: x.topk(3).values,
     "mode": lambda x, w: x.round().mode(2).values + 0.0,
     "median": lambda x, w: x.median(2).values,

@@ -17,6 +17,7 @@ from bi_compile.kernels.scan import scan
 
 HASHES = {
     (2, "cpu"): {
+        "attention gradients": "a60ebe4ba863",
         "matmul": "caa48c7ace27",
         "attention": "fcf469971fb8",
         "convolution": "28339cdf11c0",
@@ -24,6 +25,7 @@ HASHES = {
         "scan": "28adb2ae2f4f",
     },
     (2, "cuda"): {
+        "attention gradients": "94f2e91bea41",
         "matmul": "64fe1adf6979",
         "attention": "d8bcc90922f4",
         "convolution": "70738f6bb371",

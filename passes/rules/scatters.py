@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
 from bi_compile.kernels.exact_sum import exact_scatter_sum
 from bi_compile.kernels.library import accumulator_type
@@ -98,7 +98,37 @@ def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if index.numel() == 0:
         return x.clone()
     used = source[tuple(slice(size) for size in index.shape)] if source.ndim else source
+    if x.ndim and statically_known_true(sym_eq(index.shape, x.narrow(dim, 0, 1).shape)):
+        hit = x.gather(dim, index)  # one term for each line, as in the gradient of a chosen token's logit
+        return aten.copy(
+            torch.empty_like(x), torch.where(_one_hot(x, dim, index), _added(hit, _places(hit), used), x + 0.0)
+        )
     return _added(x, _places(x).gather(dim, index), used)
+
+
+def _one_hot(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Unlike a scatter, it is fused into its readers, and needs no buffer of the size of `x`."""
+    return index == torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+
+
+@rewrites(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    gradient: Tensor,
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    reduction: int,
+    ignored: int,
+    total_weight: Tensor,
+) -> Tensor:
+    """Reductions 0, 1 and 2 are none, mean and sum."""
+    dim, counted = min(1, x.ndim - 1), target != ignored
+    terms = gradient / total_weight if reduction == 1 else gradient
+    terms = terms if weight is None else terms * weight[torch.where(counted, target, 0).long()]
+    terms, target = (
+        each.reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for each in (torch.where(counted, -terms, 0), target)
+    )
+    return torch.where(_one_hot(x, dim, target), terms, 0)
 
 
 @rewrites(aten.scatter_reduce.two)
