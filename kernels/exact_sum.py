@@ -39,6 +39,8 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor
     """
     dims = list(dims)
     count = math.prod(x.shape[dim] for dim in dims)
+    if guard_or_false(count == 0):
+        return _empty_sum(x, dims).fill_(math.nan if mean else 0)
 
     def add(integers: Tensor) -> Tensor:
         return integers.sum(dims, keepdim=True)

@@ -4,11 +4,14 @@ Where operands do not fit together, DTensor picks what to move by its size, and 
 then splits over ranks has other bits than one that it leaves whole.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._prims_common import make_contiguous_strides_for
 from torch.fx import GraphModule, Node
 
 from bi_compile.passes.nodes import graphs
@@ -44,6 +47,35 @@ def _is_moved(node: Node, name: str, axis: int) -> bool:
         if placement.is_shard() and placement.dim % factor.ndim != summed % factor.ndim:
             return True
     return False
+
+
+def linear_locally(linear: Callable[..., Tensor], x: Any, weight: Any, bias: Any) -> Tensor | None:
+    """The sharding rule of `linear`, or None if an operand has to move.
+
+    DTensor's own goes through views, whose backward pass torch 2.14 cannot trace with dynamic shapes.
+    """
+    from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+    if not all(map(is_distributed, (x, weight, weight if bias is None else bias))) or weight.ndim != 2:
+        return None
+    whole, rows, columns, terms = Replicate(), Shard(0), Shard(x.ndim - 1), Partial()
+    # From the placements of x, the weight and the bias to those of the result and of the three gradients.
+    rules: dict[Any, Any] = {
+        (whole, whole, whole): (whole, whole, whole, whole),
+        (whole, rows, rows): (columns, terms, rows, rows),
+        (columns, Shard(1), whole): (terms, columns, Shard(1), whole),
+    } | {(Shard(dim), whole, whole): (Shard(dim), Shard(dim), terms, terms) for dim in range(x.ndim - 1)}
+    of_bias = bias.placements if bias is not None else [rows if each == rows else whole for each in weight.placements]
+    found = [rules.get(key) for key in zip(x.placements, weight.placements, of_bias, strict=True)]
+    if None in found:
+        return None
+    placements, *of_gradients = zip(*found, strict=True)
+    operands = [None if t is None else t.to_local(grad_placements=of) for t, of in zip((x, weight, bias), of_gradients, strict=True)]
+    ranks = math.prod(x.device_mesh.size(axis) for axis, each in enumerate(placements) if each == terms)
+    if bias is not None and ranks > 1:  # each rank adds a share of the bias, and has its whole gradient
+        operands[2] = operands[2].detach() / ranks + (operands[2] - operands[2].detach())
+    shape = torch.Size((*x.shape[:-1], weight.shape[0]))
+    return DTensor.from_local(linear(*operands), x.device_mesh, placements, shape=shape, stride=make_contiguous_strides_for(shape))
 
 
 def attend_locally(attend: Callable[..., Tensor], q: Any, k: Any, v: Any, mask: Any) -> Tensor:

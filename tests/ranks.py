@@ -96,11 +96,16 @@ def columns_in_training(mesh):
 
 
 def usual_plan(mesh):
-    model = llama(num_key_value_heads=4)
+    model, inputs = llama(num_key_value_heads=4, mlp_bias=True), padded(prompts())
+    torch.nn.init.normal_(model.model.layers[0].mlp.down_proj.bias, std=0.02)
+    reference = copy.deepcopy(model)
     styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
     plan = {name: styles[style]() for name, style in model.config.base_model_tp_plan.items()}
     parallelize_module(model.model, mesh, plan)
     assert_invariant(bi_compile.wrap(model))
+    real = inputs["attention_mask"] > 0
+    torch.testing.assert_close(backward(model, inputs)[real], backward(reference, inputs)[real])
+    assert_same_gradients(model, reference)
 
 
 def hugging_face(mesh):

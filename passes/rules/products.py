@@ -9,6 +9,7 @@ from torch.nn.functional import ScalingType
 
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.kernels.matmul import matmul as chain
+from bi_compile.passes.sharding import is_distributed, linear_locally
 from bi_compile.passes.table import intercepts, rewrites
 
 aten = torch.ops.aten
@@ -122,6 +123,8 @@ def scaled_mm_by_recipe(
 @intercepts(aten.linear.default)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The bias joins the accumulator whatever the strides of `x`. PyTorch adds it after rounding for some."""
+    if is_distributed(weight) and (local := linear_locally(linear, x, weight, bias)) is not None:
+        return local
     if weight.ndim == 1:
         return linear(x, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
     shape = (*x.shape[:-1], weight.shape[0])
