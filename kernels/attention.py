@@ -6,7 +6,7 @@ from torch import Tensor
 
 from bi_compile.kernels import cpu
 from bi_compile.kernels.attention_call import Call, Upstream, with_dense_heads
-from bi_compile.kernels.library import accumulator_type, define
+from bi_compile.kernels.library import accumulator_type, define, gpu
 
 
 def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
@@ -81,9 +81,7 @@ def _attend_into(
         k, v = k[:, :1], v[:, :1]
     call = Call.of(q, k, v, mask, summary, causal, scale, seeds, dropout)
     if q.is_cuda:
-        from bi_compile.kernels.gpu.attention import attention_into
-
-        attention_into(out, log_totals, call)
+        gpu("attention").attention_into(out, log_totals, call)
     else:
         cpu.attention_into(out, log_totals, call)
 
@@ -123,9 +121,7 @@ def _attention_backward(
     call = Call.of(q, k, v, mask, summary, causal, scale, seeds, dropout)
     upstream = Upstream(with_dense_heads(gradient), log_totals.contiguous(), projections.contiguous())
     if q.is_cuda:
-        from bi_compile.kernels.gpu.attention import gradients_into
-
-        gradients_into(gradients[:3], of_scores, upstream, call)
+        gpu("attention").gradients_into(gradients[:3], of_scores, upstream, call)
     else:
         cpu.attention_gradients_into(gradients[:3], of_scores, upstream, call)
     return gradients

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import accumulator_type, define
+from bi_compile.kernels.library import accumulator_type, define, gpu
 from bi_compile.kernels.matmul import matmul
 
 Sizes = Sequence[int]
@@ -41,9 +41,7 @@ def _convolution(
     if out.numel() == 0:
         return out
     if x.is_cuda:
-        from bi_compile.kernels.gpu.convolution import convolution_into
-
-        convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
+        gpu("convolution").convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
         return out
     windows = patches(x, size, weight.shape[1:4], stride, padding, dilation, spacing)
     multiply = _depthwise if is_depthwise(x, weight) else _grouped
@@ -96,4 +94,5 @@ convolution = define(
     "int[] spacing, bool tf32) -> Tensor",
     _convolution,
     _empty_result,
+    tags=(torch.Tag.needs_contiguous_strides,),  # a GPU reads a position's channels in one piece
 )

@@ -27,7 +27,7 @@ class Format(NamedTuple):
 FORMATS = {torch.float32: Format(torch.int32, 23, 127), torch.float64: Format(torch.int64, 52, 1023)}
 
 
-def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor:
+def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
     """The sum or mean of float32 or float64 `x` over `dims`, which are kept. They count from 0 and are not empty.
 
     Order:    none. Terms are rounded to a grid of 2^-35 of the largest one's power of two, and added as integers.
@@ -35,7 +35,7 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor
     Rounding: the integer total, once; a mean is then divided. The grid never follows the number of terms.
     Free:     tiling, splits, threads, layout, and any number of zeros.
 
-    `unit` promises that the largest magnitude is exactly 1, which saves the pass that finds it.
+    `terms` is "any", or a promise that saves work: "squares" are not negative, and the largest "weights" are exactly 1.
     """
     dims = list(dims)
     count = math.prod(x.shape[dim] for dim in dims)
@@ -45,19 +45,25 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, unit: bool) -> Tensor
     def add(integers: Tensor) -> Tensor:
         return integers.sum(dims, keepdim=True)
 
-    if unit:
+    if terms == "weights":
         total = _grid_total(x, add, count)
         return (divide(total, count) if mean else total).contiguous()
 
-    highest, lowest = x.amax(dims, keepdim=True), x.amin(dims, keepdim=True)
-    peak = torch.maximum(highest, -lowest)
-    scale, inverse = _scales(peak.abs().view(FORMATS[x.dtype].integer), x.dtype)
+    # The bits of a magnitude are in its order, NaN last, and a maximum of integers is quicker than one of floats.
+    integer, fraction_bits, bias = FORMATS[x.dtype]
+    bits, largest, infinite = x.view(integer), torch.iinfo(integer).max, (2 * bias + 1) << fraction_bits
+    if terms == "squares":
+        peak = (bits & largest).amax(dims, keepdim=True)
+        special = torch.where(peak > infinite, math.nan, math.inf)
+    else:
+        positive, negative = bits.amax(dims, keepdim=True), (bits ^ ~largest).amax(dims, keepdim=True)
+        peak = torch.maximum(positive, negative)
+        undefined = (peak > infinite) | (positive == negative)
+        special = torch.where(undefined, math.nan, torch.where(positive > negative, math.inf, -math.inf))
+    scale, inverse = _scales(peak, x.dtype)
     total = _grid_total(x * inverse, add, count)
     total = (divide(total, count) if mean else total) * scale
-
-    special = highest + lowest
-    special = torch.where(special == special, special, math.nan)  # which NaN a maximum finds depends on its order
-    return torch.where(peak < math.inf, total, special).contiguous()
+    return torch.where(peak < infinite, total, special.to(x.dtype)).contiguous()
 
 
 def _exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
@@ -112,11 +118,11 @@ def divide(x: Tensor, count: Any) -> Tensor:
     return x / torch.full((), count, dtype=x.dtype, device=x.device)
 
 
-def _empty_sum(x: Tensor, dims: Sequence[int], *_: bool) -> Tensor:
+def _empty_sum(x: Tensor, dims: Sequence[int], *_: object) -> Tensor:
     return x.new_empty([1 if dim in dims else size for dim, size in enumerate(x.shape)])
 
 
-exact_sum = define_in_aten("exact_sum(Tensor x, int[] dims, bool mean, bool unit) -> Tensor", _exact_sum, _empty_sum)
+exact_sum = define_in_aten("exact_sum(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _exact_sum, _empty_sum)
 exact_scatter_sum = define_in_aten(
     "exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum
 )

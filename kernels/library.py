@@ -1,5 +1,7 @@
 """The `torch.ops.bi_compile` namespace."""
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +18,10 @@ WRITTEN_IN_ATEN: dict[Any, Callable[..., Any]] = {}
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any], tags: tuple[torch.Tag, ...] = ()) -> Any:
     """Register an operator and return its overload.
 
-    Kernels take any strides, so Inductor never has to copy an operand for them.
+    Kernels take any strides, so Inductor never has to copy an operand for them, unless `tags` ask for dense ones.
     """
-    name = _library.define(schema, tags=(torch.Tag.flexible_layout, torch.Tag.pt2_compliant_tag, *tags))
+    tags = tags if torch.Tag.needs_contiguous_strides in tags else (torch.Tag.flexible_layout, *tags)
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
     return getattr(getattr(torch.ops, NAMESPACE), name).default
@@ -29,6 +32,12 @@ def define_in_aten(schema: str, body: Callable[..., Any], fake: Callable[..., An
     operator = define(schema, body, fake or body)
     WRITTEN_IN_ATEN[operator] = body
     return operator
+
+
+@functools.cache
+def gpu(name: str) -> Any:
+    """A module of kernels/gpu. They import Triton, which a machine without a GPU may lack."""
+    return importlib.import_module(f"bi_compile.kernels.gpu.{name}")
 
 
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:

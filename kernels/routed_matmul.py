@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels import cpu
-from bi_compile.kernels.library import define, define_in_aten
+from bi_compile.kernels.library import define, define_in_aten, gpu
 from bi_compile.kernels.matmul import matmul
 
 
@@ -17,11 +17,9 @@ def _empty_products(a: Tensor, b: Tensor, ends: Tensor, *_: object) -> Tensor:
 
 
 def _on_gpu(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
-    from bi_compile.kernels.gpu.routed_matmul import routed_matmul_into
-
     out = (_empty_products if route == "ragged" else _empty_product)(a, b, routes)
     if out.numel():
-        routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
+        gpu("routed_matmul").routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
     return out
 
 

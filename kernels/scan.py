@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import define
+from bi_compile.kernels.library import define, gpu
 
 LARGEST_SOLVE_IN_REGISTERS = 256
 
@@ -22,9 +22,7 @@ def _scan(x: Tensor, dim: int, kind: str) -> Tensor:
     """
     out = _empty_like(x)
     if x.is_cuda and x.numel():
-        from bi_compile.kernels.gpu.scan import plan_scan
-
-        plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
+        gpu("scan").plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
         return out
     return out.copy_(getattr(torch, kind)(x.double(), dim))  # the CPU's kernels are this very loop
 
@@ -37,9 +35,7 @@ def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
     """
     x = b.clone(memory_format=torch.contiguous_format)
     if x.is_cuda and x.numel() and b.shape[1] <= LARGEST_SOLVE_IN_REGISTERS:
-        from bi_compile.kernels.gpu.scan import plan_substitution
-
-        plan_substitution(x, lower, unit).run(x.device)
+        gpu("scan").plan_substitution(x, lower, unit).run(x.device)
         return x.add_(0.0)
     for j in range(b.shape[1]):
         if not unit:

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -11,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.paged_attention import page_table, paged_attention
-from bi_compile.passes.nodes import call_before, value
+from bi_compile.passes.nodes import call_before, identity, value
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
@@ -53,7 +52,7 @@ def share_mask_summaries(graph: Graph) -> None:
         q, mask = value(node.args[0]), node.args[3]
         if mask is None or not q.is_cuda:
             continue
-        key = (_identity(mask), q.dtype)
+        key = (identity(mask), q.dtype)
         if key not in prepared:
             if value(mask).dtype == torch.bool:
                 mask = call_before(node, additive_mask, mask, q.dtype)
@@ -67,22 +66,9 @@ def share_page_tables(graph: Graph) -> None:
     prepared: dict[Hashable, list[Node]] = {}
     for node in graph.find_nodes(op="call_function", target=paged_attention):
         q, k, _, mask, _, causal, _ = node.args
-        key = (_identity(mask), causal, str((value(q).shape, value(k).shape, value(q).device)))
+        key = (identity(mask), causal, str((value(q).shape, value(k).shape, value(q).device)))
         if key not in prepared:
             table = call_before(node, page_table, q, k, mask, causal)
             prepared[key] = [call_before(node, operator.getitem, table, part) for part in range(len(value(table)))]
         node.update_arg(3, None)
         node.update_arg(4, prepared[key])
-
-
-def _identity(argument: Any) -> Hashable:
-    """Equal for equal views of one tensor, which each layer takes for itself."""
-    if isinstance(argument, list | tuple):
-        return tuple(map(_identity, argument))
-    if not isinstance(argument, Node):
-        return argument
-    if isinstance(value(argument), torch.SymInt):
-        return str(value(argument))
-    if getattr(argument.target, "is_view", False) and not argument.kwargs:
-        return argument.target, _identity(argument.args)
-    return argument

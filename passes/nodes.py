@@ -1,9 +1,9 @@
 """Reading and adding the nodes of an ATen graph."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
@@ -42,3 +42,16 @@ def call_before(place: Node, operator: Any, *arguments: Any, **keywords: Any) ->
         node.meta["val"] = operator(*value(arguments), **keywords)
     inherit_origin(node, place)
     return node
+
+
+def identity(argument: Any) -> Hashable:
+    """Equal for equal views of one tensor, which each layer takes for itself."""
+    if isinstance(argument, list | tuple):
+        return tuple(map(identity, argument))
+    if not isinstance(argument, Node):
+        return argument
+    if isinstance(value(argument), SymInt):
+        return str(value(argument))
+    if getattr(argument.target, "is_view", False) and not argument.kwargs:
+        return argument.target, identity(argument.args)
+    return argument

@@ -44,6 +44,8 @@ def launches(chip):
         x = torch.empty(512, 512, dtype=dtype)
         for tile in tiles(chip, dtype.itemsize):
             yield matmul.plan(x, x, x.T, x[0].expand_as(x), dot_precision(dtype), tile, chip)
+        few = x[:16], [(x[:16], x.T, x[0])] * 3, dot_precision(dtype), tiles(chip, dtype.itemsize)[dtype.itemsize < 8]
+        yield matmul.plan_siblings(*few, chip)
         routes, image = torch.empty(512, dtype=torch.int32), x.view(1, 1, 32, 64, 128)
         for route, a, count in (("grouped", x, 2), ("chosen", x, 2), ("anchored", x[None], 1)):
             yield routed_matmul.plan(a, a, x.expand(count, -1, -1), routes, route, False, chip)
@@ -57,7 +59,7 @@ def launches(chip):
             q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
             call, rows = Call(q, q, q, x[None, None], summary, False, 1.0), x.to(accumulator_type(dtype))
             for schedule in schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim)):
-                yield from attention.plan(q, None, call, schedule)
+                yield from attention.plan(q, None, call, schedule, chip.overlaps_launches)
             yield from attention.plan_gradients([q] * 3, x, Upstream(q, rows, rows), call._replace(seeds=routes), chip)
 
 

@@ -54,7 +54,7 @@ def assert_same_gradients(model, reference, tolerance=1e-4):
 def sums(mesh):
     """Every size of message gives the exact sum, where the transport's own sum does not."""
     terms = mixed(mesh.size(), 12, 6001)
-    mine, want = terms[mesh.get_rank()], exact_sum(terms, [0], False, False)[0]
+    mine, want = terms[mesh.get_rank()], exact_sum(terms, [0], False, "any")[0]
 
     def each_way(x):
         copied = x.clone()
@@ -63,7 +63,7 @@ def sums(mesh):
         return copied, *both, collectives.all_reduce(x, "avg", mesh), collectives.all_reduce(x, "max", mesh)
 
     for part in (slice(None), slice(5, 6)):
-        exact = [want, want, want, exact_sum(terms, [0], True, False)[0], terms.amax(0)]
+        exact = [want, want, want, exact_sum(terms, [0], True, "any")[0], terms.amax(0)]
         assert_same_bits(compiled(each_way, dynamic=False)(mine[part, 1:]), [x[part, 1:] for x in exact])
     odd = compiled(lambda x: collectives.all_reduce(x, "sum", mesh), dynamic=True)
     for rows in (11, 2):

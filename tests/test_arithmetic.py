@@ -55,7 +55,7 @@ def results(dtype, device):
         "matmul": matmul(make(33, 700), make(50, 700).T, make(50), dtype, False),
         "attention": attention(*heads, mask, None, False, None),
         "convolution": convolution(make(2, 1, 9, 9, 24), make(8, 1, 3, 3, 24), None, *window, False),
-        "sum": exact_sum(make(9, 3000).float(), [1], True, False),
+        "sum": exact_sum(make(9, 3000).float(), [1], True, "any"),
         "scan": scan(make(3, 500), 1, "cumsum"),
     }
 

@@ -10,7 +10,7 @@ wide = dtypes(torch.float32, torch.float64)
 
 
 def total(x):
-    return module.exact_sum(x, [1], False, False)[:, 0]
+    return module.exact_sum(x, [1], False, "any")[:, 0]
 
 
 @wide

@@ -15,14 +15,15 @@ from bi_compile.kernels.convolution import convolution
 from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
 from bi_compile.kernels.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul import matmul, matmuls
 from bi_compile.kernels.sampling import draw
 from bi_compile.kernels.scan import scan, substitute
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.inductor.inlining import inline_kernels
-from bi_compile.passes.inductor.lowerings import rounded
+from bi_compile.passes.inductor.lowerings import rounded, stored
 from bi_compile.passes.nodes import value
 from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
+from bi_compile.passes.savings import group_sibling_products, store_costly_broadcasts
 from bi_compile.sampling import settings_for
 
 
@@ -97,6 +98,30 @@ def test_gathered_experts_are_read_in_place():
     assert [x.shape for x in value(graph.output_node().args[0])] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
 
 
+def test_products_of_one_input_with_weights_are_grouped():
+    def layer(x, w, bias):
+        q, k, v, gate = (matmul(x.view(-1, 8), w[i].T, None, x.dtype, False).exp() for i in range(4))
+        return q, k, v, gate, matmul(x.view(-1, 8), w[0], bias, x.dtype, False), matmul(q, w[1], None, x.dtype, False)
+
+    with FakeTensorMode():
+        graph = fwd_only(layer, [torch.empty(shape, device="cuda") for shape in [(3, 1, 8), (4, 8, 8), (8,)]]).graph
+    group_sibling_products(graph)
+    graph.eliminate_dead_code()
+    graph.lint()
+    assert [len(node.args[1]) for node in calls(graph, matmuls)] == [3]
+    assert len(calls(graph, matmul)) == 3
+
+
+def test_only_a_costly_factor_of_a_large_product_is_stored():
+    def scale(x, angle):
+        return x * angle.cos(), x * (angle + 1), x[:4] * angle.sin(), x * exact_sum(x, [1], False, "any").rsqrt()
+
+    with FakeTensorMode():
+        graph = fwd_only(scale, [torch.empty(4096, 512), torch.empty(512)]).graph
+    store_costly_broadcasts(graph)
+    assert [node.args[0].target for node in calls(graph, stored)] == [torch.ops.aten.cos.default]
+
+
 def test_every_operator_passes_opcheck(install_flashinfer):
     install_flashinfer(flashinfer_stand_in.module())
     x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
@@ -107,9 +132,11 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         attention_for_training: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3, seeds, 0.5),
         attention_backward: (x, x, x, x[..., :5], None, False, None, None, 0, x, x[..., 0].abs(), x[..., 1], True),
         routed.ragged_matmul: (x[0, 0], x[1, 0].mT, ids.int(), False),
-        exact_sum: (x.mT, [1, 3], True, False),
+        exact_sum: (x.mT, [1, 3], True, "any"),
         additive_mask: (mask, torch.float16),
         summarize_mask: (additive_mask(mask, torch.float32),),
+        stored: (x,),
+        matmuls: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
         rounded: (x.half(),),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),

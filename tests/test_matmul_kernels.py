@@ -9,7 +9,7 @@ from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
 from bi_compile.kernels import cpu
 from bi_compile.kernels.attention import attention
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul import matmul, matmuls
 
 GPU = torch.cuda.is_available()
 
@@ -66,6 +66,38 @@ def test_tiles_agree(triton_device, dtype, tf32, transposed):
     for tile in choices:
         assert_same_bits(run(tile, left, right, tiny), want, tile)
         assert_close_to(run(tile, a, b, bias), a.double() @ b.double() + bias, roundings)
+
+
+@pytest.mark.parametrize("widths, biased", [((144, 40, 48), True), ((64, 200), False)], ids=["three", "two"])
+def test_siblings_have_the_bits_of_single_products(triton_device, widths, biased):
+    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+    from bi_compile.kernels.gpu.matmul import plan, plan_siblings
+    from bi_compile.kernels.gpu.matmul_tiles import FEW_ROWS
+
+    chip, a = chip_of(torch.device("cuda", 0)) if GPU else HOPPER, mixed(19, 1040, dtype=torch.float16)
+    products = [
+        (a.new_full((19, N), torch.nan), mixed(N, 1040, dtype=a.dtype).T, mixed(N, dtype=a.dtype) if biased else None)
+        for N in widths
+    ]
+    plan_siblings(a, products, "ieee", FEW_ROWS[1], chip).run(a.device)
+    for out, b, bias in products:
+        plan(want := torch.empty_like(out), a, b, bias, "ieee", FEW_ROWS[2], chip).run(a.device)
+        assert_same_bits(out, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 300])
+def test_a_repeated_launch_follows_its_tensors_their_alignment_and_the_stream(rows):
+    stream, size = torch.cuda.Stream(), rows * 512
+    for offset in (0, 0, 8, 1, 1, 0):
+        memory = mixed(2, size + 8, dtype=torch.bfloat16)[:, offset : offset + size]
+        a, b = memory[0].view(rows, 512), memory[offset % 2].view(rows, 512).T
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            got = product(a, b), *matmuls(a, [b, b], [], False)
+        stream.synchronize()
+        for each in got:
+            assert_close_to(each, a.double() @ b.double(), 1)
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="has one build only")

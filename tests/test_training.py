@@ -107,7 +107,7 @@ def test_an_embeddings_gradient_is_an_exact_sum(rows):
     with torch.enable_grad():
         compiled(embedding)(ids, table, 1).backward(upstream)
     want = torch.zeros_like(table)
-    want[2:4] = exact_sum(upstream.view(100, 3, 8), [0], False, False)[0, 1:]
+    want[2:4] = exact_sum(upstream.view(100, 3, 8), [0], False, "any")[0, 1:]
     assert_same_bits(table.grad, want)
     assert changed(upstream.view(100, 3, 8).sum(0)[1:], want[2:4]) > 0
 

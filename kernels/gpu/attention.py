@@ -10,30 +10,39 @@ from bi_compile.kernels.gpu.attention_kernels import attend, merge_segments
 from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule, gradient_blocks
 from bi_compile.kernels.gpu.chip import Chip, chip_of
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
+from bi_compile.kernels.gpu.launcher import Launcher, scratch
 from bi_compile.kernels.library import accumulator_type
 
 
 def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
-    (B, H, L, dim), (_, key_heads, S, value_dim), itemsize = call.q.shape, call.v.shape, out.itemsize
-    arithmetic = Arithmetic.of(itemsize, dim, value_dim)
-    schedule = choose_schedule(chip_of(out.device), itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
-    for launch in plan(out, log_totals, call, schedule):
-        launch.run(out.device)
+    _launcher((out, log_totals, *call[:5], call.seeds), call.causal, call.scale, call.threshold)
 
 
-def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule) -> list[Launch]:
-    """`out` is [B, L, H, Dv] and dense."""
+@Launcher
+def _launcher(out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch]:
+    *tensors, seeds, causal, scale, threshold = rest
+    call, chip = Call._make((*tensors, causal, scale, seeds, threshold)), chip_of(out.device)
+    (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
+    arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
+    schedule = choose_schedule(chip, out.itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
+    return plan(out, log_totals, call, schedule, chip.overlaps_launches)
+
+
+def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule, early: bool = False) -> list[Launch]:
+    """`out` is [B, L, H, Dv] and dense. `early` lets each kernel start before the last one ends."""
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
     arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
     segments, parts, statistics = 1, out, None
     if schedule.split:
         segments = ceil_div(S, SEGMENT)
-        parts = out.new_empty(B * L * H, segments, value_dim, dtype=accumulator_type(out.dtype))
-        statistics = parts.new_empty(B * L * H, segments, 2)
+        parts = scratch(out, (B * L * H, segments, value_dim), accumulator_type(out.dtype))
+        statistics = scratch(out, (B * L * H, segments, 2), parts.dtype)
     row_tiles = ceil_div(L * H // key_heads, schedule.rows)
     grid = (B * key_heads * row_tiles, segments, ceil_div(value_dim, arithmetic.value_dim))
     arguments = (parts, log_totals, statistics, *_operands(call), L, S, key_heads, *_strides(call))
-    options = _options(call) | {
+    start = {"EARLY": early} | ({"launch_pdl": True} if early else {})
+    options = _options(call) | start | {
+        "ONE_SEGMENT": schedule.split or S <= SEGMENT,
         "ROWS": schedule.rows,
         "DIM_BLOCK": arithmetic.dim,
         "VALUE_BLOCK": arithmetic.value_dim,
@@ -48,7 +57,7 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule)
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
         merged = (out, log_totals, parts, statistics, B * L * H, segments)
-        launches.append(Launch(merge_segments, (B * L * H, ceil_div(value_dim, 128)), merged, options))
+        launches.append(Launch(merge_segments, (B * L * H, ceil_div(value_dim, 128)), merged, options | start))
     return launches
 
 

@@ -67,12 +67,17 @@ def in_base_two(scale, accumulator: tl.constexpr):  # type: ignore[no-untyped-de
 
 
 @triton.jit
-def _segment(  # type: ignore[no-untyped-def]
-    queries, q, k, v, mask, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high, first, end, scale,
-    in_value, seeds, threshold,
-    DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
+def _first_column(totals):  # type: ignore[no-untyped-def]
+    return tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, totals, 0.0), 1)
+
+
+@triton.jit
+def _sweep(  # type: ignore[no-untyped-def]
+    queries, q, k, v, mask, k_key, v_key, mask_key, origin, start, stop, low, high, shared_low, shared_high, first, end,
+    scale, in_value, seeds, threshold, DIM: tl.constexpr, DIM_BLOCK: tl.constexpr, KEYS: tl.constexpr,
+    SEGMENT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """The online softmax over the tiles from key `start` to `stop`.
+    """The tiles from key `start` to `stop`, in one loop so that its loads never pause. No SEGMENT means just one.
 
     Only keys in [low, high) are read. Without a mask, a row sees [first, end), which includes the shared range.
     """
@@ -83,6 +88,7 @@ def _segment(  # type: ignore[no-untyped-def]
     ones = tl.full((KEYS, 16), 1, queries.dtype)
     totals = tl.zeros((ROWS, 16), scale.dtype)
     mixed = tl.zeros((ROWS, in_value.shape[1]), scale.dtype)
+    merged_peak, merged_total, merged = peak, tl.zeros((ROWS,), scale.dtype), mixed
     for tile in range(start, stop, KEYS):
         keys = tile + tl.arange(0, KEYS)
         read = (keys >= low) & (keys < high)
@@ -93,6 +99,11 @@ def _segment(  # type: ignore[no-untyped-def]
             more_queries = tl.load(q + offset, dims[None, :] + offset < DIM, 0.0)
             key_tile = tl.load(key_rows + offset, read[None, :] & (dims[:, None] + offset < DIM), 0.0)
             scores = tl.dot(more_queries, key_tile, scores, input_precision=PRECISION, out_dtype=scale.dtype)
+        if SEGMENT is not None and (tile - origin) % SEGMENT == 0:
+            merged_peak, merged_total, merged = _merge(
+                merged_peak, merged_total, merged, peak, _first_column(totals), mixed
+            )
+            peak, totals, mixed = tl.full((ROWS,), -INF, scale.dtype), tl.zeros_like(totals), tl.zeros_like(mixed)
         scores *= scale
         if mask is not None:
             scores = biased(scores, tl.load(mask + keys.to(tl.int64)[None, :] * mask_key, read[None, :], -INF))
@@ -108,7 +119,10 @@ def _segment(  # type: ignore[no-untyped-def]
             weights = tl.where(kept(tl.load(seeds)[:, None], keys[None, :], threshold), weights, 0.0).to(queries.dtype)
         mixed = tl.dot(weights, values, mixed * decay, input_precision=PRECISION, out_dtype=scale.dtype)
         peak = next_peak
-    return peak, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, totals, 0.0), 1), mixed
+    total = _first_column(totals)
+    if SEGMENT is not None:
+        peak, total, mixed = _merge(merged_peak, merged_total, merged, peak, total, mixed)
+    return peak, total, mixed
 
 
 @triton.jit(do_not_specialize=["threshold", "L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"])
@@ -119,6 +133,7 @@ def attend(  # type: ignore[no-untyped-def]
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr, SEGMENT_TILES: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr,
+    ONE_SEGMENT: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """ROWS rows of `out` [B, L, H, Dv].
 
@@ -127,6 +142,10 @@ def attend(  # type: ignore[no-untyped-def]
     TAKES is "all", or only the "plain" rows, whose mask is a range, or only the "other" rows.
     """
     SEGMENT: tl.constexpr = KEYS * SEGMENT_TILES
+    BREAKS: tl.constexpr = None if ONE_SEGMENT else SEGMENT
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
     scale = in_base_two(scale, accumulator)
     row_tiles = tl.cdiv(L * GROUP, ROWS)
@@ -175,30 +194,20 @@ def attend(  # type: ignore[no-untyped-def]
         if mask is not None and TAKES == "all":
             ranges_suffice = tl.min(tl.where(active, plain, 1)) > 0
 
-        first_tile = low - (low - origin) % KEYS
-        if statistics is None:
-            begin, finish = low - (low - origin) % SEGMENT, high
+        start, stop = low - (low - origin) % KEYS, high
+        if statistics is not None:
+            segment = origin + tl.program_id(1) * SEGMENT
+            start, stop = tl.maximum(start, segment), tl.minimum(stop, segment + SEGMENT)
+        if mask is None or TAKES == "plain" or (TAKES == "all" and ranges_suffice):
+            peak, total, mixed = _sweep(
+                queries, q, k, v, None, k_key, v_key, mask_key, origin, start, stop, low, high, shared_low, shared_high,
+                first, end, scale, in_value, seeds, threshold, DIM, DIM_BLOCK, KEYS, BREAKS, PRECISION,
+            )  # fmt: skip
         else:
-            begin = origin + tl.program_id(1) * SEGMENT
-            finish = tl.minimum(begin + 1, high)
-        peak, total = tl.full((ROWS,), -INF, accumulator), tl.zeros((ROWS,), accumulator)
-        mixed = tl.zeros((ROWS, VALUE_BLOCK), accumulator)
-        for segment in range(begin, finish, SEGMENT):
-            start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
-            if mask is None or TAKES == "plain" or (TAKES == "all" and ranges_suffice):
-                next_peak, next_total, next_mixed = _segment(
-                    queries, q, k, v, None, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high,
-                    first, end, scale, in_value, seeds, threshold, DIM, DIM_BLOCK, KEYS, PRECISION,
-                )  # fmt: skip
-            else:
-                next_peak, next_total, next_mixed = _segment(
-                    queries, q, k, v, mask, k_key, v_key, mask_key, start, stop, low, high, shared_low, shared_high,
-                    first, end, scale, in_value, seeds, threshold, DIM, DIM_BLOCK, KEYS, PRECISION,
-                )  # fmt: skip
-            if statistics is None:
-                peak, total, mixed = _merge(peak, total, mixed, next_peak, next_total, next_mixed)
-            else:
-                peak, total, mixed = next_peak, next_total, next_mixed
+            peak, total, mixed = _sweep(
+                queries, q, k, v, mask, k_key, v_key, mask_key, origin, start, stop, low, high, shared_low, shared_high,
+                first, end, scale, in_value, seeds, threshold, DIM, DIM_BLOCK, KEYS, BREAKS, PRECISION,
+            )  # fmt: skip
 
         spoiled = (tl.max((mixed != mixed).to(tl.int32), 1) > 0) & (total > 0) & ((first > low) | (end < high))
         done = active & ~spoiled
@@ -218,9 +227,12 @@ def attend(  # type: ignore[no-untyped-def]
 @triton.jit(do_not_specialize=["count", "segments"])
 def merge_segments(  # type: ignore[no-untyped-def]
     out, log_totals, parts, statistics, count, segments,
-    VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The merges and the division that `attend` leaves out when each segment has its own program."""
+    if EARLY:  # in this order, the next product fetches its weights while `attend` runs
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
     inside = (rows[:, None] < count) & (columns < VALUE_DIM)

@@ -20,6 +20,11 @@ class Chip(NamedTuple):
         return self.capability[0] in (9, 10)
 
     @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel can start before the last one ends, by programmatic dependent launch."""
+        return self.capability[0] >= 9 and not triton.knobs.runtime.interpret
+
+    @property
     def proven(self) -> bool:
         return (self.capability, ".".join(triton.__version__.split(".")[:2])) in PROVEN
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from bi_compile.kernels.convolution import is_depthwise
 from bi_compile.kernels.gpu.chip import Chip, chip_of
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.gpu.launcher import Launcher
+from bi_compile.kernels.gpu.matmul import matmul_into
 
 
 @triton.jit
@@ -15,37 +17,47 @@ def _source(position, tap, size, GEOMETRY: tl.constexpr, AXIS: tl.constexpr):  #
     """The input position that a tap reads along one axis, and whether there is one."""
     place = position * GEOMETRY[AXIS] - GEOMETRY[3 + AXIS] + tap * GEOMETRY[6 + AXIS]
     spacing: tl.constexpr = GEOMETRY[9 + AXIS]
-    return (place // spacing).to(tl.int64), (place >= 0) & (place < size * spacing) & (place % spacing == 0)
+    return place // spacing, (place >= 0) & (place < size * spacing) & (place % spacing == 0)
 
 
 @triton.jit(do_not_specialize=["M", "steps"])
 def convolve(  # type: ignore[no-untyped-def]
     out, x, weight, bias, M, steps, out_d, out_h, out_w, in_d, in_h, in_w, x_batch, x_d, x_h, x_w, x_channel,
     GEOMETRY: tl.constexpr, TAPS_D: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr, GROUPS: tl.constexpr,
-    CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTHWISE: tl.constexpr,
+    CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTHWISE: tl.constexpr, WIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """CHANNELS and OUTPUTS are those of one group. A DEPTHWISE program spans groups, and takes one tap at a time."""
+    """CHANNELS and OUTPUTS are those of one group. A DEPTHWISE program spans groups, and takes one tap at a time.
+
+    WIDE counts positions in 64 bits.
+    """
     K: tl.constexpr = TAPS_D * TAPS_H * TAPS_W * CHANNELS
     WIDTH: tl.constexpr = GROUPS * OUTPUTS if DEPTHWISE else OUTPUTS
     column_tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     m = ((tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     n = (tl.program_id(1) * OUTPUTS + column).to(tl.int64)
-    w, h, d = (m % out_w).to(tl.int32), (m // out_w % out_h).to(tl.int32), (m // out_w // out_h % out_d).to(tl.int32)
-    x += m // out_w // out_h // out_d * x_batch
+    line = m if WIDE else m.to(tl.int32)  # a GPU divides 64-bit numbers slowly
+    w, h, d = (line % out_w).to(tl.int32), (line // out_w % out_h).to(tl.int32), (line // out_w // out_h % out_d).to(tl.int32)
+    x += (line // out_w // out_h // out_d).to(tl.int64) * x_batch
     accumulator: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     total = tl.zeros((ROWS, COLUMNS), accumulator)
     for step in range(steps):
         if DEPTHWISE:
             tap, channel, wanted = step, n // OUTPUTS, column < WIDTH
+        elif CHANNELS % DEPTH == 0:  # one tap for the whole step, so each row is one dense read
+            k = step * DEPTH + tl.arange(0, DEPTH)
+            tap, wanted = step // (CHANNELS // DEPTH), True
+            channel = tl.program_id(1) * CHANNELS + step % (CHANNELS // DEPTH) * DEPTH + tl.arange(0, DEPTH)[None, :]
         else:
             k = step * DEPTH + tl.arange(0, DEPTH)
             tap, wanted = k[None, :] // CHANNELS, k[None, :] < K
-            channel = (tl.program_id(1) * CHANNELS + k[None, :] % CHANNELS).to(tl.int64)
+            channel = tl.program_id(1) * CHANNELS + k[None, :] % CHANNELS
         at_d, has_d = _source(d, tap // (TAPS_W * TAPS_H), in_d, GEOMETRY, 0)
         at_h, has_h = _source(h, tap // TAPS_W % TAPS_H, in_h, GEOMETRY, 1)
         at_w, has_w = _source(w, tap % TAPS_W, in_w, GEOMETRY, 2)
+        if WIDE:
+            at_d, at_h, at_w, channel = at_d.to(tl.int64), at_h.to(tl.int64), at_w.to(tl.int64), channel.to(tl.int64)
         place = at_d * x_d + at_h * x_h + at_w * x_w + channel * x_channel
         values = tl.load(x + place, (m < M) & has_d & has_h & has_w & wanted, 0.0)
         if DEPTHWISE:
@@ -61,7 +73,14 @@ def convolve(  # type: ignore[no-untyped-def]
 def convolution_into(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...], tf32: bool
 ) -> None:
-    plan(out, x, weight, bias, geometry, tf32, chip_of(x.device)).run(x.device)
+    if geometry == _POINTWISE and weight[0].numel() == weight.shape[4] == x.shape[4] and out.shape[:4] == x.shape[:4]:
+        matmul_into(out.flatten(0, 3), x.flatten(0, 3), weight.flatten(1).T, bias, tf32)
+    else:
+        _launcher((out, x, weight.contiguous(), None if bias is None else bias.contiguous()), geometry, tf32)
+
+
+_POINTWISE = (1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 1)
+_launcher = Launcher(lambda out, *rest: [plan(out, *rest, chip_of(out.device))])  # type: ignore[call-arg]
 
 
 def plan(
@@ -75,13 +94,14 @@ def plan(
     plentiful = chip.proven and x.itemsize == 2 and M * width >= 256 * columns * chip.processors
     rows = 32 if depthwise or x.dtype == torch.float64 else 128 if plentiful else 64
     depth = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32
-    tensors = (out, x, weight.contiguous(), None if bias is None else bias.contiguous())
+    tensors, extent = (out, x, weight, bias), sum(size * step for size, step in zip(x.shape, x.stride(), strict=True))
     options = dict(zip(("TAPS_D", "TAPS_H", "TAPS_W"), weight.shape[1:4], strict=True)) | {
         "GEOMETRY": geometry,
         "GROUPS": groups,
         "CHANNELS": channels,
         "OUTPUTS": len(weight) // groups,
         "DEPTHWISE": depthwise,
+        "WIDE": max(M, extent) >= 2**30,
         "ROWS": rows,
         "COLUMNS": columns,
         "DEPTH": depth,

@@ -11,9 +11,10 @@ class Launch(NamedTuple):
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # the kernel's constants, and Triton's own
 
-    def run(self, device: torch.device) -> None:
+    def run(self, device: torch.device) -> Any:
+        """Returns the compiled kernel."""
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            self.kernel[self.grid](*self.arguments, **self.options)
+            return self.kernel[self.grid](*self.arguments, **self.options)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -1,6 +1,7 @@
 """Launches the matrix product."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,16 +9,44 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.gpu.chip import Chip, chip_of
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
-from bi_compile.kernels.gpu.matmul_kernels import pointer_matmul, tma_matmul
+from bi_compile.kernels.gpu.launcher import Launcher
+from bi_compile.kernels.gpu.matmul_kernels import pointer_matmul, sibling_matmuls, tma_matmul
 from bi_compile.kernels.gpu.matmul_tiles import Problem, Tile, choose_tile, reference_tile
 
 
+PREFETCHED_BYTES = 2**24  # what arrives while a decode step's norm or activation runs
+
+
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
+    _one((out, a, b, bias), tf32)
+
+
+def matmuls_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
+    _siblings((a, *outs, *matrices, *(biases or [None] * len(outs))), tf32)
+
+
+@Launcher
+def _one(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
     chip, precision = chip_of(a.device), dot_precision(a.dtype, tf32)
-    tile = choose_tile(chip, describe(out, a, b, chip))
-    if not chip.proven:
-        tile = _checked(tile, a.device, a.dtype, precision)
-    plan(out, a, b, bias, precision, tile, chip).run(a.device)
+    return [plan(out, a, b, bias, precision, _tile_for(describe(out, a, b, chip), a, precision), chip)]
+
+
+@Launcher
+def _siblings(a: Tensor, *rest: Any) -> list[Launch]:
+    """With few rows, one narrow product leaves most of the chip idle. With many, there is nothing to gain."""
+    (*tensors, tf32), chip, count = rest, chip_of(a.device), len(rest) // 3
+    products = [tensors[index::count] for index in range(count)]
+    problems = [describe(out, a, b, chip) for out, b, _ in products]
+    alike = len({b.stride() for _, b, _ in products}) == 1 and all(x is None or x.stride() == (1,) for *_, x in products)
+    if len(a) > 32 or not alike or not all(problem.streams for problem in problems):
+        return [launch for out, b, bias in products for launch in _one.plan(out, a, b, bias, tf32)]
+    precision, together = dot_precision(a.dtype, tf32), problems[0]._replace(N=sum(each.N for each in problems))
+    return [plan_siblings(a, products, precision, _tile_for(together, a, precision), chip)]
+
+
+def _tile_for(problem: Problem, a: Tensor, precision: str) -> Tile:
+    tile = choose_tile(chip := chip_of(a.device), problem)
+    return tile if chip.proven else _checked(tile, a.device, a.dtype, precision)
 
 
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
@@ -27,26 +56,45 @@ def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
     return Problem(len(a) if a.ndim == 3 else 1, M, N, a.itemsize, streams, tma, tma and _stores_by_tma(out))
 
 
+def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, chip: Chip) -> Launch:
+    """`products` holds the result, the matrix and the bias of each."""
+    (M, K), widths = a.shape, [b.shape[1] for _, b, _ in products]
+    three = [x for out, b, bias in (*products, products[-1])[:3] for x in (out, b, bias, b.shape[1])]
+    ahead = _bytes_ahead(a, products[0][1], sum(widths), tile, chip)
+    arguments = (*three, a, M, K, ceil_div(K, tile.depth), ahead, *a.stride(), *products[0][1].stride())
+    options = _options(tile, precision, True, early=ahead is not None) | {"SWAPPED": tile.style == "swapped"}
+    tiles = ceil_div(M, tile.rows) * sum(ceil_div(N, tile.columns) for N in widths)
+    return Launch(sibling_matmuls, (tiles,), arguments, options)
+
+
+def _options(tile: Tile, precision: str, row_bias: bool, early: bool) -> dict[str, Any]:
+    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    schedule = {"num_warps": tile.warps, "num_stages": tile.stages} | ({"launch_pdl": True} if early else {})
+    return sizes | schedule | {"ROW_BIAS": row_bias, "PRECISION": precision}
+
+
+def _bytes_ahead(a: Tensor, b: Tensor, columns: int, tile: Tile, chip: Chip) -> int | None:
+    """For `_start_early`. None starts the kernel in the usual way."""
+    if not chip.overlaps_launches or a.ndim > 2 or len(a) > tile.rows or tile.columns > 128:
+        return None
+    wanted = PREFETCHED_BYTES // min(columns, 2 * chip.processors * tile.columns) if b.stride(0) == 1 and _aligned(b) else 0
+    return min(wanted, len(b) * b.itemsize) // 128 * 128
+
+
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:
     (M, K), N = a.shape[-2:], b.shape[-1]
     tiles, steps = ceil_div(M, tile.rows) * ceil_div(N, tile.columns), ceil_div(K, tile.depth)
-    bias_strides = (0, 0, 0) if bias is None else _strides(bias)
-    options = {
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-        "DEPTH": tile.depth,
-        "ROW_BIAS": bias_strides[1] == 0,
-        "PRECISION": precision,
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
+    bias_strides = (0, 0, 0) if bias is None else _strides(bias.expand(out.shape))
     if tile.style in ("plain", "swapped"):
-        arguments = (out, a, b, bias, M, N, K, steps, *_strides(a), *_strides(b), *bias_strides)
+        ahead = _bytes_ahead(a, b, N, tile, chip)
+        arguments = (out, a, b, bias, M, N, K, steps, ahead, *_strides(a), *_strides(b), *bias_strides)
+        options = _options(tile, precision, bias_strides[1] == 0, early=ahead is not None)
         grid = (out.numel() // (M * N) * tiles,)
         return Launch(pointer_matmul, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
 
     persistent = tile.style == "persistent"
-    options |= {
+    options = _options(tile, precision, bias_strides[1] == 0, chip.overlaps_launches) | {
+        "EARLY": chip.overlaps_launches,
         "A_TRANSPOSED": a.stride(1) != 1,
         "B_TRANSPOSED": b.stride(1) != 1,
         "PERSISTENT": persistent,

@@ -31,18 +31,30 @@ def _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):
     return total
 
 
-# `steps` is never a constant: of a loop that runs once, Triton would move the bias into the chain.
-@triton.jit(do_not_specialize=["M", "steps"])
-def pointer_matmul(  # type: ignore[no-untyped-def]
-    out, a, b, bias, M, N, K, steps,
-    a_batch, a_m, a_k, b_batch, b_k, b_n, bias_batch, bias_m, bias_n,
+@triton.jit
+def _start_early(b, b_n, first, N, ahead, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """While the kernel before this one runs, only brings `ahead` bytes of each column of b into the L2 cache."""
+    pieces = tl.arange(0, 128)
+    columns = tl.minimum(first + pieces % COLUMNS, N - 1).to(tl.int64)
+    size = ahead // (128 // COLUMNS)
+    addresses = (b + columns * b_n).to(tl.int64) + pieces // COLUMNS * size
+    if ahead > 0:
+        prefetch: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(prefetch, "=r,l,r", [addresses, size], tl.int32, is_pure=False, pack=1)
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def _one_tile(  # type: ignore[no-untyped-def]
+    out, a, b, bias, tile, M, N, K, steps, ahead, a_m, a_k, b_k, b_n, bias_m, bias_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Batches of any strides. SWAPPED computes the transpose, which puts a few rows on the tensor core's short side."""
-    tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
-    batch = (tl.program_id(0) // tiles).to(tl.int64)
-    row_tile, column_tile = _tile_origin(tl.program_id(0) % tiles, M, N, ROWS, COLUMNS)
+    """SWAPPED computes the transpose, which puts a few rows on the tensor core's short side."""
+    row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
+    if ahead is not None:
+        _start_early(b, b_n, column_tile * COLUMNS, N, ahead, COLUMNS)
     m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     k = tl.arange(0, DEPTH)
@@ -54,8 +66,8 @@ def pointer_matmul(  # type: ignore[no-untyped-def]
         m, n, k_in_a, k_in_b = m[:, None], n[None, :], k[None, :], k[:, None]
         total = tl.zeros((ROWS, COLUMNS), accumulator)
 
-    a += batch * a_batch + m * a_m + k_in_a.to(tl.int64) * a_k
-    b += batch * b_batch + n * b_n + k_in_b.to(tl.int64) * b_k
+    a += m * a_m + k_in_a.to(tl.int64) * a_k
+    b += n * b_n + k_in_b.to(tl.int64) * b_k
     left = K
     for _ in range(steps):
         a_tile = tl.load(a, (m < M) & (k_in_a < left), 0.0)
@@ -68,10 +80,49 @@ def pointer_matmul(  # type: ignore[no-untyped-def]
         b += DEPTH * tl.cast(b_k, tl.int64)
         left -= DEPTH
 
+    total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+    tl.store(out + m * N + n, total, (m < M) & (n < N))
+
+
+# `steps` is never a constant: of a loop that runs once, Triton would move the bias into the chain.
+@triton.jit(do_not_specialize=["M", "steps"])
+def pointer_matmul(  # type: ignore[no-untyped-def]
+    out, a, b, bias, M, N, K, steps, ahead,
+    a_batch, a_m, a_k, b_batch, b_k, b_n, bias_batch, bias_m, bias_n,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Batches of any strides."""
+    tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
+    batch = (tl.program_id(0) // tiles).to(tl.int64)
     if bias is not None:
         bias += batch * bias_batch
-    total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
-    tl.store(out + (batch * M + m) * N + n, total, (m < M) & (n < N))
+    _one_tile(
+        out + batch * M * N, a + batch * a_batch, b + batch * b_batch, bias, tl.program_id(0) % tiles, M, N, K, steps,
+        ahead, a_m, a_k, b_k, b_n, bias_m, bias_n, ROWS, COLUMNS, DEPTH, SWAPPED, ROW_BIAS, PRECISION,
+    )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["M", "steps"])
+def sibling_matmuls(  # type: ignore[no-untyped-def]
+    out, b, bias, N, out_2, b_2, bias_2, N_2, out_3, b_3, bias_3, N_3, a, M, K, steps, ahead, a_m, a_k, b_k, b_n,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """One matrix times up to three that have the same strides. Their biases are dense vectors."""
+    tile, row_tiles = tl.program_id(0), tl.cdiv(M, ROWS)
+    second = row_tiles * tl.cdiv(N, COLUMNS)
+    third = second + row_tiles * tl.cdiv(N_2, COLUMNS)
+    out = tl.where(tile < second, out, tl.where(tile < third, out_2, out_3))
+    b = tl.where(tile < second, b, tl.where(tile < third, b_2, b_3))
+    if bias is not None:
+        bias = tl.where(tile < second, bias, tl.where(tile < third, bias_2, bias_3))
+    N = tl.where(tile < second, N, tl.where(tile < third, N_2, N_3))
+    tile -= tl.where(tile < second, 0, tl.where(tile < third, second, third))
+    _one_tile(
+        out, a, b, bias, tile, M, N, K, steps, ahead, a_m, a_k, b_k, b_n, 0, 1,
+        ROWS, COLUMNS, DEPTH, SWAPPED, ROW_BIAS, PRECISION,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["M", "steps"])
@@ -79,13 +130,16 @@ def tma_matmul(  # type: ignore[no-untyped-def]
     out, a, b, bias, M, N, steps, bias_m, bias_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr, PERSISTENT: tl.constexpr,
-    ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+    EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Aligned matrices, read by the tensor memory accelerator.
 
     A PERSISTENT program takes many tiles in turn, and stores through the accelerator too.
     """
     tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
+    if EARLY:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the store overlap the next loads
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
         row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from bi_compile.kernels.gpu.chip import Chip, chip_of
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.gpu.launcher import Launcher
 from bi_compile.kernels.gpu.matmul_tiles import routed_tile
 
 
@@ -72,12 +73,15 @@ def routed_matmul(  # type: ignore[no-untyped-def]
 
 
 def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> None:
-    plan(out, a, b, routes, route, tf32, chip_of(a.device)).run(a.device)
+    _launcher((out, a, b, routes), route, tf32)
+
+
+_launcher = Launcher(lambda out, *rest: [plan(out, *rest, chip_of(out.device))])  # type: ignore[call-arg]
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, chip: Chip) -> Launch:
-    b = b.expand(len(routes), -1, -1) if route == "ragged" else b
-    (M, K), (matrices, _, N) = a.shape[-2:], b.shape
+    each = b.expand(len(routes), -1, -1) if route == "ragged" else b
+    (M, K), (matrices, _, N) = a.shape[-2:], each.shape
     usual_rows = {"grouped": ceil_div(M, max(matrices, 1)), "chosen": 1, "anchored": min(M, 64), "ragged": M}[route]
     tile = routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or (route != "anchored" and K % 16 == 0))
     row_tiles = ceil_div(M, tile.rows)
@@ -94,5 +98,5 @@ def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bo
         "num_warps": tile.warps,
         "num_stages": tile.stages,
     }
-    arguments = (out, a, b, routes, M, N, K, matrices, *a_strides, *b.stride())
+    arguments = (out, a, b, routes, M, N, K, matrices, *a_strides, *each.stride())
     return Launch(routed_matmul, (row_tiles * ceil_div(N, tile.columns),), arguments, options)

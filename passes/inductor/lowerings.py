@@ -19,6 +19,17 @@ def _lower_rounded(x: Any) -> Any:
     return lowering.make_pointwise(lambda v: ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype))(x)
 
 
+stored = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+
+
+@lowering.register_lowering(stored, type_promotion_kind=None)
+def _lower_stored(x: Any) -> Any:
+    """Into a buffer, so that its readers do not compute it again."""
+    copy = lowering.make_pointwise(lambda v: v)(x)
+    copy.realize()
+    return copy
+
+
 def is_generated(operator: OpOverload) -> bool:
     """Whether Inductor writes the operator's code, and does not call its eager kernel."""
     return operator in lowering.lowerings and operator not in lowering.fallbacks

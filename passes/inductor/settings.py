@@ -30,6 +30,8 @@ PINNED: dict[str, Any] = {
     "use_post_grad_passes": True,
     "post_grad_custom_pre_pass": None,
     "cpp_wrapper": False,
+    # With it, Inductor's kernels may read a result of ours before they wait for it.
+    "triton.enable_pdl": False,
 }
 
 # These change the schedule, the caches or the logs. A name that ends in a dot or an underscore is a prefix.

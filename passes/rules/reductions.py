@@ -28,11 +28,11 @@ def _count(x: Tensor, dims: list[int]) -> int:
     return math.prod(x.shape[dim] for dim in dims)
 
 
-def total_of(x: Tensor, dims: list[int], mean: bool = False, unit: bool = False) -> Tensor:
+def total_of(x: Tensor, dims: list[int], mean: bool = False, terms: str = "any") -> Tensor:
     """`exact_sum`, for a scalar and for no terms too."""
     if guard_or_false(_count(x, dims) == 0):
         return x.new_full([1 if dim in dims else size for dim, size in enumerate(x.shape)], math.nan if mean else 0)
-    return exact_sum(x, dims, mean, unit) if dims else x + 0.0
+    return exact_sum(x, dims, mean, terms) if dims else x + 0.0
 
 
 def _finished(result: Tensor, dims: list[int], keepdim: bool, dtype: torch.dtype) -> Tensor:
@@ -141,7 +141,7 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool, log: bool) -> Tensor:
     peak = wide.amax(dims, keepdim=True)
     shifted = wide - peak
     weights = shifted.exp()
-    total = torch.where(peak.abs() < math.inf, total_of(weights, dims, unit=True), math.nan)
+    total = torch.where(peak.abs() < math.inf, total_of(weights, dims, terms="weights"), math.nan)
     return (shifted - total.log() if log else weights * total.reciprocal()).to(dtype).contiguous()
 
 

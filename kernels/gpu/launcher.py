@@ -1,0 +1,95 @@
+"""Plans a call once for each layout of its tensors, and from then on launches the compiled kernels directly.
+
+Planning and Triton's own launcher take longer on the host than a decode step's kernel takes on the GPU.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from bi_compile.kernels.gpu.launch import Launch
+
+Tensors = Sequence[Tensor | None]
+MOST_LAYOUTS = 4096  # a growing cache has a new one in each step
+
+
+def scratch(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Working memory for a plan. It is the only kind of tensor that a plan may launch with but was not given."""
+    memory = like.new_empty(shape, dtype=dtype)
+    memory.is_scratch = True  # type: ignore[attr-defined]
+    return memory
+
+
+class _Prepared(NamedTuple):
+    kernel: Any  # as compiled
+    grid: tuple[int, ...]
+    arguments: list[Any]  # constants too, and None for what the next two fill in
+    pointers: list[tuple[int, int]]  # places among the arguments and among the tensors
+    descriptors: list[tuple[int, int, Any]]
+
+
+class Launcher:
+    """For a `plan(*tensors, *settings)` that looks at no values. The first tensor is not None."""
+
+    def __init__(self, plan: Callable[..., list[Launch]]) -> None:
+        self.plan = plan
+        self.known: dict[Hashable, tuple[list[_Prepared], list[tuple[torch.Size, torch.dtype]]]] = {}
+
+    def __call__(self, tensors: Any, *settings: Hashable) -> None:
+        device = tensors[0].get_device()
+        layouts = [x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.get_device()) for x in tensors]
+        known = self.known.get(key := (*layouts, *settings))
+        if known is None:
+            if len(self.known) >= MOST_LAYOUTS:
+                self.known.clear()
+            self.known[key] = self._first_call(tensors, settings)
+        elif device == torch._C._cuda_getDevice():
+            _repeat(*known, tensors, torch._C._cuda_getCurrentRawStream(device))
+        else:
+            with torch.cuda.device(device):
+                self(tensors, *settings)
+
+    def _first_call(self, tensors: Tensors, settings: Sequence[Hashable]) -> Any:
+        given: list[Any] = [None if x is None else x.detach() for x in tensors]  # one tensor in two places is two
+        places = {id(x): place for place, x in enumerate(given)}
+        prepared, scratches = [], []
+        launches = self.plan(*given, *settings)
+        for launch in launches:
+            kernel = launch.run(given[0].device)
+            constants = launch.kernel.arg_names[len(launch.arguments) :]
+            arguments = [*launch.arguments, *(launch.options[name] for name in constants)]
+            step = _Prepared(kernel, (*launch.grid, 1, 1)[:3], arguments, [], [])
+            for slot, argument in enumerate(launch.arguments):
+                if getattr(argument, "is_scratch", False) and id(argument) not in places:
+                    places[id(argument)] = len(given) + len(scratches)
+                    scratches.append((argument.shape, argument.dtype))
+                if isinstance(argument, Tensor):
+                    step.pointers.append((slot, places[id(argument)]))
+                    arguments[slot] = None
+                elif isinstance(argument, TensorDescriptor):
+                    step.descriptors.append((slot, places[id(argument.base)], _with_base(argument, None)))
+                    arguments[slot] = None
+            prepared.append(step)
+        return prepared, scratches
+
+
+def _repeat(prepared: list[_Prepared], scratches: list[Any], tensors: Any, stream: int) -> None:
+    if scratches:
+        tensors = [*tensors, *(tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in scratches)]
+    for kernel, grid, template, pointers, descriptors in prepared:
+        arguments = template.copy()
+        for slot, place in pointers:
+            arguments[slot] = tensors[place].data_ptr()
+        for slot, place, descriptor in descriptors:
+            arguments[slot] = _with_base(descriptor, tensors[place])
+        kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
+
+
+def _with_base(descriptor: Any, base: Tensor | None) -> Any:
+    descriptor = copy.copy(descriptor)
+    descriptor.base = base
+    return descriptor
