@@ -51,6 +51,7 @@ CPU = {
 def _first_call(work: Workload, model: Any, backend: str) -> tuple[Step, float]:
     """What a process pays once for its first graph of any kind, such as imports, is not counted."""
     torch.compile(lambda x: x.exp().sum(), backend=backend)(torch.ones(99, device=model.device))
+    work.step(model, torch.compile(model, backend="eager", fullgraph=True, dynamic=False), work.batch, work.length)()
     step = work.step(
         model, torch.compile(model, backend=backend, fullgraph=True, dynamic=False), work.batch, work.length
     )

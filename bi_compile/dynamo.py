@@ -124,6 +124,8 @@ def trace_for_any_shape() -> None:
     logs = {getattr(logging.Logger, name) for name in _LOGGER_METHODS if hasattr(logging.Logger, name)}
     patches, ignored = contextlib.ExitStack(), config.ignore_logging_functions | logs
     patches.enter_context(config.patch(specialize_float=True, allow_rnn=True, ignore_logging_functions=ignored))
+    # Hugging Face's `kernels` sets and resets a variable in each layer, which a checkpoint would otherwise refuse.
+    patches.enter_context(config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
     patches.callback(_guard_empty_hooks, output.guards)
     output.add_cleanup_hook(patches.close)
 

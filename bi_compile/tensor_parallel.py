@@ -2,26 +2,36 @@
 
 import collections
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor.parallel import ParallelStyle
 
 _FOR_EACH_HEAD = "replicated_with_grad_allreduce"  # transformers' name for the style of a norm such as `q_norm`
+# Their blocks mix no columns between the first layers and the last. Gemma 3n's, for one, take a mean there.
+_PAIRED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "granite")
 
 
 def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "ParallelStyle"]:
     """A plan for `parallelize_module` whose forward pass has the single-device bits on any number of ranks.
 
     Each `nn.Linear` and `nn.Embedding` is sharded by its output columns, which are then gathered. Within an attention
-    or feed-forward block of a transformers model they stay sharded up to its last layer, if the heads divide evenly.
+    or feed-forward block of a Llama-like model they stay sharded up to its last layer, if the heads divide evenly.
     Tied weights and all other layers stay whole on every rank.
     """
     from torch.distributed.tensor import Replicate, Shard
     from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel
+
+    class Gathered(ColwiseParallel):
+        def __init__(self, **layouts: Any) -> None:
+            super().__init__(output_layouts=Replicate(), **layouts)
+
+        def _apply(self, module: nn.Module, device_mesh: "DeviceMesh") -> nn.Module:
+            super()._apply(module, device_mesh).register_forward_hook(_copy_output)
+            return module
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"tensor_parallel_plan takes a torch.nn.Module, not a {type(model).__name__}")
@@ -33,13 +43,14 @@ def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "Par
         for name, module in model.named_modules()
         if type(module) in (nn.Linear, nn.Embedding) and all(uses[id(each)] == 1 for each in module.parameters())
     }
-    plan: dict[str, ParallelStyle] = {name: ColwiseParallel(output_layouts=Replicate()) for name in sorted(layers)}
+    plan: dict[str, ParallelStyle] = {name: Gathered() for name in sorted(layers)}
     within_a_block = {
         "colwise": ColwiseParallel,
-        "rowwise": lambda: ColwiseParallel(input_layouts=Shard(-1), output_layouts=Replicate()),
+        "rowwise": lambda: Gathered(input_layouts=Shard(-1)),
         _FOR_EACH_HEAD: lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
     }
-    usual = getattr(model, "tp_plan", None) or {}
+    paired = getattr(getattr(model, "config", None), "model_type", None) in _PAIRED
+    usual = (getattr(model, "tp_plan", None) or {}) if paired else {}
     for prefix, block in model.named_modules():
         parts = {f"{prefix}.{name}": part for name, part in block.named_children() if list(part.parameters())}
         roles = {name: usual.get(re.sub(r"\.\d+(?=\.)", ".*", name), "") for name in parts}
@@ -47,11 +58,12 @@ def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "Par
             role in within_a_block and (name in layers or role == _FOR_EACH_HEAD) for name, role in roles.items()
         )
         widths = [parts[name].out_features for name, role in roles.items() if known and role == "colwise"]
-        if widths and "rowwise" in roles.values() and _divides(block, widths, mesh.size()):
+        unit = getattr(block, "head_dim", 1) * mesh.size()
+        if widths and "rowwise" in roles.values() and all(width % unit == 0 for width in widths):
             plan |= {name: within_a_block[role]() for name, role in roles.items()}
     return plan
 
 
-def _divides(block: nn.Module, widths: list[int], ranks: int) -> bool:
-    head = getattr(block, "head_dim", 0 if "Attention" in type(block).__name__ else 1)
-    return bool(head) and not list(block.parameters(recurse=False)) and all(x % (head * ranks) == 0 for x in widths)
+def _copy_output(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+    """Autograd forbids changing a DTensor's local view in place, as `ReLU(inplace=True)` would."""
+    return output.clone()

@@ -26,11 +26,17 @@ def sparing_idle_parameters(module: GraphModule) -> Callable[[Callable[..., Any]
         nodes: set[Any] = {x.grad_fn for x in made.values()}
         if len(nodes) == 1 and (node := nodes.pop()).name() == "CompiledFunctionBackward":
             edges = {id(getattr(edge, "variable", None)): slot for slot, (edge, _) in enumerate(node.next_functions)}
-            slots = {edges[id(inputs[i])]: reach for i, reach in reaches.items() if id(inputs[i]) in edges}
+            leaves = [i for i in reaches if id(inputs[i]) in edges and not _has_hooks(inputs[i])]
+            slots = {edges[id(inputs[i])]: reaches[i] for i in leaves}
             node.register_hook(functools.partial(_drop, slots, {x.output_nr: place for place, x in made.items()}))
         return results
 
     return lambda compiled: functools.partial(call, compiled) if reaches else compiled
+
+
+def _has_hooks(parameter: Tensor) -> bool:
+    """Autograd would call them with None."""
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def _drop(slots: Reaches, places: dict[int, int], of_inputs: Sequence[Any], of_results: Sequence[Any]) -> Any:

@@ -59,7 +59,7 @@ def launches(chip):
             q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
             call, rows = Call(q, q, q, x[None, None], summary, False, 1.0), x.to(accumulator_type(dtype))
             for schedule in schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim)):
-                yield from attention.plan(q, None, call, schedule, chip.overlaps_launches)
+                yield from attention.plan(q, None, call, schedule, chip)
             yield from attention.plan_gradients([q] * 3, x, Upstream(q, rows, rows), call._replace(seeds=routes), chip)
 
 

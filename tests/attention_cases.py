@@ -44,6 +44,7 @@ def triton_call(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
 
 def triton_forward(call, schedule=None):
     from bi_compile.kernels.gpu import attention as gpu
+    from bi_compile.kernels.gpu.chip import HOPPER
 
     batch, count, length, _ = call.q.shape
     out = call.q.new_full((batch, length, count, call.v.shape[3]), torch.nan)
@@ -51,7 +52,8 @@ def triton_forward(call, schedule=None):
     if schedule is None and out.is_cuda:
         gpu.attention_into(out, log_totals, call)
     else:
-        for launch in gpu.plan(out, log_totals, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1)):
+        chip = gpu.chip_of(out.device) if out.is_cuda else HOPPER._replace(processors=1)
+        for launch in gpu.plan(out, log_totals, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1), chip):
             launch.run(out.device)
     return out, log_totals
 

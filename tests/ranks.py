@@ -12,14 +12,17 @@ import torch.distributed._functional_collectives as collectives
 import transformers
 from support import DEVICE, assert_same_bits, changed, compiled, mixed, node_by_node
 from tiny_models import TEXT, build, llama, padded, prompt
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bi_compile
 from bi_compile.kernels.exact_sum import exact_sum
+from bi_compile.tensor_parallel import _PAIRED
 
 PADDING = 21
 
@@ -91,8 +94,24 @@ def columns_in_training(mesh):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_bits(backward(model, inputs), backward(single, inputs))
     assert_same_gradients(model, single)
+    with implicit_replication():
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
+    torch.testing.assert_close(whole(norm), torch.nn.utils.clip_grad_norm_(single.parameters(), 1.0))
+    assert_same_gradients(model, single)
+    torch.testing.assert_close(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), single.state_dict())
     settings = {"max_new_tokens": 3, "do_sample": True, "seed": 5}
     assert_same_bits(model.eval().generate(**inputs, **settings), single.eval().generate(**inputs, **settings))
+
+
+def other_models(mesh):
+    """Eagerly, since only the plan is checked."""
+    sizes = TEXT | {"num_key_value_heads": 4, "head_dim": 32, "num_experts": 2, "num_experts_per_tok": 2}
+    sparse = {"activation_sparsity_pattern": [0.95], "num_kv_shared_layers": 0, "vocab_size_per_layer_input": 500}
+    for kind, changes in (dict.fromkeys(_PAIRED, {}) | {"gemma3n_text": sparse}).items():
+        model, inputs = build(kind, **sizes | changes), padded([prompt(9)])
+        want = backward(model, inputs)
+        parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh))
+        torch.testing.assert_close(backward(model, inputs), want, msg=kind)
 
 
 def usual_plan(mesh):
@@ -199,5 +218,5 @@ if __name__ == "__main__":
             torch.compiler.reset()
             torch.manual_seed(0)
             globals()[name.removesuffix(":quick")](devices)
-        print("passed", name, flush=True)
+        print(f"passed {name}\n", end="", flush=True)
     dist.destroy_process_group()

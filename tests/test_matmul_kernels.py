@@ -79,9 +79,9 @@ def test_siblings_have_the_bits_of_single_products(triton_device, widths, biased
         (a.new_full((19, N), torch.nan), mixed(N, 1040, dtype=a.dtype).T, mixed(N, dtype=a.dtype) if biased else None)
         for N in widths
     ]
-    plan_siblings(a, products, "ieee", FEW_ROWS[1], chip).run(a.device)
+    plan_siblings(a, products, "ieee", FEW_ROWS[2], chip).run(a.device)
     for out, b, bias in products:
-        plan(want := torch.empty_like(out), a, b, bias, "ieee", FEW_ROWS[2], chip).run(a.device)
+        plan(want := torch.empty_like(out), a, b, bias, "ieee", FEW_ROWS[-1], chip).run(a.device)
         assert_same_bits(out, want)
 
 

@@ -128,3 +128,21 @@ def test_only_a_parameter_that_feeds_no_used_result_has_no_gradient():
             sum(results[i].sum() for i in used).backward()
             found.append([None if each.grad is None else each.grad.item() for each in weights])
         assert found[0] == found[1]
+
+
+@torch.enable_grad()
+def test_an_idle_parameter_with_a_hook_gets_zeros():
+    used, idle = (torch.ones(3, device=DEVICE, requires_grad=True) for _ in range(2))
+    idle.register_hook(lambda gradient: gradient + 1)
+    compiled(lambda a, b: (a * 2, b * 3))(used, idle)[0].sum().backward()
+    assert idle.grad.tolist() == [1, 1, 1]
+
+
+@torch.enable_grad()
+def test_a_frozen_model_can_be_asked_for_input_gradients(without_inductor):
+    model, inputs = bi_compile.wrap(llama().requires_grad_(False)), padded([prompt(9)])
+    want = model(**inputs).logits
+    model.enable_input_require_grads()
+    got = model(**inputs).logits
+    assert got.requires_grad and not want.requires_grad
+    assert_same_bits(got, want)

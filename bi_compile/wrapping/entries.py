@@ -75,10 +75,7 @@ class Call(Compiled):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if not fully_sharded.is_unit(self.module):
-            result = super()._run(args, kwargs)
-            if hugging_face.require_gradient in self.module._forward_hooks.values():
-                hugging_face.require_gradient(self.module, args, result)
-            return result
+            return super()._run(args, kwargs)
         _enter_unit(self.module, self.compiler)
         with not_rerouting():
             return self.method(*args, **kwargs)

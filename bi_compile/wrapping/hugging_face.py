@@ -121,13 +121,18 @@ def replace_gradient_hooks(model: nn.Module) -> None:
     for module in model.modules():
         for key, hook in module._forward_hooks.items():
             if getattr(hook, "__name__", "") in ("make_inputs_require_grads", "make_inputs_require_grad"):
-                module._forward_hooks[key] = require_gradient
+                module._forward_hooks[key] = _RequireGradient(module)
 
 
-def require_gradient(module: nn.Module, inputs: object, output: Tensor) -> None:
-    """Only a reentrant checkpoint outside any graph needs it."""
-    if not torch.compiler.is_dynamo_compiling():
-        output.requires_grad_(True)
+class _RequireGradient:
+    def __init__(self, module: nn.Module) -> None:
+        like = next((each for each in module.parameters() if not each.is_meta), torch.empty(0))
+        self.zero = torch.zeros((), device=like.device, requires_grad=True)
+
+    def __call__(self, module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        if output.requires_grad or not torch.is_grad_enabled():
+            return output
+        return output - self.zero.to(output) if torch.compiler.is_dynamo_compiling() else output.requires_grad_()
 
 
 def pin_cache(kwargs: dict[str, Any]) -> None:

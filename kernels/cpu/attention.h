@@ -15,7 +15,7 @@ struct Call {
 template <class T>
 using Words = Vector<uint32_t, LANES<T>>;
 
-// 1 for the weights that dropout keeps, and 0 for the others. This is `kept` in gpu/attention_kernels.py.
+// 1 for the weights that dropout keeps, and 0 for the others. This is `kept` in gpu/attention_steps.py.
 template <class T>
 INLINE Vector<T> kept(Words<T> seeds, Words<T> keys, uint32_t threshold) {
   auto bits = seeds + keys * 0x9e3779b9u;

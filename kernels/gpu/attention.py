@@ -2,16 +2,19 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from bi_compile.kernels.attention_call import Call, Upstream
 from bi_compile.kernels.gpu.attention_gradient_kernels import key_gradients, query_gradients
-from bi_compile.kernels.gpu.attention_kernels import attend, merge_segments
+from bi_compile.kernels.gpu.attention_kernels import MOST_TURNS, attend, merge_segments
 from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule, gradient_blocks
 from bi_compile.kernels.gpu.chip import Chip, chip_of
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting
 from bi_compile.kernels.gpu.launcher import Launcher, scratch
 from bi_compile.kernels.library import accumulator_type
+
+CACHED_BYTES = 2**24  # of keys and values that are read at one time, and so stay in the L2 cache
 
 
 def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
@@ -25,11 +28,11 @@ def _launcher(out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
     arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
     schedule = choose_schedule(chip, out.itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
-    return plan(out, log_totals, call, schedule, chip.overlaps_launches)
+    return plan(out, log_totals, call, schedule, chip)
 
 
-def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule, early: bool = False) -> list[Launch]:
-    """`out` is [B, L, H, Dv] and dense. `early` lets each kernel start before the last one ends."""
+def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule, chip: Chip) -> list[Launch]:
+    """`out` is [B, L, H, Dv] and dense."""
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
     arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
     segments, parts, statistics = 1, out, None
@@ -37,23 +40,29 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
         segments = ceil_div(S, SEGMENT)
         parts = scratch(out, (B * L * H, segments, value_dim), accumulator_type(out.dtype))
         statistics = scratch(out, (B * L * H, segments, 2), parts.dtype)
-    row_tiles = ceil_div(L * H // key_heads, schedule.rows)
-    grid = (B * key_heads * row_tiles, segments, ceil_div(value_dim, arithmetic.value_dim))
-    arguments = (parts, log_totals, statistics, *_operands(call), L, S, key_heads, *_strides(call))
-    start = {"EARLY": early} | ({"launch_pdl": True} if early else {})
+    tiles = B * key_heads * ceil_div(L * H // key_heads, schedule.rows)
+    others = segments, ceil_div(value_dim, arithmetic.value_dim)
+    launches, left, shares = [], None, {"all": tiles}
+    if call.mask is None and not call.causal:
+        shares = {"simple": tiles}
+    elif schedule.rows > 16:  # with fewer, a second launch would take longer than it saves
+        left = scratch(out, (tiles, *others), torch.int32)
+        shares = {"simple": tiles, "rest": max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))}
+    band = max(1, min(CACHED_BYTES // (S * (dim + value_dim) * out.itemsize), B * key_heads))
+    arguments = (parts, log_totals, statistics, left, *_operands(call), tiles, band, L, S, key_heads, *_strides(call))
+    start = starting(chip.overlaps_launches)
     options = _options(call) | start | {
         "ONE_SEGMENT": schedule.split or S <= SEGMENT,
         "ROWS": schedule.rows,
         "DIM_BLOCK": arithmetic.dim,
         "VALUE_BLOCK": arithmetic.value_dim,
         "KEYS": arithmetic.keys,
-        "SEGMENT_TILES": SEGMENT // arithmetic.keys,
+        "SEGMENT": SEGMENT,
         "num_warps": schedule.warps,
         "num_stages": schedule.stages,
     }
-    # A tall program that can also read the mask runs out of registers, and takes twice as long without reading it.
-    shares = ("all",) if call.mask is None or schedule.rows <= 16 else ("plain", "other")
-    launches = [Launch(attend, grid, arguments, options | {"TAKES": share}) for share in shares]
+    for share, programs in shares.items():
+        launches.append(Launch(attend, (programs, *others), arguments, options | {"TAKES": share}))
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
         merged = (out, log_totals, parts, statistics, B * L * H, segments)

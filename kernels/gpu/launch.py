@@ -3,6 +3,8 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton
+import triton.language as tl
 
 
 class Launch(NamedTuple):
@@ -31,3 +33,14 @@ def dot_precision(dtype: torch.dtype, tf32: bool = False) -> str:
     if dtype != torch.float32:
         return "ieee"
     return "tf32" if tf32 else "bf16x6"
+
+
+def starting(early: bool) -> dict[str, Any]:
+    """The options of a kernel that begins with `wait_for_operands`. If `early`, it is launched as the last one ends."""
+    return {"EARLY": early} | ({"launch_pdl": True} if early else {})
+
+
+@triton.jit
+def wait_for_operands(EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+    if EARLY:
+        tl.extra.cuda.gdc_wait()

@@ -8,13 +8,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.gpu.chip import Chip, chip_of
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting
 from bi_compile.kernels.gpu.launcher import Launcher
 from bi_compile.kernels.gpu.matmul_kernels import pointer_matmul, sibling_matmuls, tma_matmul
 from bi_compile.kernels.gpu.matmul_tiles import Problem, Tile, choose_tile, reference_tile
-
-
-PREFETCHED_BYTES = 2**24  # what arrives while a decode step's norm or activation runs
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
@@ -60,25 +57,16 @@ def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, ch
     """`products` holds the result, the matrix and the bias of each."""
     (M, K), widths = a.shape, [b.shape[1] for _, b, _ in products]
     three = [x for out, b, bias in (*products, products[-1])[:3] for x in (out, b, bias, b.shape[1])]
-    ahead = _bytes_ahead(a, products[0][1], sum(widths), tile, chip)
-    arguments = (*three, a, M, K, ceil_div(K, tile.depth), ahead, *a.stride(), *products[0][1].stride())
-    options = _options(tile, precision, True, early=ahead is not None) | {"SWAPPED": tile.style == "swapped"}
+    arguments = (*three, a, M, K, ceil_div(K, tile.depth), *a.stride(), *products[0][1].stride())
+    options = _options(tile, precision, True, chip) | {"SWAPPED": tile.style == "swapped"}
     tiles = ceil_div(M, tile.rows) * sum(ceil_div(N, tile.columns) for N in widths)
     return Launch(sibling_matmuls, (tiles,), arguments, options)
 
 
-def _options(tile: Tile, precision: str, row_bias: bool, early: bool) -> dict[str, Any]:
+def _options(tile: Tile, precision: str, row_bias: bool, chip: Chip) -> dict[str, Any]:
     sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
-    schedule = {"num_warps": tile.warps, "num_stages": tile.stages} | ({"launch_pdl": True} if early else {})
+    schedule = {"num_warps": tile.warps, "num_stages": tile.stages} | starting(chip.overlaps_launches)
     return sizes | schedule | {"ROW_BIAS": row_bias, "PRECISION": precision}
-
-
-def _bytes_ahead(a: Tensor, b: Tensor, columns: int, tile: Tile, chip: Chip) -> int | None:
-    """For `_start_early`. None starts the kernel in the usual way."""
-    if not chip.overlaps_launches or a.ndim > 2 or len(a) > tile.rows or tile.columns > 128:
-        return None
-    wanted = PREFETCHED_BYTES // min(columns, 2 * chip.processors * tile.columns) if b.stride(0) == 1 and _aligned(b) else 0
-    return min(wanted, len(b) * b.itemsize) // 128 * 128
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:
@@ -86,21 +74,19 @@ def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str,
     tiles, steps = ceil_div(M, tile.rows) * ceil_div(N, tile.columns), ceil_div(K, tile.depth)
     bias_strides = (0, 0, 0) if bias is None else _strides(bias.expand(out.shape))
     if tile.style in ("plain", "swapped"):
-        ahead = _bytes_ahead(a, b, N, tile, chip)
-        arguments = (out, a, b, bias, M, N, K, steps, ahead, *_strides(a), *_strides(b), *bias_strides)
-        options = _options(tile, precision, bias_strides[1] == 0, early=ahead is not None)
+        arguments = (out, a, b, bias, M, N, K, steps, *_strides(a), *_strides(b), *bias_strides)
+        options = _options(tile, precision, bias_strides[1] == 0, chip)
         grid = (out.numel() // (M * N) * tiles,)
         return Launch(pointer_matmul, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
 
     persistent = tile.style == "persistent"
-    options = _options(tile, precision, bias_strides[1] == 0, chip.overlaps_launches) | {
-        "EARLY": chip.overlaps_launches,
+    options = _options(tile, precision, bias_strides[1] == 0, chip) | {
         "A_TRANSPOSED": a.stride(1) != 1,
         "B_TRANSPOSED": b.stride(1) != 1,
         "PERSISTENT": persistent,
     }
     operands = (
-        _descriptor(out, tile.rows, tile.columns) if persistent else out,
+        _descriptor(out, tile.rows, min(tile.columns, 128)) if persistent else out,
         _descriptor(a, tile.rows, tile.depth),
         _descriptor(b, tile.depth, tile.columns),
     )

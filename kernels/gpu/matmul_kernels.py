@@ -8,6 +8,8 @@ Free:     every field of Tile, but for the exceptions that matmul_tiles.py state
 import triton
 import triton.language as tl
 
+from bi_compile.kernels.gpu.launch import wait_for_operands
+
 GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
 
 
@@ -32,29 +34,16 @@ def _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):
 
 
 @triton.jit
-def _start_early(b, b_n, first, N, ahead, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """While the kernel before this one runs, only brings `ahead` bytes of each column of b into the L2 cache."""
-    pieces = tl.arange(0, 128)
-    columns = tl.minimum(first + pieces % COLUMNS, N - 1).to(tl.int64)
-    size = ahead // (128 // COLUMNS)
-    addresses = (b + columns * b_n).to(tl.int64) + pieces // COLUMNS * size
-    if ahead > 0:
-        prefetch: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(prefetch, "=r,l,r", [addresses, size], tl.int32, is_pure=False, pack=1)
-    tl.extra.cuda.gdc_wait()
-    tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def _one_tile(  # type: ignore[no-untyped-def]
-    out, a, b, bias, tile, M, N, K, steps, ahead, a_m, a_k, b_k, b_n, bias_m, bias_n,
+    out, a, b, bias, tile, M, N, K, steps, a_m, a_k, b_k, b_n, bias_m, bias_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+    SWAPPED: tl.constexpr, EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """SWAPPED computes the transpose, which puts a few rows on the tensor core's short side."""
     row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
-    if ahead is not None:
-        _start_early(b, b_n, column_tile * COLUMNS, N, ahead, COLUMNS)
+    wait_for_operands(EARLY)
+    if EARLY:  # these programs are small enough for the next kernel's to wait beside them
+        tl.extra.cuda.gdc_launch_dependents()
     m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     k = tl.arange(0, DEPTH)
@@ -87,10 +76,10 @@ def _one_tile(  # type: ignore[no-untyped-def]
 # `steps` is never a constant: of a loop that runs once, Triton would move the bias into the chain.
 @triton.jit(do_not_specialize=["M", "steps"])
 def pointer_matmul(  # type: ignore[no-untyped-def]
-    out, a, b, bias, M, N, K, steps, ahead,
+    out, a, b, bias, M, N, K, steps,
     a_batch, a_m, a_k, b_batch, b_k, b_n, bias_batch, bias_m, bias_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+    SWAPPED: tl.constexpr, EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Batches of any strides."""
     tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
@@ -99,15 +88,15 @@ def pointer_matmul(  # type: ignore[no-untyped-def]
         bias += batch * bias_batch
     _one_tile(
         out + batch * M * N, a + batch * a_batch, b + batch * b_batch, bias, tl.program_id(0) % tiles, M, N, K, steps,
-        ahead, a_m, a_k, b_k, b_n, bias_m, bias_n, ROWS, COLUMNS, DEPTH, SWAPPED, ROW_BIAS, PRECISION,
+        a_m, a_k, b_k, b_n, bias_m, bias_n, ROWS, COLUMNS, DEPTH, SWAPPED, EARLY, ROW_BIAS, PRECISION,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["M", "steps"])
 def sibling_matmuls(  # type: ignore[no-untyped-def]
-    out, b, bias, N, out_2, b_2, bias_2, N_2, out_3, b_3, bias_3, N_3, a, M, K, steps, ahead, a_m, a_k, b_k, b_n,
+    out, b, bias, N, out_2, b_2, bias_2, N_2, out_3, b_3, bias_3, N_3, a, M, K, steps, a_m, a_k, b_k, b_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    SWAPPED: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+    SWAPPED: tl.constexpr, EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """One matrix times up to three that have the same strides. Their biases are dense vectors."""
     tile, row_tiles = tl.program_id(0), tl.cdiv(M, ROWS)
@@ -120,8 +109,8 @@ def sibling_matmuls(  # type: ignore[no-untyped-def]
     N = tl.where(tile < second, N, tl.where(tile < third, N_2, N_3))
     tile -= tl.where(tile < second, 0, tl.where(tile < third, second, third))
     _one_tile(
-        out, a, b, bias, tile, M, N, K, steps, ahead, a_m, a_k, b_k, b_n, 0, 1,
-        ROWS, COLUMNS, DEPTH, SWAPPED, ROW_BIAS, PRECISION,
+        out, a, b, bias, tile, M, N, K, steps, a_m, a_k, b_k, b_n, 0, 1,
+        ROWS, COLUMNS, DEPTH, SWAPPED, EARLY, ROW_BIAS, PRECISION,
     )  # fmt: skip
 
 
@@ -137,9 +126,7 @@ def tma_matmul(  # type: ignore[no-untyped-def]
     A PERSISTENT program takes many tiles in turn, and stores through the accelerator too.
     """
     tiles = tl.cdiv(M, ROWS) * tl.cdiv(N, COLUMNS)
-    if EARLY:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+    wait_for_operands(EARLY)
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the store overlap the next loads
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
         row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
@@ -156,7 +143,11 @@ def tma_matmul(  # type: ignore[no-untyped-def]
         m = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         n = (column + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
         total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
-        if PERSISTENT:
+        if PERSISTENT and COLUMNS > 128:  # half the buffer for the result leaves room for one more stage
+            left, right = total.to(out.dtype).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+            out.store([row, column], left)
+            out.store([row, column + COLUMNS // 2], right)
+        elif PERSISTENT:
             out.store([row, column], total.to(out.dtype))
         else:
             tl.store(out + m * N + n, total, (m < M) & (n < N))

@@ -30,14 +30,15 @@ class Problem(NamedTuple):
     tma_store: bool  # and the result is 16 bits wide, with aligned rows
 
 
-FEW_ROWS = [Tile(16, 16, 512, 2, 4), Tile(16, 64, 128, 4, 5, "swapped"), Tile(32, 64, 128, 4, 5, "swapped")]
+PAIRED = Tile(16, 16, 512, 2, 4)  # two of these share a processor at no cost
+FEW_ROWS = [Tile(16, 16, 512, 2, 7), PAIRED, Tile(16, 64, 256, 4, 4, "swapped"), Tile(16, 64, 128, 4, 5, "swapped"), Tile(32, 64, 128, 4, 5, "swapped")]
 TMA = [
     Tile(64, 16, 256, 4, 5, "tma"),
     Tile(64, 32, 256, 4, 4, "tma"),
     Tile(64, 64, 128, 4, 6, "tma"),
     Tile(64, 128, 128, 4, 4, "tma"),
 ]
-STORED_BY_TMA = [Tile(128, 128, 64, 4, 5, "persistent"), Tile(128, 256, 64, 8, 3, "persistent")]
+STORED_BY_TMA = [Tile(128, 128, 64, 4, 6, "persistent"), Tile(128, 256, 64, 8, 4, "persistent")]
 STORED_PLAINLY = [Tile(128, 128, 64, 8, 6, "tma"), Tile(128, 256, 64, 8, 4, "tma")]
 STREAMING = [Tile(64, 32, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 4, 3)]
 ANY_LAYOUT = [Tile(16, 32, 64, 4, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 32, 8, 3)]
@@ -69,7 +70,8 @@ def choose_tile(chip: Chip, problem: Problem) -> Tile:
 
     def waves(tile: Tile) -> int:
         programs = problem.batches * ceil_div(problem.M, tile.rows) * ceil_div(problem.N, tile.columns)
-        return ceil_div(programs, chip.processors * (2 if problem.itemsize > 2 else 1))
+        paired = tile == PAIRED and problem.M <= tile.rows
+        return ceil_div(programs, chip.processors * (2 if problem.itemsize > 2 or paired else 1))
 
     ladder = _ladder(problem)
     choice = next((tile for tile in ladder if waves(tile) == 1), ladder[-1])

@@ -7,11 +7,8 @@ from unittest import mock
 
 import torch
 from torch._inductor import cpu_vec_isa, lowering, select_algorithm
-from torch._inductor.codegen import cpp, triton
+from torch._inductor.codegen import cpp
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
-from torch._inductor.virtualized import V
-
-from bi_compile.kernels.library import gpu
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
@@ -47,7 +44,6 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
-    yield triton.TritonKernel, "codegen_static_numels", _letting_the_next_kernel_start()
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
         yield cpp.CppOverrides, name, staticmethod(scalar)
@@ -66,19 +62,6 @@ def _without_fused_multiply_adds() -> Callable[[Any], str]:
         return stock(kernel)
 
     return jit_lines
-
-
-def _letting_the_next_kernel_start() -> Callable[[Any, Any], None]:
-    """Our products then fetch their weights meanwhile. They wait for this kernel's end before they read anything."""
-    stock = triton.TritonKernel.codegen_static_numels
-
-    def codegen_static_numels(kernel: Any, code: Any) -> None:
-        stock(kernel, code)
-        device = V.graph.get_current_device_or_throw()
-        if device.type == "cuda" and gpu("chip").chip_of(device).overlaps_launches:
-            code.writeline("tl.extra.cuda.gdc_launch_dependents()")
-
-    return codegen_static_numels
 
 
 class _WithFixedRowSums:

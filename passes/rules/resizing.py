@@ -26,6 +26,7 @@ def _cubic(t: Tensor) -> Tensor:
 
 def _weights(weigh: Filter, size: int, count: int, align_corners: bool, factor: float | None, wide: Tensor) -> Tensor:
     """[count, size], in the type of `wide`."""
+    factor = None if wide.is_cpu and size == count else factor  # the CPU leaves such a direction as it is
     scale = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
     sources, targets = (torch.arange(n, device=wide.device, dtype=torch.float64) + 0.5 for n in (size, count))
     weights = weigh(((sources - targets[:, None] * scale) / max(scale, 1)).abs())

@@ -1,0 +1,128 @@
+"""The arithmetic of attention_kernels.py, step by step."""
+
+import triton
+import triton.language as tl
+
+from bi_compile.kernels import mask_summary
+
+MASKED = tl.constexpr(mask_summary.MASKED)
+LOG2_E = tl.constexpr(1.4426950408889634)
+INF = tl.constexpr(float("inf"))
+NEVER = tl.constexpr(2**31 - 1)
+
+
+@triton.jit
+def _shift(peak):  # type: ignore[no-untyped-def]
+    """What is subtracted from scores. A row that has seen nothing has no peak, and -inf minus -inf is NaN."""
+    return tl.where(peak == -INF, 0.0, peak)
+
+
+@triton.jit
+def merged(peak, total, mixed, next_peak, next_total, next_mixed):  # type: ignore[no-untyped-def]
+    joint = tl.maximum(peak, next_peak)
+    weight, next_weight = tl.exp2(peak - _shift(joint)), tl.exp2(next_peak - _shift(joint))
+    total = tl.fma(total, weight, next_total * next_weight)
+    return joint, total, tl.fma(mixed, weight[:, None], next_mixed * next_weight[:, None])
+
+
+@triton.jit
+def normalized(total, mixed):  # type: ignore[no-untyped-def]
+    """Adding 0 turns -0 into the +0 that a masked tile after it would give."""
+    return mixed * tl.where(total == 0, 0.0, 1 / total)[:, None] + 0.0
+
+
+@triton.jit
+def log_total_of(peak, total):  # type: ignore[no-untyped-def]
+    return tl.where(total == 0, INF, peak + tl.log2(total))
+
+
+@triton.jit
+def kept(seeds, keys, threshold):  # type: ignore[no-untyped-def]
+    """Whether dropout keeps a weight. The draw is MurmurHash3's last step, on a Weyl sequence from the query's seed."""
+    bits = seeds.to(tl.uint32) + keys.to(tl.uint32) * 0x9E3779B9
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
+    return (bits >> 8).to(tl.int32) >= threshold
+
+
+@triton.jit
+def biased(scores, bias):  # type: ignore[no-untyped-def]
+    bias = bias.to(scores.dtype)
+    return tl.where(bias <= MASKED, -INF, tl.fma(bias, tl.full((), LOG2_E, scores.dtype), scores))
+
+
+@triton.jit
+def in_base_two(scale, accumulator: tl.constexpr):  # type: ignore[no-untyped-def]
+    return (tl.full((), scale, tl.float64) * tl.full((), LOG2_E, tl.float64)).to(accumulator)
+
+
+@triton.jit
+def _segment(  # type: ignore[no-untyped-def]
+    heads, mask, dropout, start, stop, ranges, scale,
+    DIM: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """The online softmax over the tiles from key `start` to `stop`."""
+    queries, q, k, v, k_key, v_key, in_value = heads
+    first, end, low, high, shared_low, shared_high = ranges
+    ROWS: tl.constexpr = queries.shape[0]
+    DIM_BLOCK: tl.constexpr = queries.shape[1]
+    dims = tl.arange(0, DIM_BLOCK)
+    peak = tl.full((ROWS,), -INF, scale.dtype)
+    # The order of tl.sum follows the register layout, which follows ROWS. That of a product with ones does not.
+    ones = tl.full((KEYS, 16), 1, queries.dtype)
+    totals = tl.zeros((ROWS, 16), scale.dtype)
+    mixed = tl.zeros((ROWS, in_value.shape[1]), scale.dtype)
+    for tile in range(start, stop, KEYS):
+        keys = tile + tl.arange(0, KEYS)
+        read = (keys >= low) & (keys < high)
+        key_rows = k + keys.to(tl.int64)[None, :] * k_key + dims[:, None]
+        key_tile = tl.load(key_rows, read[None, :] & (dims[:, None] < DIM), 0.0)
+        scores = tl.dot(queries, key_tile, input_precision=PRECISION, out_dtype=scale.dtype)
+        for offset in tl.range(DIM_BLOCK, DIM, DIM_BLOCK, num_stages=1):
+            more_queries = tl.load(q + offset, dims[None, :] + offset < DIM, 0.0)
+            key_tile = tl.load(key_rows + offset, read[None, :] & (dims[:, None] + offset < DIM), 0.0)
+            scores = tl.dot(more_queries, key_tile, scores, input_precision=PRECISION, out_dtype=scale.dtype)
+        scores *= scale
+        if mask is not None:
+            scores = biased(scores, tl.load(mask[0] + keys.to(tl.int64)[None, :] * mask[1], read[None, :], -INF))
+        elif (tile < shared_low) | (tile + KEYS > shared_high):
+            scores = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None]), scores, -INF)
+
+        next_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - _shift(next_peak)[:, None]).to(queries.dtype)
+        decay = tl.exp2(peak - _shift(next_peak))[:, None]
+        values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
+        totals = tl.dot(weights, ones, totals * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        if dropout is not None:
+            weights = tl.where(kept(dropout[0][:, None], keys[None, :], dropout[1]), weights, 0.0).to(queries.dtype)
+        mixed = tl.dot(weights, values, mixed * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        peak = next_peak
+    return peak, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, totals, 0.0), 1), mixed
+
+
+@triton.jit
+def sweep(  # type: ignore[no-untyped-def]
+    heads, mask, dropout, origin, ranges, scale,
+    DIM: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """The peaks, denominators and numerators of rows whose anchor is `origin`, or of their segment program_id(1).
+
+    `heads` is the queries' first block, pointers to q, k and v, two strides, and which columns of v exist.
+    `mask` is None or pointers to its rows with a stride, and `dropout` is None or seeds with a threshold.
+    `ranges` are each row's visible keys, then the keys that any row sees, and those that all see. No others are read.
+    """
+    low, high = ranges[2], ranges[3]
+    first_tile = low - (low - origin) % KEYS
+    if ONE_SEGMENT:
+        segment = origin + tl.program_id(1) * SEGMENT
+        start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
+        peak, total, mixed = _segment(heads, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
+    else:
+        ROWS: tl.constexpr = heads[0].shape[0]
+        peak, total = tl.full((ROWS,), -INF, scale.dtype), tl.zeros((ROWS,), scale.dtype)
+        mixed = tl.zeros((ROWS, heads[6].shape[1]), scale.dtype)
+        for segment in range(low - (low - origin) % SEGMENT, high, SEGMENT):
+            start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
+            part = _segment(heads, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
+            peak, total, mixed = merged(peak, total, mixed, *part)
+    return peak, total, tl.where(total[:, None] == 0, 0.0, mixed)
