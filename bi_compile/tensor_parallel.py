@@ -44,7 +44,7 @@ def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "Par
         if type(module) in (nn.Linear, nn.Embedding) and all(uses[id(each)] == 1 for each in module.parameters())
     }
     plan: dict[str, ParallelStyle] = {name: Gathered() for name in sorted(layers)}
-    within_a_block = {
+    within_a_block: dict[str, Any] = {
         "colwise": ColwiseParallel,
         "rowwise": lambda: Gathered(input_layouts=Shard(-1)),
         _FOR_EACH_HEAD: lambda: SequenceParallel(sequence_dim=0, use_local_output=True),

@@ -47,7 +47,7 @@ def step(model: Any, tokenizer: Any, logprobs: Callable[..., Tensor], optimizer:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("model", nargs="?", default="distilbert/distilgpt2")
     parser.add_argument("--lora", action="store_true", help="train a PEFT adapter, and not the weights")
     parser.add_argument("--steps", type=int, default=3)
     arguments = parser.parse_args()

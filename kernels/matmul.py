@@ -48,4 +48,6 @@ def _matmuls(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool
 matmul = define(
     "matmul(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor", _matmul, _empty_product
 )
-matmuls = define("matmuls(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]", _matmuls, _empty_products)
+matmuls = define(
+    "matmuls(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]", _matmuls, _empty_products
+)

@@ -42,7 +42,11 @@ def group_sibling_products(graph: Graph) -> None:
 
 
 def _is_row(bias: object, b: Tensor) -> bool:
-    return bool(_views_of_an_input(bias)) and value(bias).ndim == 1 and statically_known_true(value(bias).shape[0] == b.shape[1])
+    return (
+        bool(_views_of_an_input(bias))
+        and value(bias).ndim == 1
+        and statically_known_true(value(bias).shape[0] == b.shape[1])
+    )
 
 
 def _views_of_an_input(node: object) -> list[Node]:

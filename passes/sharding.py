@@ -70,12 +70,17 @@ def linear_locally(linear: Callable[..., Tensor], x: Any, weight: Any, bias: Any
     if None in found:
         return None
     placements, *of_gradients = zip(*found, strict=True)
-    operands = [None if t is None else t.to_local(grad_placements=of) for t, of in zip((x, weight, bias), of_gradients, strict=True)]
+    operands: list[Any] = [
+        None if t is None else t.to_local(grad_placements=of)
+        for t, of in zip((x, weight, bias), of_gradients, strict=True)
+    ]
     ranks = math.prod(x.device_mesh.size(axis) for axis, each in enumerate(placements) if each == terms)
     if bias is not None and ranks > 1:  # each rank adds a share of the bias, and has its whole gradient
         operands[2] = operands[2].detach() / ranks + (operands[2] - operands[2].detach())
     shape = torch.Size((*x.shape[:-1], weight.shape[0]))
-    return DTensor.from_local(linear(*operands), x.device_mesh, placements, shape=shape, stride=make_contiguous_strides_for(shape))
+    return DTensor.from_local(
+        linear(*operands), x.device_mesh, placements, shape=shape, stride=make_contiguous_strides_for(shape)
+    )
 
 
 def attend_locally(attend: Callable[..., Tensor], q: Any, k: Any, v: Any, mask: Any) -> Tensor:

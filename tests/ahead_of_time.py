@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 
 from bi_compile.kernels.attention_call import Call, Upstream
 from bi_compile.kernels.gpu import attention, convolution, matmul, routed_matmul, sampling, scan
-from bi_compile.kernels.gpu.attention_schedules import Arithmetic, schedules
+from bi_compile.kernels.gpu.attention_schedules import schedules
 from bi_compile.kernels.gpu.chip import HOPPER, Chip
 from bi_compile.kernels.gpu.launch import dot_precision
 from bi_compile.kernels.gpu.matmul_tiles import tiles
@@ -58,7 +58,7 @@ def launches(chip):
         for dim in (128, 256) if dtype.itemsize == 2 else (256,):  # the widest heads of each key tile
             q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
             call, rows = Call(q, q, q, x[None, None], summary, False, 1.0), x.to(accumulator_type(dtype))
-            for schedule in schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim)):
+            for schedule in schedules(chip, dtype.itemsize):
                 yield from attention.plan(q, None, call, schedule, chip)
             yield from attention.plan_gradients([q] * 3, x, Upstream(q, rows, rows), call._replace(seeds=routes), chip)
 

@@ -100,7 +100,9 @@ CONVOLUTIONS = {
     "adaptive pool": lambda x, w: F.adaptive_avg_pool2d(image(x), (3, 5)),
     "max pool": lambda x, w: F.max_pool2d(image(x), 3, 2, 1),
     "antialiased": lambda x, w: F.interpolate(wide(image(x)), (3, 11), mode="bilinear", antialias=True),
-    "antialiased to the same height": lambda x, w: F.interpolate(wide(image(x)), None, (1.1, 0.6), "bilinear", antialias=True),
+    "antialiased to the same height": lambda x, w: F.interpolate(
+        wide(image(x)), None, (1.1, 0.6), "bilinear", antialias=True
+    ),
     "replicated edges": lambda x, w: F.pad(image(x), (2, 1, -1, 3), mode="replicate"),
 }
 SCANS_AND_SCATTERS = {

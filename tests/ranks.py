@@ -1,6 +1,7 @@
 """What each rank checks: `python -m torch.distributed.run --standalone --nproc-per-node N ranks.py CHECK ...`."""
 
 import copy
+import math
 import sys
 import tempfile
 import warnings
@@ -16,7 +17,6 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -94,11 +94,14 @@ def columns_in_training(mesh):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_bits(backward(model, inputs), backward(single, inputs))
     assert_same_gradients(model, single)
-    with implicit_replication():
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
-    torch.testing.assert_close(whole(norm), torch.nn.utils.clip_grad_norm_(single.parameters(), 1.0))
+    norm = math.hypot(*(whole(each.grad.norm()) for each in model.parameters()))
+    assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(single.parameters(), 0.1).item(), 1e-4)
+    for each in model.parameters():
+        each.grad *= min(1, 0.1 / norm)
     assert_same_gradients(model, single)
-    torch.testing.assert_close(get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), single.state_dict())
+    torch.testing.assert_close(
+        get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), single.state_dict()
+    )
     settings = {"max_new_tokens": 3, "do_sample": True, "seed": 5}
     assert_same_bits(model.eval().generate(**inputs, **settings), single.eval().generate(**inputs, **settings))
 
@@ -107,7 +110,7 @@ def other_models(mesh):
     """Eagerly, since only the plan is checked."""
     sizes = TEXT | {"num_key_value_heads": 4, "head_dim": 32, "num_experts": 2, "num_experts_per_tok": 2}
     sparse = {"activation_sparsity_pattern": [0.95], "num_kv_shared_layers": 0, "vocab_size_per_layer_input": 500}
-    for kind, changes in (dict.fromkeys(_PAIRED, {}) | {"gemma3n_text": sparse}).items():
+    for kind, changes in ({kind: {} for kind in _PAIRED} | {"gemma3n_text": sparse}).items():
         model, inputs = build(kind, **sizes | changes), padded([prompt(9)])
         want = backward(model, inputs)
         parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh))

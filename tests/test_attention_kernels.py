@@ -72,17 +72,30 @@ def test_a_later_nan_does_not_reach_earlier_rows(engine):
     assert after[:, :, 30:].isnan().all()
 
 
+@pytest.mark.parametrize("filler", [torch.nan, 6e4])
+def test_tiles_that_are_read_whole_ignore_what_the_padding_holds(triton_device, filler):
+    from bi_compile.kernels.gpu.attention_schedules import Schedule
+
+    tensors, mask, tall = (
+        heads(90, torch.float16, triton_device, dim=80),
+        causal(90, triton_device),
+        Schedule(64, 4, 2, False),
+    )
+    want = run_triton(*tensors, mask, schedule=Schedule(16, 4, 2, False))
+    assert_same_bits(run_triton(*padded(tensors, mask, 11, 40, filler), schedule=tall)[1:, :, 11:101], want)
+
+
 @each_dtype
 @pytest.mark.parametrize("dim", [64, 128, 256] if GPU else [16])
 @pytest.mark.parametrize("biased", [False, True], ids=["causal", "biased"])
 def test_schedules_agree(triton_device, dtype, dim, biased):
-    from bi_compile.kernels.gpu.attention_schedules import Arithmetic, schedules
+    from bi_compile.kernels.gpu.attention_schedules import schedules
     from bi_compile.kernels.gpu.chip import HOPPER, chip_of
 
     chip = chip_of(torch.device("cuda", 0)) if GPU else HOPPER
     q, k, v = heads(LENGTH, dtype, triton_device, dim=dim)
     mask = mixed(1, 4, 40, LENGTH, dtype=dtype, device=triton_device) if biased else causal(LENGTH, triton_device)
-    choices = schedules(chip, dtype.itemsize, Arithmetic.of(dtype.itemsize, dim, dim))
+    choices = schedules(chip, dtype.itemsize)
     first, *others = (run_triton(q[:, :, -40:], k, v, mask[:, :, -40:], schedule=each) for each in choices)
     assert others
     for schedule, got in zip(choices[1:], others, strict=True):

@@ -25,7 +25,9 @@ def test_sums_and_a_llama_on_four_ranks():
 
 
 def test_each_kind_of_sharding_on_two_ranks():
-    assert passed(2, "sharded_operands", "other_models", *(f"{name}:quick" for name in ("columns", "hugging_face", "ddp", "fsdp")))
+    assert passed(
+        2, "sharded_operands", "other_models", *(f"{name}:quick" for name in ("columns", "hugging_face", "ddp", "fsdp"))
+    )
 
 
 @pytest.mark.slow

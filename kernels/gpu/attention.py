@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.attention_call import Call, Upstream
 from bi_compile.kernels.gpu.attention_gradient_kernels import key_gradients, query_gradients
@@ -25,9 +26,8 @@ def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
 def _launcher(out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch]:
     *tensors, seeds, causal, scale, threshold = rest
     call, chip = Call._make((*tensors, causal, scale, seeds, threshold)), chip_of(out.device)
-    (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
-    arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
-    schedule = choose_schedule(chip, out.itemsize, arithmetic, B * key_heads, L * H // key_heads, S)
+    (B, H, L, _), (_, key_heads, S, _) = call.q.shape, call.v.shape
+    schedule = choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
     return plan(out, log_totals, call, schedule, chip)
 
 
@@ -49,25 +49,48 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
         left = scratch(out, (tiles, *others), torch.int32)
         shares = {"simple": tiles, "rest": max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))}
     band = max(1, min(CACHED_BYTES // (S * (dim + value_dim) * out.itemsize), B * key_heads))
-    arguments = (parts, log_totals, statistics, left, *_operands(call), tiles, band, L, S, key_heads, *_strides(call))
+    results, operands = (
+        (parts, log_totals, statistics, left),
+        (*_operands(call), tiles, band, L, S, key_heads, *_strides(call)),
+    )
     start = starting(chip.overlaps_launches)
-    options = _options(call) | start | {
-        "ONE_SEGMENT": schedule.split or S <= SEGMENT,
-        "ROWS": schedule.rows,
-        "DIM_BLOCK": arithmetic.dim,
-        "VALUE_BLOCK": arithmetic.value_dim,
-        "KEYS": arithmetic.keys,
-        "SEGMENT": SEGMENT,
-        "num_warps": schedule.warps,
-        "num_stages": schedule.stages,
-    }
+    options = (
+        _options(call)
+        | start
+        | {
+            "ONE_SEGMENT": schedule.split or S <= SEGMENT,
+            "ROWS": schedule.rows,
+            "DIM_BLOCK": arithmetic.dim,
+            "VALUE_BLOCK": arithmetic.value_dim,
+            "KEYS": arithmetic.keys,
+            "SEGMENT": SEGMENT,
+            "num_warps": schedule.warps,
+            "num_stages": schedule.stages,
+        }
+    )
     for share, programs in shares.items():
-        launches.append(Launch(attend, (programs, *others), arguments, options | {"TAKES": share}))
+        quick = share == "simple" and schedule.rows > 16 and out.itemsize == 2 and chip.has_tma
+        tiled = _descriptors(call, arithmetic) if quick else (None, None)
+        limit = {"maxnreg": 128 if options["ONE_SEGMENT"] else 168} if quick and max(dim, value_dim) <= 64 else {}
+        launches.append(
+            Launch(attend, (programs, *others), (*results, *tiled, *operands), options | limit | {"TAKES": share})
+        )
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
         merged = (out, log_totals, parts, statistics, B * L * H, segments)
         launches.append(Launch(merge_segments, (B * L * H, ceil_div(value_dim, 128)), merged, options | start))
     return launches
+
+
+def _descriptors(call: Call, arithmetic: Arithmetic) -> tuple[Any, Any]:
+    """Of k and v for the tensor memory accelerator, which spares the kernel its addresses, if they suit it."""
+    found = []
+    for heads, block in ((call.k, arithmetic.dim), (call.v, arithmetic.value_dim)):
+        strides = [step if size > 1 else 8 for size, step in zip(heads.shape[:3], heads.stride(), strict=False)]
+        if heads.data_ptr() % 16 or heads.shape[3] > block or any(step % 8 or step == 0 for step in strides):
+            return None, None
+        found.append(TensorDescriptor(heads, heads.shape, [*strides, 1], [1, 1, arithmetic.keys, block]))
+    return found[0], found[1]
 
 
 def gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:

@@ -21,19 +21,24 @@ MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
 
 @triton.jit
 def _widest(a, b, c, d, e, f, g, other_a, other_b, other_c, other_d, other_e, other_f, other_g):  # type: ignore[no-untyped-def]
-    lows = tl.minimum(a, other_a), tl.minimum(b, other_b), tl.minimum(c, other_c), tl.minimum(d, other_d)
-    return lows + (tl.maximum(e, other_e), tl.maximum(f, other_f), tl.maximum(g, other_g))
+    a, b, c, d = tl.minimum(a, other_a), tl.minimum(b, other_b), tl.minimum(c, other_c), tl.minimum(d, other_d)
+    return a, b, c, d, tl.maximum(e, other_e), tl.maximum(f, other_f), tl.maximum(g, other_g)
 
 
 @triton.jit
 def _survey(first, end, plain, anchor, active):  # type: ignore[no-untyped-def]
     """Of the active rows: their lowest anchor, whether it is the only one and all are plain, and `sweep`'s ranges."""
     seeing = active & (first < end)
-    lows = tl.where(seeing, anchor, NEVER), tl.where(active, plain, 1), tl.where(active, first, NEVER)
+    anchors = tl.where(seeing, anchor, NEVER)
+    lows = anchors, tl.where(active, plain, 1), tl.where(active, first, NEVER), tl.where(active, end, NEVER)
     highs = tl.where(seeing, anchor, 0), tl.where(active, end, 0), tl.where(active, first, 0)
-    found = tl.reduce(lows + (tl.where(active, end, NEVER),) + highs, 0, _widest)
+    found = tl.reduce(lows + highs, 0, _widest)
     origin, all_plain, low, shared_high, last_anchor, high, shared_low = found
-    return tl.minimum(origin, low), (all_plain > 0) & (last_anchor <= origin), (first, end, low, high, shared_low, shared_high)
+    return (
+        tl.minimum(origin, low),
+        (all_plain > 0) & (last_anchor <= origin),
+        (first, end, low, high, shared_low, shared_high),
+    )
 
 
 @triton.jit
@@ -48,10 +53,22 @@ def _store(results, place, columns, done, peak, total, mixed, VALUE_DIM: tl.cons
     tl.store(results[0] + place[:, None] * VALUE_DIM + columns, mixed, done[:, None] & (columns < VALUE_DIM))
 
 
-@triton.jit(do_not_specialize=["threshold", "tiles", "band", "L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"])
+@triton.jit(
+    do_not_specialize=[
+        "threshold",
+        "tiles",
+        "band",
+        "L",
+        "S",
+        "key_heads",
+        "summary_batch",
+        "summary_head",
+        "summary_row",
+    ]
+)
 def attend(  # type: ignore[no-untyped-def]
-    out, log_totals, statistics, left, q, k, v, mask, summary, seeds, threshold, scale: tl.float64, tiles, band,
-    L, S, key_heads, q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
+    out, log_totals, statistics, left, k_tiles, v_tiles, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+    tiles, band, L, S, key_heads, q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
     mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
@@ -88,7 +105,8 @@ def attend(  # type: ignore[no-untyped-def]
 
         q_rows = q + (batch * q_batch + head * q_head + position * q_row)[:, None] + dims[None, :]
         keys, values = k + batch * k_batch + key_head * k_head, v + batch * v_batch + key_head * v_head + columns
-        heads = tl.load(q_rows, dims[None, :] < DIM, 0.0), q_rows, keys, values, k_key, v_key, columns < VALUE_DIM
+        queries, pair = tl.load(q_rows, dims[None, :] < DIM, 0.0), (batch.to(tl.int32), key_head.to(tl.int32))
+        heads = queries, q_rows, keys, values, k_key, v_key, columns < VALUE_DIM, pair[0], pair[1]
         place = (batch * L + position) * key_heads * GROUP + head
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
         place = place * tl.num_programs(1) + tl.program_id(1)
@@ -102,7 +120,10 @@ def attend(  # type: ignore[no-untyped-def]
         if TAKES == "simple":
             origin, simple, ranges = _survey(first, end, plain, anchor, rows >= 0)
             if simple:
-                state = sweep(heads, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
+                tiled = None if k_tiles is None else (k_tiles, v_tiles)
+                state = sweep(
+                    heads, tiled, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
+                )
                 _store((out, log_totals, statistics), place, columns, pending, *state, VALUE_DIM)
                 if left is not None:
                     check = tl.sum(tl.sum(state[2], 1))
@@ -122,10 +143,14 @@ def attend(  # type: ignore[no-untyped-def]
                     active &= end == tl.max(tl.where(active, end, 0))
                 origin, simple, ranges = _survey(first, end, plain, anchor, active)
                 if mask is None or (TAKES == "all" and simple):
-                    state = sweep(heads, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
+                    state = sweep(
+                        heads, None, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
+                    )
                 else:
                     lines = mask + (batch * mask_batch + head * mask_head + position * mask_row)[:, None], mask_key
-                    state = sweep(heads, lines, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
+                    state = sweep(
+                        heads, None, lines, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
+                    )
                 exposed = (state[1] > 0) & ((first > ranges[2]) | (end < ranges[3]))
                 spoiled = active & exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)
                 _store((out, log_totals, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM)

@@ -30,27 +30,27 @@ class Schedule(NamedTuple):
     split: bool  # one program for each segment
 
 
-def schedules(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[Schedule]:
+def schedules(chip: Chip, itemsize: int) -> list[Schedule]:
     """Every schedule that `choose_schedule` can return."""
-    return [Schedule(*shape, split) for shape in _shapes(chip, itemsize, arithmetic) for split in (False, True)]
+    return [Schedule(*shape, split) for shape in _shapes(chip, itemsize) for split in (False, True)]
 
 
-def choose_schedule(chip: Chip, itemsize: int, arithmetic: Arithmetic, pairs: int, rows: int, keys: int) -> Schedule:
+def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int) -> Schedule:
     """For `pairs` of a batch row and a key head, each with `rows` rows."""
-    shapes = _shapes(chip, itemsize, arithmetic)
+    shapes = _shapes(chip, itemsize)
     filling = [shape for shape in shapes if shape[0] < 2 * rows and 2 * pairs * rows >= shape[0] * chip.processors]
     height, warps, stages = filling[-1] if filling else shapes[0]
     split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
     return Schedule(height, warps, stages, split)
 
 
-def _shapes(chip: Chip, itemsize: int, arithmetic: Arithmetic) -> list[tuple[int, int, int]]:
+def _shapes(chip: Chip, itemsize: int) -> list[tuple[int, int, int]]:
     """Rows, warps and stages, from the fewest rows to the most."""
     if itemsize > 2:
         return [(32, 4, 2 if chip.shared_memory > 200_000 else 1)]
     if not chip.proven:  # one instruction for every size, where no test has shown that they all agree
         return [(64, 4, 2)]
-    return [(16, 4, 2), (64, 4, 2)] + ([(128, 8, 3)] if arithmetic.value_dim == 128 >= arithmetic.dim else [])
+    return [(16, 4, 2), (64, 4, 2)]
 
 
 class GradientBlocks(NamedTuple):

@@ -58,11 +58,11 @@ def in_base_two(scale, accumulator: tl.constexpr):  # type: ignore[no-untyped-de
 
 @triton.jit
 def _segment(  # type: ignore[no-untyped-def]
-    heads, mask, dropout, start, stop, ranges, scale,
+    heads, tiled, mask, dropout, start, stop, ranges, scale,
     DIM: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The online softmax over the tiles from key `start` to `stop`."""
-    queries, q, k, v, k_key, v_key, in_value = heads
+    queries, q, k, v, k_key, v_key, in_value, batch, key_head = heads
     first, end, low, high, shared_low, shared_high = ranges
     ROWS: tl.constexpr = queries.shape[0]
     DIM_BLOCK: tl.constexpr = queries.shape[1]
@@ -76,7 +76,10 @@ def _segment(  # type: ignore[no-untyped-def]
         keys = tile + tl.arange(0, KEYS)
         read = (keys >= low) & (keys < high)
         key_rows = k + keys.to(tl.int64)[None, :] * k_key + dims[:, None]
-        key_tile = tl.load(key_rows, read[None, :] & (dims[:, None] < DIM), 0.0)
+        if tiled is None:
+            key_tile = tl.load(key_rows, read[None, :] & (dims[:, None] < DIM), 0.0)
+        else:
+            key_tile = tiled[0].load([batch, key_head, tile, 0]).reshape(KEYS, DIM_BLOCK).T
         scores = tl.dot(queries, key_tile, input_precision=PRECISION, out_dtype=scale.dtype)
         for offset in tl.range(DIM_BLOCK, DIM, DIM_BLOCK, num_stages=1):
             more_queries = tl.load(q + offset, dims[None, :] + offset < DIM, 0.0)
@@ -91,7 +94,10 @@ def _segment(  # type: ignore[no-untyped-def]
         next_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - _shift(next_peak)[:, None]).to(queries.dtype)
         decay = tl.exp2(peak - _shift(next_peak))[:, None]
-        values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
+        if tiled is None:
+            values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
+        else:
+            values = tiled[1].load([batch, key_head, tile, 0]).reshape(KEYS, in_value.shape[1])
         totals = tl.dot(weights, ones, totals * decay, input_precision=PRECISION, out_dtype=scale.dtype)
         if dropout is not None:
             weights = tl.where(kept(dropout[0][:, None], keys[None, :], dropout[1]), weights, 0.0).to(queries.dtype)
@@ -102,27 +108,28 @@ def _segment(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def sweep(  # type: ignore[no-untyped-def]
-    heads, mask, dropout, origin, ranges, scale,
+    heads, tiled, mask, dropout, origin, ranges, scale,
     DIM: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """The peaks, denominators and numerators of rows whose anchor is `origin`, or of their segment program_id(1).
 
-    `heads` is the queries' first block, pointers to q, k and v, two strides, and which columns of v exist.
+    `heads` is the queries' first block, pointers to q, k and v, two strides, which columns of v exist, the batch row
+    and the key head. `tiled` is None or descriptors of k and v, through which whole tiles are read, padding and all.
     `mask` is None or pointers to its rows with a stride, and `dropout` is None or seeds with a threshold.
-    `ranges` are each row's visible keys, then the keys that any row sees, and those that all see. No others are read.
+    `ranges` are each row's visible keys, then the keys that any row sees, and those that all see.
     """
     low, high = ranges[2], ranges[3]
     first_tile = low - (low - origin) % KEYS
     if ONE_SEGMENT:
         segment = origin + tl.program_id(1) * SEGMENT
         start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
-        peak, total, mixed = _segment(heads, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
+        peak, total, mixed = _segment(heads, tiled, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
     else:
         ROWS: tl.constexpr = heads[0].shape[0]
         peak, total = tl.full((ROWS,), -INF, scale.dtype), tl.zeros((ROWS,), scale.dtype)
         mixed = tl.zeros((ROWS, heads[6].shape[1]), scale.dtype)
         for segment in range(low - (low - origin) % SEGMENT, high, SEGMENT):
             start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
-            part = _segment(heads, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
+            part = _segment(heads, tiled, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
             peak, total, mixed = merged(peak, total, mixed, *part)
     return peak, total, tl.where(total[:, None] == 0, 0.0, mixed)

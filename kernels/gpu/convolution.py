@@ -38,7 +38,11 @@ def convolve(  # type: ignore[no-untyped-def]
     column = (tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     n = (tl.program_id(1) * OUTPUTS + column).to(tl.int64)
     line = m if WIDE else m.to(tl.int32)  # a GPU divides 64-bit numbers slowly
-    w, h, d = (line % out_w).to(tl.int32), (line // out_w % out_h).to(tl.int32), (line // out_w // out_h % out_d).to(tl.int32)
+    w, h, d = (
+        (line % out_w).to(tl.int32),
+        (line // out_w % out_h).to(tl.int32),
+        (line // out_w // out_h % out_d).to(tl.int32),
+    )
     x += (line // out_w // out_h // out_d).to(tl.int64) * x_batch
     accumulator: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     total = tl.zeros((ROWS, COLUMNS), accumulator)

@@ -56,7 +56,8 @@ class Launcher:
     def _first_call(self, tensors: Tensors, settings: Sequence[Hashable]) -> Any:
         given: list[Any] = [None if x is None else x.detach() for x in tensors]  # one tensor in two places is two
         places = {id(x): place for place, x in enumerate(given)}
-        prepared, scratches = [], []
+        prepared: list[_Prepared] = []
+        scratches: list[tuple[torch.Size, torch.dtype]] = []
         launches = self.plan(*given, *settings)
         for launch in launches:
             kernel = launch.run(given[0].device)

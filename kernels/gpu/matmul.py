@@ -19,7 +19,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bo
 
 
 def matmuls_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
-    _siblings((a, *outs, *matrices, *(biases or [None] * len(outs))), tf32)
+    _siblings((a, *outs, *matrices, *biases, *[None] * (len(outs) - len(biases))), tf32)
 
 
 @Launcher
@@ -34,7 +34,9 @@ def _siblings(a: Tensor, *rest: Any) -> list[Launch]:
     (*tensors, tf32), chip, count = rest, chip_of(a.device), len(rest) // 3
     products = [tensors[index::count] for index in range(count)]
     problems = [describe(out, a, b, chip) for out, b, _ in products]
-    alike = len({b.stride() for _, b, _ in products}) == 1 and all(x is None or x.stride() == (1,) for *_, x in products)
+    alike = len({b.stride() for _, b, _ in products}) == 1 and all(
+        x is None or x.stride() == (1,) for *_, x in products
+    )
     if len(a) > 32 or not alike or not all(problem.streams for problem in problems):
         return [launch for out, b, bias in products for launch in _one.plan(out, a, b, bias, tf32)]
     precision, together = dot_precision(a.dtype, tf32), problems[0]._replace(N=sum(each.N for each in problems))

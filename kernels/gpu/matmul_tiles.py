@@ -31,7 +31,13 @@ class Problem(NamedTuple):
 
 
 PAIRED = Tile(16, 16, 512, 2, 4)  # two of these share a processor at no cost
-FEW_ROWS = [Tile(16, 16, 512, 2, 7), PAIRED, Tile(16, 64, 256, 4, 4, "swapped"), Tile(16, 64, 128, 4, 5, "swapped"), Tile(32, 64, 128, 4, 5, "swapped")]
+FEW_ROWS = [
+    Tile(16, 8, 512, 1, 5),
+    PAIRED,
+    Tile(16, 64, 256, 4, 4, "swapped"),
+    Tile(16, 64, 128, 4, 5, "swapped"),
+    Tile(32, 64, 128, 4, 5, "swapped"),
+]
 TMA = [
     Tile(64, 16, 256, 4, 5, "tma"),
     Tile(64, 32, 256, 4, 4, "tma"),
@@ -70,7 +76,7 @@ def choose_tile(chip: Chip, problem: Problem) -> Tile:
 
     def waves(tile: Tile) -> int:
         programs = problem.batches * ceil_div(problem.M, tile.rows) * ceil_div(problem.N, tile.columns)
-        paired = tile == PAIRED and problem.M <= tile.rows
+        paired = tile == PAIRED and tile.rows >= problem.M
         return ceil_div(programs, chip.processors * (2 if problem.itemsize > 2 or paired else 1))
 
     ladder = _ladder(problem)

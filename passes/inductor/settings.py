@@ -30,7 +30,7 @@ PINNED: dict[str, Any] = {
     "use_post_grad_passes": True,
     "post_grad_custom_pre_pass": None,
     "cpp_wrapper": False,
-    # With it, a kernel waits only for the buffers of the node before it, which may be one of a launch's several results.
+    # With it, a kernel waits only for the node before it, which may be just one of a launch's several results.
     "triton.enable_pdl": False,
 }
 
