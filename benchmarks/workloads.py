@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -92,6 +93,7 @@ def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
             if peer.installed() and work.model == "llama":
                 steps[peer.NAME] = peer.captured(work.step(model, model, work.batch, work.length))
         torch.cuda.synchronize()
+        print(f"compiled: {name}", file=sys.stderr, flush=True)
     finally:
         everyone_ready.wait()
     with turn:

@@ -42,7 +42,12 @@ def _survey(first, end, plain, anchor, active):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _store(results, place, columns, done, peak, total, mixed, VALUE_DIM: tl.constexpr):  # type: ignore[no-untyped-def]
+def _store(  # type: ignore[no-untyped-def]
+    results, place, columns, done, peak, total, mixed, VALUE_DIM: tl.constexpr, FINAL: tl.constexpr
+):
+    """A row that sees nothing may have met a NaN. Unless this is FINAL, it will then be done again."""
+    if FINAL:
+        mixed = tl.where(total[:, None] == 0, 0.0, mixed)
     if results[2] is None:
         mixed = normalized(total, mixed)
         if results[1] is not None:
@@ -97,19 +102,23 @@ def attend(  # type: ignore[no-untyped-def]
         start = tile // (band * row_tiles) * band
         width, tile_in_band = tl.minimum(tiles // row_tiles - start, band), tile % (band * row_tiles)
         batch, key_head = (start + tile_in_band % width) // key_heads, (start + tile_in_band % width) % key_heads
-        rows = (row_tiles - 1 - tile_in_band // width) * ROWS + tl.arange(0, ROWS)
+        top = (row_tiles - 1 - tile_in_band // width) * ROWS
+        rows = top + tl.arange(0, ROWS)
         pending = rows < L * GROUP
         rows = tl.minimum(rows, L * GROUP - 1)
-        batch, key_head, position = batch.to(tl.int64), key_head.to(tl.int64), (rows // GROUP).to(tl.int64)
-        head = key_head * GROUP + rows % GROUP
+        pair = batch, key_head
+        batch, key_head = batch.to(tl.int64), key_head.to(tl.int64)
+        position, member, head = (rows // GROUP).to(tl.int64), (rows % GROUP).to(tl.int64), key_head * GROUP
 
-        q_rows = q + (batch * q_batch + head * q_head + position * q_row)[:, None] + dims[None, :]
+        q_rows = q + (batch * q_batch + head * q_head) + (member * q_head + position * q_row)[:, None] + dims[None, :]
         keys, values = k + batch * k_batch + key_head * k_head, v + batch * v_batch + key_head * v_head + columns
-        queries, pair = tl.load(q_rows, dims[None, :] < DIM, 0.0), (batch.to(tl.int32), key_head.to(tl.int32))
+        queries = tl.load(q_rows, dims[None, :] < DIM, 0.0)
         heads = queries, q_rows, keys, values, k_key, v_key, columns < VALUE_DIM, pair[0], pair[1]
-        place = (batch * L + position) * key_heads * GROUP + head
+        place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
-        place = place * tl.num_programs(1) + tl.program_id(1)
+        if statistics is not None:
+            place = place * tl.num_programs(1) + tl.program_id(1)
+        head += member
         if mask is None:
             first = tl.zeros((ROWS,), tl.int32)
             end, plain, anchor = tl.minimum(rows // GROUP + 1, S) if CAUSAL else first + S, first + 1, first
@@ -118,13 +127,18 @@ def attend(  # type: ignore[no-untyped-def]
             first, end, plain, anchor = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
 
         if TAKES == "simple":
-            origin, simple, ranges = _survey(first, end, plain, anchor, rows >= 0)
+            if mask is None:
+                origin, simple = tl.zeros((), tl.int32), tl.full((), 1, tl.int1)
+                high = tl.minimum(tl.minimum((top + ROWS - 1) // GROUP + 1, L), S) if CAUSAL else S
+                ranges = first, end, origin, high, origin, tl.minimum(top // GROUP + 1, S) if CAUSAL else S
+            else:
+                origin, simple, ranges = _survey(first, end, plain, anchor, rows >= 0)
             if simple:
                 tiled = None if k_tiles is None else (k_tiles, v_tiles)
                 state = sweep(
                     heads, tiled, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
                 )
-                _store((out, log_totals, statistics), place, columns, pending, *state, VALUE_DIM)
+                _store((out, log_totals, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
                 if left is not None:
                     check = tl.sum(tl.sum(state[2], 1))
                     simple = check == check
@@ -153,7 +167,7 @@ def attend(  # type: ignore[no-untyped-def]
                     )
                 exposed = (state[1] > 0) & ((first > ranges[2]) | (end < ranges[3]))
                 spoiled = active & exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)
-                _store((out, log_totals, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM)
+                _store((out, log_totals, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
                 strict |= tl.max(spoiled.to(tl.int32))
                 pending &= ~active | spoiled
 

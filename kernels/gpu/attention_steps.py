@@ -132,4 +132,4 @@ def sweep(  # type: ignore[no-untyped-def]
             start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
             part = _segment(heads, tiled, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
             peak, total, mixed = merged(peak, total, mixed, *part)
-    return peak, total, tl.where(total[:, None] == 0, 0.0, mixed)
+    return peak, total, mixed
