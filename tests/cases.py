@@ -127,7 +127,8 @@ SCANS_AND_SCATTERS = {
         x * torch.polar(wide(x), wide(x)) * torch.polar(*wide(w[:2])) * 2
     ),
 }
-WITHOUT_BACKWARD = {"sums into integers", "complex product"}
+# Eager's gradient of the last is not that of its own forward pass.
+WITHOUT_BACKWARD = {"sums into integers", "complex product", "antialiased to the same height"}
 FAMILIES = {
     "products": PRODUCTS,
     "reductions": REDUCTIONS,

@@ -26,6 +26,11 @@ OPERATORS |= {f"{name}.backward": op for name, op in OPERATORS.items() if op.sup
 REFUSALS = set(Path(__file__).with_name("operator_refusals.txt").read_text().split())
 
 
+def is_listed(name):
+    """The gradient of a refused operator is refused too."""
+    return name in REFUSALS or name.removesuffix(".backward") in REFUSALS
+
+
 def trace(op, sample, decompositions, backward):
     """The sample's graph, and its inputs."""
     leaves, shape = tree_flatten(((sample.input, *sample.args), sample.kwargs))
@@ -89,7 +94,7 @@ def main():
     for name in sys.argv[1:] or OPERATORS:
         try:
             result = verdict(name)
-            result = "REFUSED, and not listed" if result == "refused" and name not in REFUSALS else result
+            result = "REFUSED, and not listed" if result == "refused" and not is_listed(name) else result
         except Exception as error:
             result = "WRONG"
             print(name, type(error).__name__, " ".join(str(error).split())[:200], flush=True)

@@ -34,7 +34,7 @@ def test_a_wrapped_decoder_with_gradients():
     with torch.enable_grad():
         found = explain(wrap(llama()), (), padded([prompt(3), prompt(5)]))
     assert found.ok, found
-    assert {("linear", "bi_compile.matmul", 8), ("scaled_dot_product_attention", "bi_compile.attention", 1)} < {
+    assert {("linear", "bi_compile.matmul", 8), ("scaled_dot_product_attention", "bi_compile.attention_for_training", 1)} < {
         *found.rewrites
     }
 
