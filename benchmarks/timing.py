@@ -23,7 +23,12 @@ def captured(step: Step) -> Step:
         finally:
             graph.capture_end()
     torch.cuda.current_stream().wait_stream(stream)
-    return graph.replay
+
+    def replay(owner: Step = step) -> None:
+        """A graph does not keep the tensors that it reads alive. Their step does."""
+        graph.replay()
+
+    return replay
 
 
 def microseconds(steps: Sequence[Step], rounds: int = 15) -> list[float]:

@@ -1,6 +1,7 @@
 """Whole models beside stock torch.compile: time, peak memory and the first compilation."""
 
 import contextlib
+import faulthandler
 import os
 import sys
 import tempfile
@@ -79,6 +80,7 @@ def _cold_caches() -> Any:
 @torch.no_grad()
 @_cold_caches()
 def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
+    faulthandler.enable()
     work, steps, row = (GPU | TENFOLD)[name], {}, {}
     try:
         model = models.build(work.model, work.dtype, "cuda")
@@ -101,6 +103,7 @@ def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
         if work.graphs and (work.model, work.step) == ("llama", models.decode):
             row["floor, µs"] = models.decoded_bytes(model, work.batch, work.length) / copy_bandwidth()
         torch.cuda.empty_cache()
+        print(f"timed: {name}: {times[0] / times[1]:.2f}", file=sys.stderr, flush=True)
     return (
         {"workload": name, "ratio": times[0] / times[1]}
         | dict(zip((f"{who}, µs" for who in steps), times, strict=True))

@@ -34,9 +34,10 @@ def test_a_wrapped_decoder_with_gradients():
     with torch.enable_grad():
         found = explain(wrap(llama()), (), padded([prompt(3), prompt(5)]))
     assert found.ok, found
-    assert {("linear", "bi_compile.matmul", 8), ("scaled_dot_product_attention", "bi_compile.attention_for_training", 1)} < {
-        *found.rewrites
-    }
+    assert {
+        ("linear", "bi_compile.matmul", 8),
+        ("scaled_dot_product_attention", "bi_compile.attention_for_training", 1),
+    } < {*found.rewrites}
 
 
 def test_everything_that_is_wrong_is_listed_with_its_line():

@@ -142,3 +142,13 @@ def test_wrong_arguments_leave_the_model_alone(model):
         with pytest.raises(TypeError, match="wrap takes"):
             wrap(other)
     assert "forward" not in vars(model)
+
+
+def test_functions_with_the_same_arguments_do_not_share_a_graph(only_dynamo):
+    from bi_compile.wrapping.compiler import Compiler
+
+    tensor, x, compiler = torch.Tensor, torch.rand(3, 4), Compiler()
+    methods = tensor.sum, tensor.mean, tensor.__neg__, tensor.__abs__, tensor.norm, tensor.get_device
+    functions = torch.sum, torch.mean, torch.nn.functional.silu, torch.nn.functional.gelu, torch.special.expm1
+    for function in (*methods, *functions, torch.nn.Tanh().forward, torch.nn.Sigmoid().forward) * 2:
+        torch.testing.assert_close(compiler.run(function, (x,), {}), function(x))

@@ -1,6 +1,7 @@
 """Runs a function under the backend, or raises: never eagerly."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,8 @@ class Compiler:
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool = False) -> Any:
         dynamo.require_compilation()
+        if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
+            function, args = _call_method, (function.__name__, *args)
         return dynamo.call_beside_other_threads(self._graphed if cuda_graphs else self._plain, function, args, kwargs)
 
     @functools.cached_property
@@ -56,3 +59,8 @@ def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> An
         dynamo.refuse_eager_run()
     dynamo.trace_for_any_shape()
     return function(*args, **kwargs)
+
+
+def _call_method(name: str, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo puts no guard on a method such as `Tensor.sum`, and would run its graph for any other. A name has one."""
+    return getattr(owner, name)(*args, **kwargs)

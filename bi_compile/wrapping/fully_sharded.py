@@ -31,6 +31,7 @@ _EXACT = {
         "float",
         "type_as",
     ),
+    *("get_device", "ndimension", "nelement", "storage_offset", "is_pinned", "is_inference", "record_stream"),
     *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones"),
 }
 
