@@ -19,6 +19,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import bi_compile
 from bi_compile.kernels.exact_sum import exact_sum
@@ -208,6 +209,54 @@ def fsdp_before_wrap(mesh):
     with torch.no_grad():
         want = bi_compile.wrap(sampler)(**inputs).logits
     assert_same_bits(backward(bi_compile.wrap(model), inputs), want)
+
+
+class Doubling(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: x + x)
+
+
+class AroundUnit(torch.nn.Module):
+    def __init__(self, after):
+        super().__init__()
+        self.unit, self.after = torch.nn.Linear(300, 300, device=DEVICE), after
+
+    def forward(self, x):
+        return self.after(self.unit(x))
+
+
+def between_units(mesh):
+    """What runs around a unit is compiled or refused."""
+
+    def run(after, hook=None, sharded=True, **arguments):
+        torch.manual_seed(0)
+        model = AroundUnit(after)
+        if sharded:
+            fully_shard(model.unit, mesh=mesh)
+            fully_shard(model, mesh=mesh)
+        if hook:
+            model.unit.register_forward_hook(lambda module, inputs, out: hook(out))
+        return bi_compile.wrap(model, **arguments)(mixed(9, 300))
+
+    def centred(x):
+        return x - x.sum(-1, keepdim=True)
+
+    def sloped(x):
+        return x * torch.logspace(-1, 1, 300, device=DEVICE)
+
+    assert_same_bits(run(sloped), run(sloped, sharded=False))
+    assert_same_bits(run(torch.neg, centred), run(torch.neg, centred, sharded=False))
+    escapes = {
+        r"reads a tensor's memory.*\n.*ranks.py": lambda x: x.data_ptr() and x,  # as a Triton kernel's launcher does
+        "backward pass of __main__.Doubling": Doubling.apply,
+        "tensor's hook": lambda x: x.register_hook(centred) and x,
+        "checkpoint computes again": lambda x: checkpoint(centred, x, use_reentrant=False),
+        "a checkpoint computes": lambda x: checkpoint(centred, x, use_reentrant=True),
+    }
+    for message, after in escapes.items():
+        with pytest.raises(bi_compile.UncoveredOpError, match=message):
+            run(after)
+    with pytest.warns(bi_compile.InvarianceWarning, match="Doubling"):
+        run(Doubling.apply, options={"uncovered": "warn"})
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent
-MODELS = ["columns", "columns_in_training", "usual_plan", "hugging_face", "ddp", "fsdp", "fsdp_before_wrap"]
+MODELS = ["columns", "columns_in_training", "usual_plan", "hugging_face", "ddp", "fsdp", "fsdp_before_wrap", "between_units"]
 
 
 def passed(ranks, *checks, gpu=False):
@@ -25,9 +25,8 @@ def test_sums_and_a_llama_on_four_ranks():
 
 
 def test_each_kind_of_sharding_on_two_ranks():
-    assert passed(
-        2, "sharded_operands", "other_models", *(f"{name}:quick" for name in ("columns", "hugging_face", "ddp", "fsdp"))
-    )
+    quick = (f"{name}:quick" for name in ("columns", "hugging_face", "ddp", "fsdp", "between_units"))
+    assert passed(2, "sharded_operands", "other_models", *quick)
 
 
 @pytest.mark.slow

@@ -55,8 +55,7 @@ class Compiled(Entry):
             if units := fully_sharded.units_inside(self.module):
                 for unit in units:
                     _enter_unit(unit, self.compiler)
-                with fully_sharded.CallByCall(self.compiler):
-                    return self.method(*args, **kwargs)
+                return fully_sharded.CallByCall(self.compiler).run(self.method, args, kwargs)
             if _decoding.get():
                 hugging_face.pin_cache(kwargs)
             return self.compiler.run(self.method, args, kwargs, cuda_graphs=_decoding.get())
@@ -78,11 +77,13 @@ class Call(Compiled):
             return super()._run(args, kwargs)
         _enter_unit(self.module, self.compiler)
         with not_rerouting():
+            if fully_sharded.has_other_hooks(self.module):
+                return fully_sharded.CallByCall(self.compiler).run(self.method, args, kwargs)
             return self.method(*args, **kwargs)
 
 
 def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
-    """Its hooks run eagerly and its `forward` is a graph, whether it was sharded before `wrap` or after."""
+    """FSDP's hooks run eagerly and its `forward` is a graph, whether it was sharded before `wrap` or after."""
     attributes = vars(unit)
     for kind, name in ((Call, "_compiled_call_impl"), (Compiled, "forward")):
         if not isinstance(attributes.get(name), Entry):

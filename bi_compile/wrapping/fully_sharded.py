@@ -1,39 +1,33 @@
 """FSDP2's hooks cannot be traced. So each unit is a graph, and the code around units is compiled a call at a time."""
 
+import itertools
 import sys
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from bi_compile.errors import warn_once
+from bi_compile import dynamo
+from bi_compile.errors import UncoveredOpError, warn_once
 from bi_compile.wrapping.rerouting import Rerouting, has_floats
 
-# These read a tensor's attributes, or move its values.
+# These read a tensor's attributes, move its values, or make new ones without arithmetic.
 _EXACT = {
     *("__get__", "__set__", "__len__", "__bool__", "__int__", "__float__", "__repr__", "__format__", "__hash__"),
-    *("size", "dim", "numel", "stride", "item", "tolist", "data_ptr", "element_size", "untyped_storage", "_is_view"),
-    *("is_floating_point", "is_complex", "is_contiguous", "register_hook", "requires_grad_", "retain_grad", "detach"),
+    *("size", "dim", "numel", "stride", "item", "tolist", "element_size", "_is_view", "requires_grad_", "retain_grad"),
+    *("is_floating_point", "is_complex", "is_contiguous", "is_pinned", "is_inference", "record_stream", "detach"),
     *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "t"),
-    *(
-        "split",
-        "chunk",
-        "unbind",
-        "narrow",
-        "__iter__",
-        "cat",
-        "stack",
-        "clone",
-        "contiguous",
-        "to",
-        "float",
-        "type_as",
-    ),
-    *("get_device", "ndimension", "nelement", "storage_offset", "is_pinned", "is_inference", "record_stream"),
-    *("empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones"),
+    *("split", "chunk", "unbind", "narrow", "__iter__", "cat", "stack", "clone", "contiguous", "to", "type_as"),
+    *("float", "get_device", "ndimension", "nelement", "storage_offset", "tensor", "as_tensor", "empty", "zeros"),
+    *("ones", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones"),
 }
+# These hand a tensor to code that no graph holds.
+_ESCAPES = dict.fromkeys(("data_ptr", "untyped_storage", "numpy", "__dlpack__"), "Code that reads a tensor's memory")
+_ESCAPES["register_hook"] = "A tensor's hook"
 
 
 def is_unit(module: nn.Module) -> bool:
@@ -46,18 +40,65 @@ def units_inside(module: nn.Module) -> list[nn.Module]:
     return [each for each in module.modules() if each is not module and is_unit(each)]
 
 
+def has_other_hooks(unit: nn.Module) -> bool:
+    hooks = (*unit._forward_pre_hooks.values(), *unit._forward_hooks.values())
+    return not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
+
+
 class CallByCall(Rerouting):
+    def run(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        first_node, self.has_backward = torch.autograd._get_sequence_nr(), torch.is_grad_enabled()
+        with self:
+            result = method(*args, **kwargs)
+        for name in _own_backward_passes(result, first_node):
+            self._report(f"The backward pass of {name}", "")
+        return result
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         slices = name == "__getitem__" and len(tensors) == 1
-        if torch.compiler.is_dynamo_compiling() or name in _EXACT or slices or not tensors:
+        if torch.compiler.is_dynamo_compiling() or name in _EXACT or slices:
+            return func(*args, **kwargs)
+        callers = _callers()
+        modules = {str(frame.f_globals.get("__name__")) for frame, _ in callers}
+        if any(module.startswith("torch.distributed.fsdp") for module in modules):
             return func(*args, **kwargs)
         if not has_floats(tensors) and not has_floats(result := func(*args, **kwargs)):
             return result
+        if name in _ESCAPES or (self.has_backward and "torch.utils.checkpoint" in modules):
+            what = _ESCAPES.get(name, "What a checkpoint computes again")
+            self._report(what, dynamo.described(what, traceback.StackSummary.extract(iter(callers[::-1])))[1])
+            return func(*args, **kwargs)
         if name in ("matmul", "__matmul__", "bmm", "einsum") and all(x.is_cuda and x.ndim > 2 for x in tensors):
             warn_once(
                 "A batched product runs between FSDP units. If it is attention written by hand, left padding changes "
                 "its bits. Apply fully_shard to whole layers, and not to their parts."
             )
         return self.compiler.run(func, args, kwargs)
+
+    def _report(self, what: str, line: str) -> None:
+        message = f"{what} cannot be compiled between FSDP units.\n" + (line and f"  {line}\n")
+        if self.compiler.options.get("uncovered") != "warn":
+            raise UncoveredOpError(message + "Move it into a submodule that holds no unit, or into a unit.")
+        warn_once(message + "It runs without the guarantee.")
+
+
+def _callers() -> list[tuple[FrameType, int]]:
+    """From the innermost frame to the method that is run call by call."""
+    frames = traceback.walk_stack(sys._getframe(2))
+    return list(itertools.takewhile(lambda each: each[0].f_code is not CallByCall.run.__code__, frames))
+
+
+def _own_backward_passes(result: Any, first_node: int) -> Iterable[str]:
+    """The autograd Functions behind `result` that would run eagerly. PyTorch's own are graphs or hooks."""
+    nodes, seen = [leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, Tensor)], set()
+    while nodes:
+        node: Any = nodes.pop()
+        if node is None or node in seen or node._sequence_nr() < first_node:
+            continue
+        seen.add(node)
+        nodes += [before for before, _ in node.next_functions]
+        function = getattr(node, "_forward_cls", nn.Module)
+        if not function.__module__.startswith("torch."):
+            yield f"{function.__module__}.{function.__qualname__}"
