@@ -6,7 +6,7 @@ from torch import Tensor
 
 from bi_compile.kernels import cpu
 from bi_compile.kernels.attention_call import Call, Upstream, with_dense_heads
-from bi_compile.kernels.library import accumulator_type, define, gpu
+from bi_compile.kernels.library import accumulator_type, define, gpu, on_gpu
 
 
 def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
@@ -80,7 +80,7 @@ def _attend_into(
     if k.stride(1) == 0 and v.stride(1) == 0:
         k, v = k[:, :1], v[:, :1]
     call = Call.of(q, k, v, mask, summary, causal, scale, seeds, dropout)
-    if q.is_cuda:
+    if on_gpu(q):
         gpu("attention").attention_into(out, log_totals, call)
     else:
         cpu.attention_into(out, log_totals, call)
@@ -120,7 +120,7 @@ def _attention_backward(
     of_scores = gradients[3].zero_() if for_mask else None
     call = Call.of(q, k, v, mask, summary, causal, scale, seeds, dropout)
     upstream = Upstream(with_dense_heads(gradient), log_totals.contiguous(), projections.contiguous())
-    if q.is_cuda:
+    if on_gpu(q):
         gpu("attention").gradients_into(gradients[:3], of_scores, upstream, call)
     else:
         cpu.attention_gradients_into(gradients[:3], of_scores, upstream, call)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.library import on_gpu
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 
 DRAWS = 2**24  # a weight's draw is a whole number below this, hashed from its query's seed and its key's place
@@ -34,7 +35,7 @@ class Call(NamedTuple):
         seeds: Tensor | None,
         dropout: float,
     ) -> "Call":
-        if q.is_cuda and mask is not None and summary is None:
+        if on_gpu(q) and mask is not None and summary is None:
             mask = additive_mask(mask, q.dtype) if mask.dtype == torch.bool else mask
             summary = summarize_mask(mask)
         q, k, v = map(with_dense_heads, (q, k, v))

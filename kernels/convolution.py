@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import accumulator_type, define, gpu
+from bi_compile.kernels.library import accumulator_type, define, gpu, on_gpu
 from bi_compile.kernels.matmul import matmul
 
 Sizes = Sequence[int]
@@ -40,7 +40,7 @@ def _convolution(
     out = _empty_result(x, weight, bias, size)
     if out.numel() == 0:
         return out
-    if x.is_cuda:
+    if on_gpu(x):
         gpu("convolution").convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
         return out
     windows = patches(x, size, weight.shape[1:4], stride, padding, dilation, spacing)

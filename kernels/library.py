@@ -40,6 +40,11 @@ def gpu(name: str) -> Any:
     return importlib.import_module(f"bi_compile.kernels.gpu.{name}")
 
 
+def on_gpu(x: torch.Tensor) -> bool:
+    """A kernel is given meta tensors only in a rehearsal, which finds the launches that a GPU will need."""
+    return x.is_cuda or x.is_meta
+
+
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are computed."""
     return torch.float64 if dtype == torch.float64 else torch.float32

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels import cpu
-from bi_compile.kernels.library import define, gpu
+from bi_compile.kernels.library import define, gpu, on_gpu
 
 
 def _empty_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
@@ -25,7 +25,7 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, t
     out = _empty_product(a, b, bias, out_dtype, tf32)
     if out.numel() == 0:
         return out
-    if a.is_cuda:
+    if on_gpu(a):
         gpu("matmul").matmul_into(out, a, b, bias, tf32)
     else:
         cpu.matmul_into(out, a, b, None if bias is None else bias.expand(out.shape))
@@ -39,7 +39,7 @@ def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tenso
 def _matmuls(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
     """The `matmul` of a matrix with each of two or three, such as q, k and v. All have a vector as bias, or none."""
     outs = _empty_products(a, matrices)
-    if a.is_cuda and all(map(Tensor.numel, outs)):
+    if on_gpu(a) and all(map(Tensor.numel, outs)):
         gpu("matmul").matmuls_into(outs, a, matrices, biases, tf32)
         return outs
     return [_matmul(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels import cpu
-from bi_compile.kernels.library import define, define_in_aten, gpu
+from bi_compile.kernels.library import define, define_in_aten, gpu, on_gpu
 from bi_compile.kernels.matmul import matmul
 
 
@@ -16,7 +16,7 @@ def _empty_products(a: Tensor, b: Tensor, ends: Tensor, *_: object) -> Tensor:
     return a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
 
 
-def _on_gpu(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
+def _launched(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
     out = (_empty_products if route == "ragged" else _empty_product)(a, b, routes)
     if out.numel():
         gpu("routed_matmul").routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
@@ -25,8 +25,8 @@ def _on_gpu(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Ten
 
 def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     """Rows ends[g - 1] to ends[g] of `a` [M, K] times b[g] [K, N]. Rows past the last end give zeros."""
-    if a.is_cuda:
-        return _on_gpu("grouped", a, b, ends, tf32)
+    if on_gpu(a):
+        return _launched("grouped", a, b, ends, tf32)
     out, start = _empty_product(a, b).zero_(), 0
     for matrix, end in zip(b, ends.tolist(), strict=True):
         if out[start:end].numel():
@@ -37,8 +37,8 @@ def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
 
 def _ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     """out[g] is a [M, K] @ b [K, N] over k from ends[g - 1] to ends[g], as for the gradient of an expert's weight."""
-    if a.is_cuda:
-        return _on_gpu("ragged", a, b, ends, tf32)
+    if on_gpu(a):
+        return _launched("ragged", a, b, ends, tf32)
     out, start = _empty_products(a, b, ends), 0
     for product, end in zip(out, ends.tolist(), strict=True):
         if product.numel():
@@ -49,8 +49,8 @@ def _ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
 
 def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
     """Row m of `a` [M, K] times b[choices[m]] [K, N]. A GPU makes no copy of those matrices."""
-    if a.is_cuda:
-        return _on_gpu("chosen", a, b, choices, tf32)
+    if on_gpu(a):
+        return _launched("chosen", a, b, choices, tf32)
     return matmul(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
 
 
@@ -60,8 +60,8 @@ def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> Tensor
     A tensor core adds K in groups. These are counted from the start, so zeros on a row's left change nothing.
     The CPU's chain has no groups.
     """
-    if a.is_cuda:
-        return _on_gpu("anchored", a, b, starts.expand(a.shape[:2]), tf32)
+    if on_gpu(a):
+        return _launched("anchored", a, b, starts.expand(a.shape[:2]), tf32)
     return matmul(a, b, None, a.dtype, tf32)
 
 

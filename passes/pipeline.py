@@ -22,6 +22,7 @@ from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
+from bi_compile.passes.rehearsal import rehearse
 from bi_compile.passes.routing import anchor_gradients_of_weighted_sums, anchor_weighted_sums, read_experts_in_place
 from bi_compile.passes.savings import group_sibling_products, mark_sums_of_squares, store_costly_broadcasts
 from bi_compile.passes.sharding import unsettled_products
@@ -102,6 +103,7 @@ class Finish(_Passes):
         read_experts_in_place(graph)
         group_sibling_products(graph)
         graph.eliminate_dead_code()
+        rehearse(graph)
         mark_sums_of_squares(graph)
         store_costly_broadcasts(graph)
         unsign_extreme_zeros(graph)

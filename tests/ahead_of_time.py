@@ -59,7 +59,7 @@ def launches(chip):
             q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
             call, rows = Call(q, q, q, x[None, None], summary, False, 1.0), x.to(accumulator_type(dtype))
             for schedule in schedules(chip, dtype.itemsize):
-                yield from attention.plan(q, None, call, schedule, chip)
+                yield from attention.plan(q.transpose(1, 2).contiguous(), None, call, schedule, chip)
             yield from attention.plan_gradients([q] * 3, x, Upstream(q, rows, rows), call._replace(seeds=routes), chip)
 
 

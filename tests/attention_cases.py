@@ -42,7 +42,7 @@ def triton_call(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
     return Call.of(q, k, v, mask, None if mask is None else summarize_mask(mask), is_causal, None, seeds, dropout)
 
 
-def triton_forward(call, schedule=None):
+def triton_forward(call, schedule=None, processors=None):
     from bi_compile.kernels.gpu import attention as gpu
     from bi_compile.kernels.gpu.chip import HOPPER
 
@@ -53,6 +53,7 @@ def triton_forward(call, schedule=None):
         gpu.attention_into(out, log_totals, call)
     else:
         chip = gpu.chip_of(out.device) if out.is_cuda else HOPPER._replace(processors=1)
+        chip = chip._replace(processors=processors or chip.processors)
         for launch in gpu.plan(out, log_totals, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1), chip):
             launch.run(out.device)
     return out, log_totals

@@ -95,11 +95,35 @@ def test_schedules_agree(triton_device, dtype, dim, biased):
     chip = chip_of(torch.device("cuda", 0)) if GPU else HOPPER
     q, k, v = heads(LENGTH, dtype, triton_device, dim=dim)
     mask = mixed(1, 4, 40, LENGTH, dtype=dtype, device=triton_device) if biased else causal(LENGTH, triton_device)
-    choices = schedules(chip, dtype.itemsize)
+    choices = [each for each in schedules(chip, dtype.itemsize) if GPU or not each.overlapped]
     first, *others = (run_triton(q[:, :, -40:], k, v, mask[:, :, -40:], schedule=each) for each in choices)
     assert others
     for schedule, got in zip(choices[1:], others, strict=True):
         assert_same_bits(got, first, schedule)
+
+
+@pytest.mark.gpu
+@dtypes(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("count, dim, value_dim", [(8, 128, 128), (2, 64, 64), (14, 80, 80), (12, 128, 64)])
+def test_the_overlapped_schedule_agrees_on_every_kind_of_mask(dtype, count, dim, value_dim):
+    """Each program takes several jobs. The last row tile is not full, and 7 or 6 heads do not divide one."""
+    from bi_compile.kernels.gpu.attention_schedules import Schedule
+
+    _, k, v = heads(1100, dtype, "cuda", 1, dim, value_dim)
+    tensors = mixed(1, 1100, count, dim, dtype=dtype).transpose(1, 2), k, v
+    documents = torch.block_diag(*(causal(length, "cuda")[0, 0] for length in (700, 400)))[None, None]
+    calls = {
+        "unmasked": triton_call(*tensors),
+        "infinite value": triton_call(*tensors[:2], v.index_fill(2, torch.tensor(300, device="cuda"), torch.inf)),
+        "causal": triton_call(*tensors, is_causal=True),
+        "window": triton_call(*tensors, causal(1100, "cuda", window=400)),
+        "packed": triton_call(*tensors, documents),
+        "padded": triton_call(*padded(tensors, causal(1100, "cuda"), 237, 50, 1.0)),
+        "padded with NaN": triton_call(*padded(tensors, causal(1100, "cuda"), 237, 50, torch.nan)),
+    }
+    for name, call in calls.items():
+        plain, overlapped = (triton_forward(call, Schedule(64, 4, 2, False, each), 5) for each in (False, True))
+        assert_same_bits(overlapped, plain, name)
 
 
 def test_stock_attention_does_follow_its_padding():

@@ -8,7 +8,16 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parent
-MODELS = ["columns", "columns_in_training", "usual_plan", "hugging_face", "ddp", "fsdp", "fsdp_before_wrap", "between_units"]
+MODELS = [
+    "columns",
+    "columns_in_training",
+    "usual_plan",
+    "hugging_face",
+    "ddp",
+    "fsdp",
+    "fsdp_before_wrap",
+    "between_units",
+]
 
 
 def passed(ranks, *checks, gpu=False):

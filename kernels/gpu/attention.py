@@ -1,5 +1,6 @@
 """Launches attention and its backward pass."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,9 +12,9 @@ from bi_compile.kernels.gpu.attention_gradient_kernels import key_gradients, que
 from bi_compile.kernels.gpu.attention_kernels import MOST_TURNS, attend, merge_segments
 from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule, gradient_blocks
 from bi_compile.kernels.gpu.chip import Chip, chip_of
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting, tma_strides
 from bi_compile.kernels.gpu.launcher import Launcher, scratch
-from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.library import accumulator_type, gpu
 
 CACHED_BYTES = 2**24  # of keys and values that are read at one time, and so stay in the L2 cache
 
@@ -40,34 +41,29 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
         segments = ceil_div(S, SEGMENT)
         parts = scratch(out, (B * L * H, segments, value_dim), accumulator_type(out.dtype))
         statistics = scratch(out, (B * L * H, segments, 2), parts.dtype)
-    tiles = B * key_heads * ceil_div(L * H // key_heads, schedule.rows)
-    others = segments, ceil_div(value_dim, arithmetic.value_dim)
+    overlapped = schedule.overlapped and gpu("attention_overlapped_plan").suits(out, call)
+    group = math.gcd(H // key_heads, schedule.rows) if overlapped else H // key_heads  # heads that share a tile
+    repeats, pairs = H // key_heads // group, B * H // group
+    tiles, others = pairs * ceil_div(L * group, schedule.rows), (segments, ceil_div(value_dim, arithmetic.value_dim))
     launches, left, shares = [], None, {"all": tiles}
-    if call.mask is None and not call.causal:
+    if call.mask is None and not call.causal and not overlapped:
         shares = {"simple": tiles}
     elif schedule.rows > 16:  # with fewer, a second launch would take longer than it saves
         left = scratch(out, (tiles, *others), torch.int32)
         shares = {"simple": tiles, "rest": max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))}
-    band = max(1, min(CACHED_BYTES // (S * (dim + value_dim) * out.itemsize), B * key_heads))
-    results, operands = (
-        (parts, log_totals, statistics, left),
-        (*_operands(call), tiles, band, L, S, key_heads, *_strides(call)),
-    )
+    band = max(1, min(CACHED_BYTES // (S * (dim + value_dim) * out.itemsize) * repeats, pairs))
+    results = parts, log_totals, statistics, left
+    operands = *_operands(call), tiles, band, L, S, H // group, *_strides(call)
     start = starting(chip.overlaps_launches)
-    options = (
-        _options(call)
-        | start
-        | {
-            "ONE_SEGMENT": schedule.split or S <= SEGMENT,
-            "ROWS": schedule.rows,
-            "DIM_BLOCK": arithmetic.dim,
-            "VALUE_BLOCK": arithmetic.value_dim,
-            "KEYS": arithmetic.keys,
-            "SEGMENT": SEGMENT,
-            "num_warps": schedule.warps,
-            "num_stages": schedule.stages,
-        }
-    )
+    blocks = {"ROWS": schedule.rows, "DIM_BLOCK": arithmetic.dim, "VALUE_BLOCK": arithmetic.value_dim}
+    options = _options(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
+    options |= {"SEGMENT": SEGMENT, "ONE_SEGMENT": schedule.split or S <= SEGMENT}
+    options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
+    if overlapped:
+        del shares["simple"]
+        launches.append(
+            gpu("attention_overlapped_plan").plan(out, log_totals, left, call, group, band, _strides(call)[-3:], chip)
+        )
     for share, programs in shares.items():
         quick = share == "simple" and schedule.rows > 16 and out.itemsize == 2 and chip.has_tma
         tiled = _descriptors(call, arithmetic) if quick else (None, None)
@@ -86,10 +82,9 @@ def _descriptors(call: Call, arithmetic: Arithmetic) -> tuple[Any, Any]:
     """Of k and v for the tensor memory accelerator, which spares the kernel its addresses, if they suit it."""
     found = []
     for heads, block in ((call.k, arithmetic.dim), (call.v, arithmetic.value_dim)):
-        strides = [step if size > 1 else 8 for size, step in zip(heads.shape[:3], heads.stride(), strict=False)]
-        if heads.data_ptr() % 16 or heads.shape[3] > block or any(step % 8 or step == 0 for step in strides):
+        if (strides := tma_strides(heads)) is None or heads.shape[3] > block:
             return None, None
-        found.append(TensorDescriptor(heads, heads.shape, [*strides, 1], [1, 1, arithmetic.keys, block]))
+        found.append(TensorDescriptor(heads, heads.shape, strides, [1, 1, arithmetic.keys, block]))
     return found[0], found[1]
 
 

@@ -13,7 +13,8 @@ launched twice, and a program runs in the launch that READS_MASK only if one of 
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu.attention_steps import INF, NEVER, biased, in_base_two, kept
+from bi_compile.kernels.gpu.attention_rows import NEVER
+from bi_compile.kernels.gpu.attention_steps import INF, biased, in_base_two, kept
 
 SCAN = tl.constexpr(1024)  # queries whose summaries are read at a time
 _DYNAMIC = ["threshold", "L", "S", "heads", "summary_batch", "summary_head", "summary_row"]

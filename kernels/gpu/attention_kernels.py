@@ -13,32 +13,11 @@ These kernels need enable_fp_fusion=False: whether a product is fused into a sum
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu.attention_steps import INF, NEVER, in_base_two, log_total_of, merged, normalized, sweep
+from bi_compile.kernels.gpu.attention_rows import NEVER, locate, survey, survey_unmasked, visible
+from bi_compile.kernels.gpu.attention_steps import INF, in_base_two, log_total_of, merged, normalized, sweep
 from bi_compile.kernels.gpu.launch import wait_for_operands
 
 MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
-
-
-@triton.jit
-def _widest(a, b, c, d, e, f, g, other_a, other_b, other_c, other_d, other_e, other_f, other_g):  # type: ignore[no-untyped-def]
-    a, b, c, d = tl.minimum(a, other_a), tl.minimum(b, other_b), tl.minimum(c, other_c), tl.minimum(d, other_d)
-    return a, b, c, d, tl.maximum(e, other_e), tl.maximum(f, other_f), tl.maximum(g, other_g)
-
-
-@triton.jit
-def _survey(first, end, plain, anchor, active):  # type: ignore[no-untyped-def]
-    """Of the active rows: their lowest anchor, whether it is the only one and all are plain, and `sweep`'s ranges."""
-    seeing = active & (first < end)
-    anchors = tl.where(seeing, anchor, NEVER)
-    lows = anchors, tl.where(active, plain, 1), tl.where(active, first, NEVER), tl.where(active, end, NEVER)
-    highs = tl.where(seeing, anchor, 0), tl.where(active, end, 0), tl.where(active, first, 0)
-    found = tl.reduce(lows + highs, 0, _widest)
-    origin, all_plain, low, shared_high, last_anchor, high, shared_low = found
-    return (
-        tl.minimum(origin, low),
-        (all_plain > 0) & (last_anchor <= origin),
-        (first, end, low, high, shared_low, shared_high),
-    )
 
 
 @triton.jit
@@ -75,11 +54,11 @@ def attend(  # type: ignore[no-untyped-def]
     out, log_totals, statistics, left, k_tiles, v_tiles, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
     tiles, band, L, S, key_heads, q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
     mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
-    GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
+    GROUP: tl.constexpr, REPEATS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
     ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """`tiles` tiles of ROWS rows of `out` [B, L, H, Dv]. Those of `band` key heads take turns, the last rows first.
+    """`tiles` tiles of ROWS rows of `out` [B, L, H, Dv]. Each true key head counts as REPEATS of the `key_heads`.
 
     With `statistics`, only segment program_id(1): `out` then takes its numerators, [B, L, H, segments, Dv], and
     `statistics` its peaks and denominators, for `merge_segments`.
@@ -99,40 +78,33 @@ def attend(  # type: ignore[no-untyped-def]
 
     for turn in range(turns):
         tile = tl.program_id(0) + turn * tl.num_programs(0)
-        start = tile // (band * row_tiles) * band
-        width, tile_in_band = tl.minimum(tiles // row_tiles - start, band), tile % (band * row_tiles)
-        batch, key_head = (start + tile_in_band % width) // key_heads, (start + tile_in_band % width) % key_heads
-        top = (row_tiles - 1 - tile_in_band // width) * ROWS
+        pair, row_tile = locate(tile, tiles // row_tiles, row_tiles, band)
+        batch, key_head, top = pair // key_heads, pair % key_heads, row_tile * ROWS
         rows = top + tl.arange(0, ROWS)
         pending = rows < L * GROUP
         rows = tl.minimum(rows, L * GROUP - 1)
-        pair = batch, key_head
-        batch, key_head = batch.to(tl.int64), key_head.to(tl.int64)
-        position, member, head = (rows // GROUP).to(tl.int64), (rows % GROUP).to(tl.int64), key_head * GROUP
+        source = batch, key_head // REPEATS
+        position, member = (rows // GROUP).to(tl.int64), (rows % GROUP).to(tl.int64)
+        batch, head, key_head = batch.to(tl.int64), key_head.to(tl.int64) * GROUP, source[1].to(tl.int64)
 
         q_rows = q + (batch * q_batch + head * q_head) + (member * q_head + position * q_row)[:, None] + dims[None, :]
         keys, values = k + batch * k_batch + key_head * k_head, v + batch * v_batch + key_head * v_head + columns
         queries = tl.load(q_rows, dims[None, :] < DIM, 0.0)
-        heads = queries, q_rows, keys, values, k_key, v_key, columns < VALUE_DIM, pair[0], pair[1]
+        heads = queries, q_rows, keys, values, k_key, v_key, columns < VALUE_DIM, source[0], source[1]
         place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
         if statistics is not None:
             place = place * tl.num_programs(1) + tl.program_id(1)
         head += member
-        if mask is None:
-            first = tl.zeros((ROWS,), tl.int32)
-            end, plain, anchor = tl.minimum(rows // GROUP + 1, S) if CAUSAL else first + S, first + 1, first
-        else:
-            fields = summary + batch * summary_batch + head * summary_head + position * summary_row
-            first, end, plain, anchor = tl.load(fields), tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
+        fields = batch * summary_batch + head * summary_head + position * summary_row
+        first, end, plain, anchor = visible(summary, fields, rows // GROUP, S, CAUSAL)
 
         if TAKES == "simple":
             if mask is None:
-                origin, simple = tl.zeros((), tl.int32), tl.full((), 1, tl.int1)
-                high = tl.minimum(tl.minimum((top + ROWS - 1) // GROUP + 1, L), S) if CAUSAL else S
-                ranges = first, end, origin, high, origin, tl.minimum(top // GROUP + 1, S) if CAUSAL else S
+                bottom = tl.minimum((top + ROWS - 1) // GROUP, L - 1)
+                origin, simple, ranges = survey_unmasked(first, end, top // GROUP, bottom, S, CAUSAL)
             else:
-                origin, simple, ranges = _survey(first, end, plain, anchor, rows >= 0)
+                origin, simple, ranges = survey(first, end, plain, anchor, rows >= 0)
             if simple:
                 tiled = None if k_tiles is None else (k_tiles, v_tiles)
                 state = sweep(
@@ -155,7 +127,7 @@ def attend(  # type: ignore[no-untyped-def]
                 if strict > 0:
                     active &= first == tl.min(tl.where(active, first, NEVER))
                     active &= end == tl.max(tl.where(active, end, 0))
-                origin, simple, ranges = _survey(first, end, plain, anchor, active)
+                origin, simple, ranges = survey(first, end, plain, anchor, active)
                 if mask is None or (TAKES == "all" and simple):
                     state = sweep(
                         heads, None, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION

@@ -28,11 +28,13 @@ class Schedule(NamedTuple):
     warps: int
     stages: int
     split: bool  # one program for each segment
+    overlapped: bool = False  # the simple tiles go to attention_overlapped.py, if the operands suit it
 
 
 def schedules(chip: Chip, itemsize: int) -> list[Schedule]:
     """Every schedule that `choose_schedule` can return."""
-    return [Schedule(*shape, split) for shape in _shapes(chip, itemsize) for split in (False, True)]
+    plain = [Schedule(*shape, split) for shape in _shapes(chip, itemsize) for split in (False, True)]
+    return plain + [Schedule(64, 4, 2, split=False, overlapped=True)] * (chip.proven and itemsize == 2)
 
 
 def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int) -> Schedule:
@@ -41,7 +43,8 @@ def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int)
     filling = [shape for shape in shapes if shape[0] < 2 * rows and 2 * pairs * rows >= shape[0] * chip.processors]
     height, warps, stages = filling[-1] if filling else shapes[0]
     split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
-    return Schedule(height, warps, stages, split)
+    plentiful = keys > SEGMENT and rows >= 128 and pairs * rows >= 128 * chip.processors
+    return Schedule(height, warps, stages, split, overlapped=plentiful and chip.proven and itemsize == 2)
 
 
 def _shapes(chip: Chip, itemsize: int) -> list[tuple[int, int, int]]:

@@ -8,11 +8,10 @@ from bi_compile.kernels import mask_summary
 MASKED = tl.constexpr(mask_summary.MASKED)
 LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
-NEVER = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
-def _shift(peak):  # type: ignore[no-untyped-def]
+def shift(peak):  # type: ignore[no-untyped-def]
     """What is subtracted from scores. A row that has seen nothing has no peak, and -inf minus -inf is NaN."""
     return tl.where(peak == -INF, 0.0, peak)
 
@@ -20,7 +19,7 @@ def _shift(peak):  # type: ignore[no-untyped-def]
 @triton.jit
 def merged(peak, total, mixed, next_peak, next_total, next_mixed):  # type: ignore[no-untyped-def]
     joint = tl.maximum(peak, next_peak)
-    weight, next_weight = tl.exp2(peak - _shift(joint)), tl.exp2(next_peak - _shift(joint))
+    weight, next_weight = tl.exp2(peak - shift(joint)), tl.exp2(next_peak - shift(joint))
     total = tl.fma(total, weight, next_total * next_weight)
     return joint, total, tl.fma(mixed, weight[:, None], next_mixed * next_weight[:, None])
 
@@ -92,8 +91,8 @@ def _segment(  # type: ignore[no-untyped-def]
             scores = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None]), scores, -INF)
 
         next_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - _shift(next_peak)[:, None]).to(queries.dtype)
-        decay = tl.exp2(peak - _shift(next_peak))[:, None]
+        weights = tl.exp2(scores - shift(next_peak)[:, None]).to(queries.dtype)
+        decay = tl.exp2(peak - shift(next_peak))[:, None]
         if tiled is None:
             values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
         else:

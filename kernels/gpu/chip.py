@@ -32,8 +32,13 @@ class Chip(NamedTuple):
 HOPPER = Chip((9, 0), 132, 232_448)  # the H100 and H200, on which the launch choices were measured
 
 
-@functools.cache
 def chip_of(device: torch.device) -> Chip:
+    """A rehearsal's meta tensors stand for the current GPU."""
+    return _chip(torch.device("cuda", torch.cuda.current_device()) if device.type == "meta" else device)
+
+
+@functools.cache
+def _chip(device: torch.device) -> Chip:
     properties: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip or properties.major < 8:
         raise NotImplementedError(

@@ -1,5 +1,6 @@
 """A kernel call as a value, so that tests can compile for a GPU that is not there."""
 
+import contextvars
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +16,18 @@ class Launch(NamedTuple):
 
     def run(self, device: torch.device) -> Any:
         """Returns the compiled kernel."""
+        if device.type == "meta":
+            return rehearsed.get().append(self)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             return self.kernel[self.grid](*self.arguments, **self.options)
+
+    def build(self, device: torch.device) -> None:
+        """Compiles and loads the kernel, so that `run` will not have to."""
+        with torch.cuda.device(device):
+            self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)[self.grid]
+
+
+rehearsed: contextvars.ContextVar[list[Launch]] = contextvars.ContextVar("rehearsed")
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -33,6 +44,12 @@ def dot_precision(dtype: torch.dtype, tf32: bool = False) -> str:
     if dtype != torch.float32:
         return "ieee"
     return "tf32" if tf32 else "bf16x6"
+
+
+def tma_strides(x: torch.Tensor) -> list[int] | None:
+    """Those of a 16-bit tensor with a dense last dimension, if the tensor memory accelerator can read it."""
+    strides = [step if size > 1 else 8 for size, step in zip(x.shape[:-1], x.stride(), strict=False)]
+    return None if x.data_ptr() % 16 or any(step % 8 or step == 0 for step in strides) else [*strides, 1]
 
 
 def starting(early: bool) -> dict[str, Any]:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bi_compile.kernels.gpu.launch import Launch
+from bi_compile.kernels.gpu.launch import Launch, rehearsed
 
 Tensors = Sequence[Tensor | None]
 MOST_LAYOUTS = 4096  # a growing cache has a new one in each step
@@ -40,6 +39,8 @@ class Launcher:
         self.known: dict[Hashable, tuple[list[_Prepared], list[tuple[torch.Size, torch.dtype]]]] = {}
 
     def __call__(self, tensors: Any, *settings: Hashable) -> None:
+        if tensors[0].is_meta:
+            return rehearsed.get().extend(self.plan(*tensors, *settings))
         device = tensors[0].get_device()
         layouts = [x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.get_device()) for x in tensors]
         known = self.known.get(key := (*layouts, *settings))
@@ -71,7 +72,7 @@ class Launcher:
                 if isinstance(argument, Tensor):
                     step.pointers.append((slot, places[id(argument)]))
                     arguments[slot] = None
-                elif isinstance(argument, TensorDescriptor):
+                elif hasattr(argument, "block_shape"):  # a descriptor, of Triton or of Gluon
                     step.descriptors.append((slot, places[id(argument.base)], _with_base(argument, None)))
                     arguments[slot] = None
             prepared.append(step)

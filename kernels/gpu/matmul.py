@@ -45,7 +45,7 @@ def _siblings(a: Tensor, *rest: Any) -> list[Launch]:
 
 def _tile_for(problem: Problem, a: Tensor, precision: str) -> Tile:
     tile = choose_tile(chip := chip_of(a.device), problem)
-    return tile if chip.proven else _checked(tile, a.device, a.dtype, precision)
+    return tile if chip.proven or a.is_meta else _checked(tile, a.device, a.dtype, precision)
 
 
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:

@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.fx import GraphModule
 
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
+from bi_compile.passes.rehearsal import builders
 from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule, present
 
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
@@ -86,7 +87,7 @@ def _compile_rewritten(
         return _uncached(functools.partial(_raise, refusal))
     # A cache hit would skip the audit, and with it the warning.
     caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    with config.patch(caches), one_formula_everywhere():
+    with config.patch(caches), one_formula_everywhere(), builders():
         compiled = compile_fx_inner(module, inputs, **kwargs)
     return compiled if clean else _uncached(compiled)
 

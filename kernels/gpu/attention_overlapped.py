@@ -1,0 +1,250 @@
+"""The simple tiles of attention_kernels.py with the same arithmetic, scheduled by hand for Hopper.
+
+One warp fetches keys and values. Two warp groups read them, each for 64 rows, which halves the traffic to the L2 cache.
+Each works out a tile's weights while the tensor cores are still multiplying those of the tile before.
+"""
+
+from collections import namedtuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from bi_compile.kernels.gpu import attention_schedules
+from bi_compile.kernels.gpu.attention_rows import locate, number_of, survey, survey_unmasked, visible
+from bi_compile.kernels.gpu.attention_steps import INF, log_total_of, merged, normalized, shift
+from bi_compile.kernels.gpu.launch import wait_for_operands
+
+ROWS = gl.constexpr(64)  # of each warp group
+SEGMENT = gl.constexpr(attention_schedules.SEGMENT)
+
+Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
+Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
+Ring = namedtuple("Ring", "full free")  # the barriers of buffers that are used in turn
+Buffers = namedtuple("Buffers", "q k v ones results query_ring tile_ring")
+
+
+@gluon.constexpr_function
+def _accumulator(columns):  # type: ignore[no-untyped-def]
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _visible(work, summary, batch, head, rows, GROUP: gl.constexpr):  # type: ignore[no-untyped-def]
+    rows, strides = gl.minimum(rows, work.L * GROUP - 1), work.summary_strides
+    fields = batch.to(gl.int64) * strides[0] + (head + rows % GROUP).to(gl.int64) * strides[1]
+    return visible(summary, fields + (rows // GROUP).to(gl.int64) * strides[2], rows // GROUP, work.S, work.causal)
+
+
+@gluon.jit
+def _job(work, summary, buffers, turn):  # type: ignore[no-untyped-def]
+    """Every other round goes backwards, which evens out the programs' work."""
+    GROUP: gl.constexpr = buffers.q.shape[3]
+    if turn // gl.num_programs(0) % 2 == 1:
+        turn = gl.minimum(turn - gl.program_id(0) + gl.num_programs(0), work.jobs) - 1 - gl.program_id(0)
+    pair, row_tile = locate(turn, work.pairs, work.jobs // work.pairs, work.band)
+    batch, head, top = pair // work.groups, pair % work.groups * GROUP, row_tile * 2 * ROWS
+    if summary is None:
+        bottom = gl.minimum((top + 2 * ROWS - 1) // GROUP, work.L - 1)
+        origin, simple, ranges = survey_unmasked(top, top, top // GROUP, bottom, work.S, work.causal)
+    else:
+        rows = top + gl.arange(0, 2 * ROWS, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+        origin, simple, ranges = survey(*_visible(work, summary, batch, head, rows, GROUP), rows >= 0)
+    _, _, low, high, shared_low, shared_high = ranges
+    first_tile = low - (low - origin) % buffers.k.shape[3]
+    return pair, batch, head, top, simple, origin, first_tile, gl.where(simple, high, 0), shared_low, shared_high
+
+
+@gluon.jit
+def _claim(ring, step, SIZE: gl.constexpr):  # type: ignore[no-untyped-def]
+    """Waits until a buffer is free. Returns its place, and the barrier to which SIZE bytes will report."""
+    place = step % ring.free.shape[0]
+    mbarrier.wait(ring.free.index(place), step // ring.free.shape[0] % 2 ^ 1)
+    mbarrier.expect(ring.full.index(place), SIZE)
+    return place, ring.full.index(place)
+
+
+@gluon.jit
+def _await(ring, step):  # type: ignore[no-untyped-def]
+    mbarrier.wait(ring.full.index(step % ring.full.shape[0]), step // ring.full.shape[0] % 2)
+    return step % ring.full.shape[0]
+
+
+@gluon.jit
+def _release(ring, step):  # type: ignore[no-untyped-def]
+    gl.thread_barrier()  # one thread arrives for all
+    mbarrier.arrive(ring.free.index(step % ring.free.shape[0]))
+
+
+@gluon.jit
+def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
+    GROUP: gl.constexpr = q.block_shape[2]
+    step = 0
+    for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
+        job = Job(*_job(work, summary, buffers, turn))
+        place, full = _claim(buffers.query_ring, turn // gl.num_programs(0), 2 * q.block_type.nbytes)
+        for half in gl.static_range(2):
+            corner = [job.batch, (job.top + half * ROWS) // GROUP, job.head, 0]
+            tma.async_copy_global_to_shared(q, corner, full, buffers.q.index(2 * place + half))
+        key_head = job.head // GROUP // work.repeats
+        for tile in range(job.first_tile, job.high, k.block_shape[2]):
+            stage, arrived = _claim(buffers.tile_ring, step, k.block_type.nbytes + v.block_type.nbytes)
+            tma.async_copy_global_to_shared(k, [job.batch, key_head, tile, 0], arrived, buffers.k.index(stage))
+            tma.async_copy_global_to_shared(v, [job.batch, key_head, tile, 0], arrived, buffers.v.index(stage))
+            step += 1
+
+
+@gluon.jit
+def _matrix(buffer):  # type: ignore[no-untyped-def]
+    return buffer.reshape([buffer.shape[1] * buffer.shape[2], buffer.shape[3]])
+
+
+@gluon.jit
+def _start_scores(queries, buffers, step):  # type: ignore[no-untyped-def]
+    keys = _matrix(buffers.k.index(_await(buffers.tile_ring, step))).permute((1, 0))
+    unused = gl.full((ROWS, keys.shape[1]), 0, gl.float32, _accumulator(keys.shape[1]))
+    return hopper.warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_mixing(weights, buffers, step, mixed, goes_on):  # type: ignore[no-untyped-def]
+    values = _matrix(buffers.v.index(step % buffers.v.shape[0]))
+    return hopper.warpgroup_mma(weights, values, mixed, use_acc=goes_on, is_async=True)
+
+
+@gluon.jit
+def _weigh(scores, peak, tile, job, first, end):  # type: ignore[no-untyped-def]
+    if (tile < job.shared_low) | (tile + scores.shape[1] > job.shared_high):
+        keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
+        fixed, start = keys & ~6, tile + (keys & 6)  # bits 1 and 2 are the thread's, so `fixed` needs no registers
+        scores = gl.where((fixed >= first[:, None] - start) & (fixed < end[:, None] - start), scores, -INF)
+    next_peak = gl.maximum(peak, gl.max(scores, 1))
+    return gl.exp2(scores - shift(next_peak)[:, None]), next_peak, gl.exp2(peak - shift(next_peak))
+
+
+@gluon.jit
+def _rows_of(matrix, vector):  # type: ignore[no-untyped-def]
+    return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
+
+
+@gluon.jit
+def _merge(state, peak, totals, mixed):  # type: ignore[no-untyped-def]
+    """The columns of `totals` are all equal."""
+    return merged(*state, _rows_of(mixed, peak), _rows_of(mixed, gl.max(totals, 1)), mixed)
+
+
+@gluon.jit
+def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: ignore[no-untyped-def]
+    """Over one key tile or more."""
+    KEYS: gl.constexpr = buffers.k.shape[3]
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, _accumulator(KEYS), 2)
+    totals, mixed = gl.full((ROWS, 8), 0, gl.float32, _accumulator(8)), gl.zeros_like(state[2])
+    scores = hopper.warpgroup_mma_wait(0, [_start_scores(queries, buffers, step)])
+    peak = gl.full((ROWS,), -INF, gl.float32, first.type.layout)
+    wide, peak, _ = _weigh(scores * scale, peak, job.first_tile, job, first, end)
+    weights, goes_on = gl.convert_layout(wide.to(queries.dtype), OPERAND), False
+    for tile in range(job.first_tile + KEYS, job.high, KEYS):
+        pending = _start_scores(queries, buffers, step + 1)
+        counting = hopper.warpgroup_mma(weights, buffers.ones, totals, use_acc=goes_on, is_async=True)
+        mixing = _start_mixing(weights, buffers, step, mixed, goes_on)
+        starts_segment = (tile - job.origin) % SEGMENT == 0
+        scores = hopper.warpgroup_mma_wait(2, [pending]) * scale
+        wide, next_peak, decay = _weigh(scores, gl.where(starts_segment, -INF, peak), tile, job, first, end)
+        if starts_segment:  # each branch has its own wait, or the assembler would move it before the weights
+            totals, mixed, weights, wide = hopper.warpgroup_mma_wait(0, [counting, mixing, weights, wide])
+            state = _merge(state, peak, totals, mixed)
+        else:
+            mixed, totals, weights, wide = hopper.warpgroup_mma_wait(0, [mixing, counting, weights, wide])
+            totals, mixed = totals * _rows_of(totals, decay)[:, None], mixed * _rows_of(mixed, decay)[:, None]
+        _release(buffers.tile_ring, step)
+        goes_on = ~starts_segment
+        weights, peak, step = gl.convert_layout(wide.to(queries.dtype), OPERAND), next_peak, step + 1
+    counting = hopper.warpgroup_mma(weights, buffers.ones, totals, use_acc=goes_on, is_async=True)
+    mixing = _start_mixing(weights, buffers, step, mixed, goes_on)
+    totals, mixed, weights = hopper.warpgroup_mma_wait(0, [counting, mixing, weights])
+    _release(buffers.tile_ring, step)
+    return _merge(state, peak, totals, mixed), step + 1
+
+
+@gluon.jit
+def _compute(work, summary, buffers, out, log_totals, left, HALF: gl.constexpr, HELD: gl.constexpr):  # type: ignore[no-untyped-def]
+    GROUP: gl.constexpr = out.block_shape[2]
+    SCORES: gl.constexpr = _accumulator(buffers.k.shape[3])
+    MIXED: gl.constexpr = _accumulator(out.block_shape[3])
+    step = 0
+    for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
+        job, count = Job(*_job(work, summary, buffers, turn)), turn // gl.num_programs(0)
+        top = job.top + HALF * ROWS
+        rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+        first, end, _, _ = _visible(work, summary, job.batch, job.head, rows, GROUP)
+        peak = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, MIXED))
+        state = peak, gl.zeros_like(peak), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, MIXED)
+        stored = _matrix(buffers.q.index(2 * _await(buffers.query_ring, count) + HALF))
+        if job.first_tile < job.high:
+            queries = stored.load(gl.DotOperandLayout(0, SCORES, 2)) if HELD else stored
+            state, step = _sweep(queries, buffers, step, state, job, first, end, work.scale)
+        tma.store_wait(0)
+        _release(buffers.query_ring, count)
+
+        peak, total, mixed = state
+        _matrix(buffers.results.index(HALF)).store(normalized(total, mixed).to(out.dtype))
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        tma.async_copy_shared_to_global(out, [job.batch, top // GROUP, job.head, 0], buffers.results.index(HALF))
+        if log_totals is not None:
+            rows_of_total = _rows_of(mixed, rows)
+            place = (job.batch.to(gl.int64) * work.L + rows_of_total // GROUP) * (work.groups * GROUP) + job.head
+            inside = rows_of_total < work.L * GROUP
+            gl.store(log_totals + place + rows_of_total % GROUP, log_total_of(peak, total), inside)
+        check = gl.sum(gl.sum(mixed, 1), 0)
+        flag = left + number_of(job.pair, top // ROWS, work.pairs, gl.cdiv(work.L * GROUP, ROWS), work.band)
+        gl.store(flag, (~job.simple | (check != check)).to(gl.int32), top < work.L * GROUP)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _ring(COUNT: gl.constexpr):  # type: ignore[no-untyped-def]
+    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for place in gl.static_range(COUNT):
+        mbarrier.init(full.index(place), 1)
+        mbarrier.init(free.index(place), 2)
+    return full, free
+
+
+@gluon.jit
+def _blocks(COUNT: gl.constexpr, source):  # type: ignore[no-untyped-def]
+    SHAPE: gl.constexpr = source.block_shape
+    return gl.allocate_shared_memory(source.dtype, [COUNT, SHAPE[0], SHAPE[1], SHAPE[2], SHAPE[3]], source.layout)
+
+
+_SIZES = ["pairs", "band", "L", "S", "groups", "repeats", "summary_batch", "summary_head", "summary_row"]
+
+
+@gluon.jit(do_not_specialize=_SIZES)
+def attend_overlapped(  # type: ignore[no-untyped-def]
+    out, log_totals, left, q, k, v, summary, scale: gl.float64, causal, pairs, band, L, S, groups, repeats,
+    summary_batch, summary_head, summary_row, STAGES: gl.constexpr, HELD: gl.constexpr, EARLY: gl.constexpr,
+):  # fmt: skip
+    """`out` and `q` are descriptors of [B, L, H, size], and `k` and `v` of [B, heads, S, size].
+
+    `left` marks the tiles of ROWS rows that `attend` must do again, as its "rest". `scale` is for base 2.
+    """
+    unit = gl.full((k.block_shape[2], 8), 1, q.dtype, gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1]))
+    ones = gl.allocate_shared_memory(q.dtype, unit.shape, gl.NVMMASharedLayout(128, 16, transposed=True), unit)
+    rings = Ring(*_ring(2)), Ring(*_ring(STAGES))
+    buffers = Buffers(_blocks(4, q), _blocks(STAGES, k), _blocks(STAGES, v), ones, _blocks(2, out), *rings)
+    hopper.fence_async_shared()
+    jobs, strides = pairs * gl.cdiv(L * q.block_shape[2], 2 * ROWS), (summary_batch, summary_head, summary_row)
+    work = Work(jobs, pairs, band, L, S, groups, repeats, causal, scale.to(gl.float32), strides)
+    wait_for_operands(EARLY)
+    gl.warp_specialize(
+        [
+            (_compute, (work, summary, buffers, out, log_totals, left, 0, HELD)),
+            (_compute, (work, summary, buffers, out, log_totals, left, 1, HELD)),
+            (_fetch, (work, summary, buffers, q, k, v)),
+        ],
+        [4, 1],
+        [232, 40],
+    )

@@ -1,0 +1,49 @@
+"""Launches attention_overlapped.py. Gluon changes from release to release, so only a proven chip imports this."""
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from bi_compile.kernels.attention_call import Call
+from bi_compile.kernels.gpu.attention_overlapped import ROWS, attend_overlapped
+from bi_compile.kernels.gpu.attention_schedules import Arithmetic
+from bi_compile.kernels.gpu.attention_steps import LOG2_E
+from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.launch import Launch, ceil_div, starting, tma_strides
+
+
+def suits(out: Tensor, call: Call) -> bool:
+    heads = out, call.q, call.k, call.v
+    return call.seeds is None and all(32 < x.shape[3] <= 128 and tma_strides(x) for x in heads)
+
+
+def plan(
+    out: Tensor,
+    log_totals: Tensor | None,
+    left: Tensor,
+    call: Call,
+    group: int,
+    band: int,
+    summary_strides: tuple[int, ...],
+    chip: Chip,
+) -> Launch:
+    (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
+    blocks, positions, pairs = Arithmetic.of(2, dim, value_dim), ROWS.value // group, B * H // group
+    descriptors = (
+        _descriptor(call.q, (0, 2, 1, 3), [1, positions, group, blocks.dim]),
+        _descriptor(call.k, (0, 1, 2, 3), [1, 1, blocks.keys, blocks.dim]),
+        _descriptor(call.v, (0, 1, 2, 3), [1, 1, blocks.keys, blocks.value_dim]),
+    )
+    results = _descriptor(out, (0, 1, 2, 3), [1, positions, group, blocks.value_dim]), log_totals, left
+    sizes = pairs, band, L, S, H // group, H // group // key_heads
+    arguments = (*results, *descriptors, call.summary, call.scale * LOG2_E.value, call.causal, *sizes, *summary_strides)
+    options = {"STAGES": 4, "HELD": True, "num_warps": 4, "maxnreg": 168, "enable_fp_fusion": False}
+    programs = min(pairs * ceil_div(L, 2 * positions), chip.processors)
+    return Launch(attend_overlapped, (programs,), arguments, options | starting(chip.overlaps_launches))
+
+
+def _descriptor(heads: Tensor, order: tuple[int, ...], block: list[int]) -> TensorDescriptor:
+    view = heads.permute(order)
+    layout = gl.NVMMASharedLayout.get_default_for(block, gl.bfloat16 if heads.dtype == torch.bfloat16 else gl.float16)
+    return TensorDescriptor(heads, view.shape, tma_strides(view), block, layout)

@@ -1,0 +1,37 @@
+"""Builds the Triton kernels of operator calls before they come, on other threads."""
+
+import contextlib
+from collections.abc import Hashable, Iterable
+from concurrent.futures import Executor
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from bi_compile.kernels.gpu.launch import Launch, rehearsed
+
+
+def build_ahead(calls: Iterable[tuple[OpOverload, Any]], device: torch.device, threads: Executor) -> None:
+    """The calls have meta tensors. Errors are dropped: the real call will meet them again."""
+    alike: dict[Hashable, list[Launch]] = {}  # these may be one kernel, which two threads would both compile
+    for operator, arguments in calls:
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            for launch in launches_of(operator, arguments):
+                alike.setdefault((id(launch.kernel), *launch.options.items()), []).append(launch)
+    for launches in alike.values():
+        threads.submit(_build, launches, device)
+
+
+def launches_of(operator: OpOverload, arguments: Any) -> list[Launch]:
+    launches: list[Launch] = []
+    token = rehearsed.set(launches)
+    try:
+        operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *arguments)
+    finally:
+        rehearsed.reset(token)
+    return launches
+
+
+def _build(launches: list[Launch], device: torch.device) -> None:
+    for launch in launches:
+        launch.build(device)
