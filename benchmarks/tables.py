@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from benchmarks import bits, engines, gemm, sampling, workloads
 from benchmarks.timing import Row
 
 TABLES: dict[str, Callable[[], list[Row]]] = {
+    "compile": workloads.first_calls,  # first, since it fills the caches that `models` then uses
     "models": workloads.on_gpu,
     "tenfold": functools.partial(workloads.on_gpu, workloads.TENFOLD),
     "bits": bits.measure,
@@ -42,10 +44,11 @@ def main() -> None:
     if not set(chosen := arguments.only or possible) <= set(possible):
         parser.exit(1, "All tables but `cpu` need a CUDA GPU.\n")
 
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
-    for name in chosen:
-        machine = bi_compile.fingerprint("cpu" if name == "cpu" else "cuda") | {"threads": torch.get_num_threads()}
-        results[name] = {"machine": machine, "rows": TABLES[name]()}
-        print(f"\n{name}, on {machine['device']}\n{markdown(results[name]['rows'])}", end="", flush=True)
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    with tempfile.TemporaryDirectory() as caches:
+        os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", workloads.CACHES: caches}
+        for name in [name for name in TABLES if name in chosen]:
+            machine = bi_compile.fingerprint("cpu" if name == "cpu" else "cuda") | {"threads": torch.get_num_threads()}
+            results[name] = {"machine": machine, "rows": TABLES[name]()}
+            print(f"\n{name}, on {machine['device']}\n{markdown(results[name]['rows'])}", end="", flush=True)
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")

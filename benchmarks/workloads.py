@@ -1,12 +1,12 @@
 """Whole models beside stock torch.compile: time, peak memory and the first compilation."""
 
-import contextlib
 import faulthandler
 import os
+import re
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from benchmarks import models, peer
 from benchmarks.processes import SPAWN, side_by_side
 from benchmarks.timing import Row, Step, captured, copy_bandwidth, microseconds, wall_microseconds
 
+CACHES = "BENCHMARK_CACHES"  # the variable that names an empty folder for this run
 BACKENDS = {"ours": "batch_invariant", "stock": "inductor"}
 
 
@@ -50,16 +51,21 @@ CPU = {
 }
 
 
-def _first_call(work: Workload, model: Any, backend: str) -> tuple[Step, float]:
-    """What a process pays once for its first graph of any kind, such as imports, is not counted."""
-    torch.compile(lambda x: x.exp().sum(), backend=backend)(torch.ones(99, device=model.device))
-    work.step(model, torch.compile(model, backend="eager", fullgraph=True, dynamic=False), work.batch, work.length)()
-    step = work.step(
-        model, torch.compile(model, backend=backend, fullgraph=True, dynamic=False), work.batch, work.length
-    )
+def _compiled_step(name: str, model: Any, backend: str) -> Step:
+    work = (GPU | TENFOLD | CPU)[name]
+    folder = Path(os.environ[CACHES], re.sub(r"\W", "_", name), backend)
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder)}
+    run = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
+    return work.step(model, run, work.batch, work.length)
+
+
+@torch.no_grad()
+def _first_call(name: str, backend: str) -> float:
+    step = _compiled_step(name, models.build(GPU[name].model, GPU[name].dtype, "cuda"), backend)
     start = time.perf_counter()
     step()
-    return step, time.perf_counter() - start
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
 def _peak_bytes(step: Step) -> int:
@@ -70,15 +76,7 @@ def _peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-@contextlib.contextmanager
-def _cold_caches() -> Any:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ |= {"TORCHINDUCTOR_CACHE_DIR": folder, "TRITON_CACHE_DIR": folder}
-        yield
-
-
 @torch.no_grad()
-@_cold_caches()
 def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
     faulthandler.enable()
     work, steps, row = (GPU | TENFOLD)[name], {}, {}
@@ -87,7 +85,8 @@ def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
         weights = torch.cuda.memory_allocated()
         for who, backend in BACKENDS.items():
             others = torch.cuda.memory_allocated()
-            steps[who], row[f"{who}, first call, s"] = _first_call(work, model, backend)
+            steps[who] = _compiled_step(name, model, backend)
+            steps[who]()
             row[f"{who}, peak, MB"] = (weights + torch.cuda.memory_allocated() - others + _peak_bytes(steps[who])) / 1e6
             torch.cuda.empty_cache()
         if work.graphs:
@@ -112,20 +111,23 @@ def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
 
 
 @torch.no_grad()
-@_cold_caches()
 def _on_cpu(name: str) -> Row:
     work = CPU[name]
     model = models.build(work.model, work.dtype, "cpu")
-    steps, waits = zip(*(_first_call(work, model, backend) for backend in BACKENDS.values()), strict=True)
+    steps = [_compiled_step(name, model, backend) for backend in BACKENDS.values()]
     ours, stock, eager = wall_microseconds([*steps, work.step(model, model, work.batch, work.length)])
-    row = {
-        "workload": name,
-        "ratio": ours / min(stock, eager),
-        "ours, µs": ours,
-        "stock, µs": stock,
-        "eager, µs": eager,
-    }
-    return row | {f"{who}, first call, s": wait for who, wait in zip(BACKENDS, waits, strict=True)}
+    times = {"ours, µs": ours, "stock, µs": stock, "eager, µs": eager}
+    return {"workload": name, "ratio": ours / min(stock, eager)} | times
+
+
+def first_calls() -> list[Row]:
+    """Each in a process of its own, beside its rival: in one process, the second would find PyTorch's caches warm."""
+    jobs = [(name, backend) for name in GPU for backend in BACKENDS.values()]
+    waits = side_by_side(_first_call, jobs, max(len(os.sched_getaffinity(0)) // 2, 1))
+    return [
+        {"workload": name, "ratio": ours / stock, "ours, s": ours, "stock, s": stock}
+        for name, ours, stock in zip(GPU, waits[::2], waits[1::2], strict=True)
+    ]
 
 
 def on_gpu(names: Iterable[str] = GPU) -> list[Row]:

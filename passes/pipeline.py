@@ -24,7 +24,12 @@ from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.rehearsal import rehearse
 from bi_compile.passes.routing import anchor_gradients_of_weighted_sums, anchor_weighted_sums, read_experts_in_place
-from bi_compile.passes.savings import group_sibling_products, mark_sums_of_squares, store_costly_broadcasts
+from bi_compile.passes.savings import (
+    group_sibling_products,
+    mark_sums_of_squares,
+    read_what_is_stored,
+    store_costly_broadcasts,
+)
 from bi_compile.passes.sharding import unsettled_products
 
 
@@ -106,6 +111,7 @@ class Finish(_Passes):
         rehearse(graph)
         mark_sums_of_squares(graph)
         store_costly_broadcasts(graph)
+        read_what_is_stored(graph)
         unsign_extreme_zeros(graph)
         inline_kernels(graph)
         spell_out_conversions(graph)

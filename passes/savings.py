@@ -88,6 +88,15 @@ def store_costly_broadcasts(graph: Graph) -> None:
                 costly.add(node)
 
 
+def read_what_is_stored(graph: Graph) -> None:
+    """A convolution's input is stored anyway. A residual connection would have a second copy of it stored."""
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    for copy in graph.find_nodes(op="call_function", target=torch.ops.prims.inductor_force_stride_order.default):
+        for user in list(copy.args[0].users):
+            if order[user] > order[copy] and torch.Tag.pointwise in getattr(user.target, "tags", ()):
+                user.replace_input_with(copy.args[0], copy)
+
+
 def _moves_values(node: Node) -> bool:
     return getattr(node.target, "is_view", False) or node.target is torch.ops.prims.convert_element_type.default
 

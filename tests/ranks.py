@@ -138,7 +138,8 @@ def hugging_face(mesh):
     reference.save_pretrained(folder[0])
     dist.barrier()
     config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
-    model = bi_compile.wrap(transformers.AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config))
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config)
+    bi_compile.wrap(model if mesh.size() > 1 else model.to(DEVICE))  # on one rank, transformers leaves it on the CPU
     assert mesh.size() == 1 or isinstance(model.model.layers[0].mlp.up_proj.weight, DTensor)
     assert_invariant(model)
     inputs = padded(prompts())

@@ -50,6 +50,7 @@ def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dt
         n = x.shape[1]
         steps = torch.arange(n, device=DEVICE)
         scaled = [x / n, x * n, x + n, x * n**-0.5, x * (1 / n), x / number, x * number, x + number, x > 1 / n]
+        scaled += [torch.stack([x * (k / n) for k in range(3, 23)]), x * torch.logspace(-1, 1, n, device=DEVICE)]
         return *scaled, x.mean(1), x.var(1), (steps / n).exp(), (steps * 0.1).to(dtype) * x, x + x.new_full((), n)
 
     x = mixed(50, size, dtype=dtype)

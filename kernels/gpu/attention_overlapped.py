@@ -168,7 +168,7 @@ def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: igno
 
 
 @gluon.jit
-def _compute(work, summary, buffers, out, log_totals, left, HALF: gl.constexpr, HELD: gl.constexpr):  # type: ignore[no-untyped-def]
+def _compute(work, summary, buffers, out, log_totals, left, HALF: gl.constexpr):  # type: ignore[no-untyped-def]
     GROUP: gl.constexpr = out.block_shape[2]
     SCORES: gl.constexpr = _accumulator(buffers.k.shape[3])
     MIXED: gl.constexpr = _accumulator(out.block_shape[3])
@@ -180,9 +180,8 @@ def _compute(work, summary, buffers, out, log_totals, left, HALF: gl.constexpr, 
         first, end, _, _ = _visible(work, summary, job.batch, job.head, rows, GROUP)
         peak = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, MIXED))
         state = peak, gl.zeros_like(peak), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, MIXED)
-        stored = _matrix(buffers.q.index(2 * _await(buffers.query_ring, count) + HALF))
+        queries = _matrix(buffers.q.index(2 * _await(buffers.query_ring, count) + HALF))
         if job.first_tile < job.high:
-            queries = stored.load(gl.DotOperandLayout(0, SCORES, 2)) if HELD else stored
             state, step = _sweep(queries, buffers, step, state, job, first, end, work.scale)
         tma.store_wait(0)
         _release(buffers.query_ring, count)
@@ -225,7 +224,7 @@ _SIZES = ["pairs", "band", "L", "S", "groups", "repeats", "summary_batch", "summ
 @gluon.jit(do_not_specialize=_SIZES)
 def attend_overlapped(  # type: ignore[no-untyped-def]
     out, log_totals, left, q, k, v, summary, scale: gl.float64, causal, pairs, band, L, S, groups, repeats,
-    summary_batch, summary_head, summary_row, STAGES: gl.constexpr, HELD: gl.constexpr, EARLY: gl.constexpr,
+    summary_batch, summary_head, summary_row, STAGES: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`out` and `q` are descriptors of [B, L, H, size], and `k` and `v` of [B, heads, S, size].
 
@@ -241,8 +240,8 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
     wait_for_operands(EARLY)
     gl.warp_specialize(
         [
-            (_compute, (work, summary, buffers, out, log_totals, left, 0, HELD)),
-            (_compute, (work, summary, buffers, out, log_totals, left, 1, HELD)),
+            (_compute, (work, summary, buffers, out, log_totals, left, 0)),
+            (_compute, (work, summary, buffers, out, log_totals, left, 1)),
             (_fetch, (work, summary, buffers, q, k, v)),
         ],
         [4, 1],

@@ -38,7 +38,7 @@ def plan(
     results = _descriptor(out, (0, 1, 2, 3), [1, positions, group, blocks.value_dim]), log_totals, left
     sizes = pairs, band, L, S, H // group, H // group // key_heads
     arguments = (*results, *descriptors, call.summary, call.scale * LOG2_E.value, call.causal, *sizes, *summary_strides)
-    options = {"STAGES": 4, "HELD": True, "num_warps": 4, "maxnreg": 168, "enable_fp_fusion": False}
+    options = {"STAGES": 4, "num_warps": 4, "maxnreg": 168, "enable_fp_fusion": False}
     programs = min(pairs * ceil_div(L, 2 * positions), chip.processors)
     return Launch(attend_overlapped, (programs,), arguments, options | starting(chip.overlaps_launches))
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import cpu_vec_isa, lowering, select_algorithm
-from torch._inductor.codegen import cpp
+from torch._inductor.codegen import cpp, triton
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -44,6 +44,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
+    yield from _numbers_in_float64()
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
         yield cpp.CppOverrides, name, staticmethod(scalar)
@@ -51,6 +52,25 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name, formula in VECTOR_FORMULAS.items():
         yield cpp.CppOverrides, name, staticmethod(_for_floats(name, cpp.CppOverrides, _in_lane_zero(name, formula)))
         yield cpp.CppVecOverrides, name, staticmethod(_for_floats(name, cpp.CppVecOverrides, formula.format))
+
+
+def _numbers_in_float64() -> Iterator[tuple[Any, str, Any]]:
+    """Python works out `1 / length` for a static size. For a symbolic one Triton would, roughly and in float32."""
+
+    def quotient(printer: Any, expression: Any) -> str:
+        return "({} / {})".format(*(f"tl.cast({printer._print(each)}, tl.float64)" for each in expression.args))
+
+    def root(printer: Any, expression: Any) -> str:
+        return f"libdevice.sqrt(tl.cast({printer._print(expression)}, tl.float64))"
+
+    def widened(stock: Callable[..., str]) -> Callable[..., str]:
+        return lambda *arguments: stock(*arguments).replace("tl.float32", "tl.float64")
+
+    yield triton.TritonPrinter, "_print_IntTrueDiv", quotient
+    yield triton.TritonPrinter, "_helper_sqrt", root
+    for name, stock in list(vars(triton.TritonPrinter).items()):
+        if name.startswith("_print_OpaqueUnaryFn_"):
+            yield triton.TritonPrinter, name, widened(stock)
 
 
 def _without_fused_multiply_adds() -> Callable[[Any], str]:
