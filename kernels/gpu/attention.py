@@ -51,7 +51,8 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
     elif schedule.rows > 16:  # with fewer, a second launch would take longer than it saves
         left = scratch(out, (tiles, *others), torch.int32)
         shares = {"simple": tiles, "rest": max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))}
-    band = max(1, min(CACHED_BYTES // (S * (dim + value_dim) * out.itemsize) * repeats, pairs))
+    cached = CACHED_BYTES * (1 + overlapped) // (S * (dim + value_dim) * out.itemsize) * repeats
+    band = ceil_div(pairs, ceil_div(pairs, max(cached, 1)))
     results = parts, log_totals, statistics, left
     operands = *_operands(call), tiles, band, L, S, H // group, *_strides(call)
     start = starting(chip.overlaps_launches)

@@ -39,11 +39,13 @@ def _visible(work, summary, batch, head, rows, GROUP: gl.constexpr):  # type: ig
 
 @gluon.jit
 def _job(work, summary, buffers, turn):  # type: ignore[no-untyped-def]
-    """Every other round goes backwards, which evens out the programs' work."""
+    """Every other round of the programs goes backwards, and every other band. That evens out causal work."""
     GROUP: gl.constexpr = buffers.q.shape[3]
     if turn // gl.num_programs(0) % 2 == 1:
         turn = gl.minimum(turn - gl.program_id(0) + gl.num_programs(0), work.jobs) - 1 - gl.program_id(0)
     pair, row_tile = locate(turn, work.pairs, work.jobs // work.pairs, work.band)
+    if (gl.cdiv(work.pairs, work.band) - pair // work.band) % 2 == 0:
+        row_tile = work.jobs // work.pairs - 1 - row_tile
     batch, head, top = pair // work.groups, pair % work.groups * GROUP, row_tile * 2 * ROWS
     if summary is None:
         bottom = gl.minimum((top + 2 * ROWS - 1) // GROUP, work.L - 1)
