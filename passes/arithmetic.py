@@ -27,6 +27,9 @@ def spell_out_conversions(graph: Graph) -> None:
         if node.target in (aten.full.default, aten.scalar_tensor.default) and result.dtype in LOW_PRECISION:
             node.update_kwarg("dtype", torch.float32)
             _narrow_afterwards(node)
+        elif node.target is aten.scalar_tensor.default and not node.kwargs:
+            if isinstance(value(node.args[0]), torch.SymInt):  # PyTorch's own, on a size's way to a float64
+                node.update_kwarg("dtype", torch.float64)
         elif getattr(node.target, "overloadpacket", None) in COMPARISONS:
             if (common := torch.result_type(*value(node.args))) in LOW_PRECISION:
                 if _is_number(node.args[1]):

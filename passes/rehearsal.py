@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -29,7 +30,7 @@ _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("t
 @contextlib.contextmanager
 def builders() -> Iterator[None]:
     """For one compilation. No thread outlives it, so none meets a fork or the capture of a CUDA graph."""
-    with ThreadPoolExecutor(THREADS) as threads:
+    with warnings.catch_warnings(), ThreadPoolExecutor(THREADS) as threads:  # Triton's threads mix up the filters
         token = _threads.set(threads)
         try:
             yield

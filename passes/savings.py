@@ -72,13 +72,14 @@ def store_costly_broadcasts(graph: Graph) -> None:
 
     What comes from a sum is left alone, since it is fused with that sum.
     """
+    if _reads_storage(graph):
+        return
     costly: set[Node] = set()
     summed: set[Node] = set()
     for node in list(graph.nodes):
-        pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if node.target in (exact_sum, aten.amax.default):
             summed.add(node)
-        elif isinstance(value(node), Tensor) and (pointwise or _moves_values(node)):
+        elif isinstance(value(node), Tensor) and (_is_pointwise(node) or _moves_values(node)):
             for operand in [each for each in node.all_input_nodes if each in costly and each not in summed]:
                 if _size(node) >= max(_LARGE, 8 * _size(operand)):
                     node.replace_input_with(operand, call_before(node, stored, operand))
@@ -89,12 +90,26 @@ def store_costly_broadcasts(graph: Graph) -> None:
 
 
 def read_what_is_stored(graph: Graph) -> None:
-    """A convolution's input is stored anyway. A residual connection would have a second copy of it stored."""
-    order = {node: place for place, node in enumerate(graph.nodes)}
-    for copy in graph.find_nodes(op="call_function", target=torch.ops.prims.inductor_force_stride_order.default):
-        for user in list(copy.args[0].users):
-            if order[user] > order[copy] and torch.Tag.pointwise in getattr(user.target, "tags", ()):
-                user.replace_input_with(copy.args[0], copy)
+    """A convolution's input is stored anyway. A residual connection would have a second copy of it stored.
+
+    Inductor does not know that the two share memory, so nothing may be able to write the first in place.
+    """
+    order, store = {node: place for place, node in enumerate(graph.nodes)}, torch.ops.prims.inductor_force_stride_order
+    for copy in [] if _reads_storage(graph) else graph.find_nodes(op="call_function", target=store.default):
+        source = copy.args[0]
+        readers = [user for user in source.users if user.target is not store.default]
+        if all(map(_is_pointwise, (source, *readers))):
+            for reader in [each for each in readers if order[each] > order[copy]]:
+                reader.replace_input_with(source, copy)
+
+
+def _reads_storage(graph: Graph) -> bool:
+    """Then a copy of a tensor cannot stand in for it."""
+    return any("as_strided" in str(node.target) for node in graph.nodes)
+
+
+def _is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _moves_values(node: Node) -> bool:

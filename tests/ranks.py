@@ -4,6 +4,7 @@ import copy
 import math
 import sys
 import tempfile
+import types
 import warnings
 
 import pytest
@@ -15,7 +16,7 @@ from support import DEVICE, assert_same_bits, changed, compiled, mixed, node_by_
 from tiny_models import TEXT, build, llama, padded, prompt
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -246,6 +247,12 @@ def between_units(mesh):
 
     assert_same_bits(run(sloped), run(sloped, sharded=False))
     assert_same_bits(run(torch.neg, centred), run(torch.neg, centred, sharded=False))
+    want = run(centred, sharded=False)
+    assert_same_bits(run(torch.compile(centred, backend="eager")), want, "under another backend")
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda module, _, out: centred(out) if isinstance(module, torch.nn.Linear) else None
+    ):
+        assert_same_bits(run(torch.clone), want, "in a global hook")
     escapes = {
         r"reads a tensor's memory.*\n.*ranks.py": lambda x: x.data_ptr() and x,  # as a Triton kernel's launcher does
         "backward pass of __main__.Doubling": Doubling.apply,
@@ -258,6 +265,15 @@ def between_units(mesh):
             run(after)
     with pytest.warns(bi_compile.InvarianceWarning, match="Doubling"):
         run(Doubling.apply, options={"uncovered": "warn"})
+
+    model, x = AroundUnit(centred), mixed(9, 300)
+    want = compiled(centred)(x)
+    model.unit.centre, model.forward = (
+        types.MethodType(lambda _, x: centred(x), model.unit),
+        lambda x: model.unit.centre(x),
+    )
+    register_fsdp_forward_method(fully_shard(model.unit, mesh=mesh), "centre")
+    assert_same_bits(bi_compile.wrap(model)(x), want, "in another method of a unit")
 
 
 if __name__ == "__main__":

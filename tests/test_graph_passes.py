@@ -3,7 +3,7 @@
 import flashinfer_stand_in
 import pytest
 import torch
-from support import DEVICE, mixed
+from support import DEVICE, assert_same_bits, compiled, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
 
@@ -155,3 +155,23 @@ def test_every_operator_passes_opcheck(install_flashinfer):
     assert {operator.name() for operator in (*samples, paged.refused_gradient)} == defined  # which only raises
     for operator, arguments in samples.items():
         torch.library.opcheck(operator, arguments)
+
+
+def test_a_convolutions_input_is_not_shared_with_a_write_in_place():
+    def fn(x, weight, index):
+        hidden = x.relu()
+        copy = hidden.clone()
+        copy[index] = torch.conv2d(hidden, weight, padding=1)[:1]
+        return torch.conv2d(copy, weight, padding=1) + hidden
+
+    inputs = mixed(2, 8, 6, 6).round(), mixed(8, 8, 3, 3).round(), torch.tensor([0], device=DEVICE)
+    assert_same_bits(compiled(fn)(*inputs), fn(*(x.cpu() for x in inputs)).to(DEVICE) + 0.0)
+
+
+def test_a_large_strided_view_reads_its_own_storage():
+    def fn(x):
+        inverse = 1 / x
+        return inverse[3:].as_strided((1024, 1024), (1, 1), 3) + 1, inverse
+
+    x = mixed(4096)
+    assert_same_bits(compiled(fn)(x), fn(x))

@@ -51,6 +51,7 @@ def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dt
         steps = torch.arange(n, device=DEVICE)
         scaled = [x / n, x * n, x + n, x * n**-0.5, x * (1 / n), x / number, x * number, x + number, x > 1 / n]
         scaled += [torch.stack([x * (k / n) for k in range(3, 23)]), x * torch.logspace(-1, 1, n, device=DEVICE)]
+        scaled += [x * int(3 * n * (1 / 3))]
         return *scaled, x.mean(1), x.var(1), (steps / n).exp(), (steps * 0.1).to(dtype) * x, x + x.new_full((), n)
 
     x = mixed(50, size, dtype=dtype)
@@ -92,3 +93,11 @@ def test_the_eager_special_functions_that_the_audit_allows_ignore_an_elements_pl
             assert_same_bits(call(values), torch.cat([call(column) for column in values.split(1, 1)]), operator)
         checked.add(packet.__name__)
     assert {"digamma", "polygamma", "special_zeta"} <= checked
+
+
+def test_a_size_above_the_whole_numbers_of_float32_is_not_rounded():
+    def fn(x):
+        return x[:3] * (3.141592653589793 / x.shape[0])
+
+    x = torch.ones(2**24 + 1, device=DEVICE)
+    assert_same_bits(compiled(fn, dynamic=True)(x), fn(x))

@@ -41,7 +41,8 @@ def units_inside(module: nn.Module) -> list[nn.Module]:
 
 
 def has_other_hooks(unit: nn.Module) -> bool:
-    hooks = (*unit._forward_pre_hooks.values(), *unit._forward_hooks.values())
+    everywhere = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
+    hooks = [hook for each in (unit._forward_pre_hooks, unit._forward_hooks, *everywhere) for hook in each.values()]
     return not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
 
 
@@ -58,11 +59,18 @@ class CallByCall(Rerouting):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         slices = name == "__getitem__" and len(tensors) == 1
-        if torch.compiler.is_dynamo_compiling() or name in _EXACT or slices:
+        if name in _EXACT or slices or (torch.compiler.is_dynamo_compiling() and dynamo.is_tracing_for_us()):
             return func(*args, **kwargs)
+        return self._compiled_or_refused(func, name, tensors, args, kwargs)
+
+    @dynamo.never_traced("between FSDP units, another backend would take away a wrapped model's batch invariance")
+    def _compiled_or_refused(
+        self, func: Callable[..., Any], name: str, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         callers = _callers()
-        modules = {str(frame.f_globals.get("__name__")) for frame, _ in callers}
-        if any(module.startswith("torch.distributed.fsdp") for module in modules):
+        modules = [str(frame.f_globals.get("__name__")) for frame, _ in callers]
+        inside = itertools.takewhile(lambda module: module == __name__ or module.startswith("torch."), modules)
+        if any(module.startswith("torch.distributed.fsdp") for module in inside):
             return func(*args, **kwargs)
         if not has_floats(tensors) and not has_floats(result := func(*args, **kwargs)):
             return result

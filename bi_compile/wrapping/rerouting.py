@@ -38,7 +38,7 @@ class Rerouting(TorchFunctionMode):
 
 
 def has_floats(args: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.is_floating_point() for leaf in tree_leaves(args))
+    return any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args))
 
 
 def rerouting(compiler: Compiler) -> contextlib.AbstractContextManager[Any]:

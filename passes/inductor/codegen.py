@@ -66,6 +66,10 @@ def _numbers_in_float64() -> Iterator[tuple[Any, str, Any]]:
     def widened(stock: Callable[..., str]) -> Callable[..., str]:
         return lambda *arguments: stock(*arguments).replace("tl.float32", "tl.float64")
 
+    def every_digit(_: Any, number: Any) -> str:
+        return f"tl.full([], {float(number)!r}, tl.float64)" if number else "0"
+
+    yield triton.TritonPrinter, "_print_Float", every_digit
     yield triton.TritonPrinter, "_print_IntTrueDiv", quotient
     yield triton.TritonPrinter, "_helper_sqrt", root
     for name, stock in list(vars(triton.TritonPrinter).items()):
