@@ -28,20 +28,28 @@ void accumulate(T* sums, T* spare, T* panel, const Tensor& a, const Tensor& b, B
   } while ((k += BLOCK_DEPTH) < a.size[3]);
 }
 
+// Adding 0 where there is no bias turns -0 into the +0 that a K padded with zeros would give.
+template <class T>
+void read_addends(Vector<T>* addends, const Tensor& bias, Block block, int64_t row) {
+  for (int64_t c = 0; c < block.columns; c += LANES<T>, addends++) {
+    *addends = Vector<T>{};
+    if (!bias.data) continue;
+    with_storage<T>(bias.dtype, [&](auto storage) {
+      auto from = bias.at<decltype(storage)>(0, block.batch, row, block.column + c);
+      *addends += widen<T>(from, bias.stride[3], block.columns - c);
+    });
+  }
+}
+
 template <class T, class O>
 void finish(const T* sums, const Tensor& out, const Tensor& bias, Block block) {
-  for (int64_t r = 0; r < block.rows; r++) {
-    for (int64_t c = 0; c < block.columns; c += LANES<T>) {
-      int64_t lane = c % WIDTH<T>, row = block.row + r, column = block.column + c, count = block.columns - c;
-      // Adding 0 where there is no bias turns -0 into the +0 that a K padded with zeros would give.
-      Vector<T> addend = {};
-      if (bias.data) {
-        with_storage<T>(bias.dtype, [&](auto storage) {
-          addend += widen<T>(bias.at<decltype(storage)>(0, block.batch, row, column), bias.stride[3], count);
-        });
-      }
-      auto sum = load<T>(sums + (c - lane) * block.rows + r * WIDTH<T> + lane);
-      narrow_into<T>(out.at<O>(0, block.batch, row, column), sum + addend, count);
+  Vector<T> addends[BLOCK_PANELS * PANEL_VECTORS];
+  for (int64_t r = 0; r < block.rows; r++, sums += WIDTH<T>) {
+    if (r == 0 || bias.stride[2] != 0) read_addends<T>(addends, bias, block, block.row + r);
+    O* row = out.at<O>(0, block.batch, block.row + r, block.column);
+    for (uint64_t c = 0; c < uint64_t(block.columns); c += LANES<T>) {
+      auto sum = load<T>(sums + (c - c % WIDTH<T>) * block.rows + c % WIDTH<T>);
+      narrow_into<T>(row + c, sum + addends[c / LANES<T>], block.columns - c);
     }
   }
 }
@@ -66,7 +74,7 @@ bool multiply(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor&
     for (int64_t task = 0; task < batches * row_blocks * column_blocks; task++) {
       if (!done) continue;
       T *panel = scratch.data, *spare = panel + BLOCK_DEPTH * WIDTH<T>, *sums = spare + rows * BLOCK_DEPTH;
-      int64_t row = task % row_blocks * rows, column = task / row_blocks % column_blocks * columns;
+      int64_t row = task / column_blocks % row_blocks * rows, column = task % column_blocks * columns;
       Block block = {task / (row_blocks * column_blocks), row, std::min(rows, M - row), column,
                      std::min(columns, N - column)};
       with_storage<T>(a.dtype, [&](auto in) { accumulate<T, decltype(in)>(sums, spare, panel, a, b, block); });
