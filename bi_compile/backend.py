@@ -1,9 +1,11 @@
 """The `batch_invariant` backend. The package's entry point registers it with torch.compile."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch.fx import GraphModule
 
 from bi_compile import declarations, dynamo
@@ -12,6 +14,8 @@ from bi_compile.kernels.paged_attention import EngineError
 from bi_compile.options import Options
 from bi_compile.passes.audit import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
+
+TESTED_RELEASES = ("2.11", "2.14", "2.16")
 
 dynamo.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
 
@@ -28,6 +32,7 @@ def batch_invariant(
     except ValueError as error:
         return _raising(error)
     try:
+        _warn_about_release(torch.__version__)
         _warn_about_eager_code(module)
         _warn_about_batch_statistics(module)
         report = functools.partial(_report, chosen)
@@ -56,6 +61,16 @@ def _raising(error: Exception) -> Callable[..., NoReturn]:
         raise error.with_traceback(trace)
 
     return refuse
+
+
+@functools.cache
+def _warn_about_release(version: str) -> None:
+    if ".".join(version.split(".")[:2]) not in TESTED_RELEASES:
+        warnings.warn(
+            f"bi_compile was tested with torch {', '.join(TESTED_RELEASES)}, and this is {version}. "
+            "Check your model with bi_compile.verify or `bi-compile check`.",
+            stacklevel=2,
+        )
 
 
 def _warn_about_eager_code(module: GraphModule) -> None:

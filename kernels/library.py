@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from bi_compile.kernels.caches import use_private_caches
+
 NAMESPACE = "bi_compile"
 ARITHMETIC = 2  # goes up with every change of a result's bits; tests/test_arithmetic.py notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
@@ -37,6 +39,7 @@ def define_in_aten(schema: str, body: Callable[..., Any], fake: Callable[..., An
 @functools.cache
 def gpu(name: str) -> Any:
     """A module of kernels/gpu. They import Triton, which a machine without a GPU may lack."""
+    use_private_caches()
     return importlib.import_module(f"bi_compile.kernels.gpu.{name}")
 
 

@@ -11,6 +11,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
 from bi_compile.kernels import library
+from bi_compile.kernels.caches import use_private_caches
+from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 from bi_compile.passes import rules
 from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
@@ -52,6 +54,8 @@ def compile_graph(
     report(
         [finding_at(node, "A product of DTensors that have to be redistributed") for node in unsettled_products(module)]
     )
+    use_private_caches()
+    end_threads_before_a_fork()
     sparing = sparing_idle_parameters(module)
     prepare(module)
     key = source_digest(), engine, sorted(declared), rules.products.tf32_allowed(), rules.collectives.group_sizes()
@@ -100,6 +104,7 @@ class Finish(_Passes):
     """The passes between the audit and code generation."""
 
     def __call__(self, graph: Graph) -> None:
+        driver.note_last_pass()
         if stays_wide(graph):
             return
         share_mask_summaries(graph)

@@ -207,3 +207,22 @@ attend = lambda x: torch.nn.functional.scaled_dot_product_attention(x, x, x @ x)
 print(torch.compile(attend, backend="batch_invariant", fullgraph=True)(torch.ones(2, 2)).item())
 """
     assert python(program, tmp_path) == ["8.0"]
+
+
+def test_an_untested_torch_gets_one_warning(monkeypatch, only_dynamo):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.99.0"))
+    with pytest.warns(UserWarning, match="tested with torch .* 2.99.0") as said:
+        compiled(lambda x: x + 1)(mixed(2))
+        compiled(lambda x: x + 2)(mixed(2))
+    assert sum("tested with" in str(each.message) for each in said) == 1
+
+
+@pytest.mark.parametrize("target, replacement, message", [
+    ("bi_compile.passes.inductor.driver.compile_fx", lambda graph, *_, **__: graph.forward, "bi_compile's audit"),
+    ("torch._inductor.compile_fx._recursive_post_grad_passes", lambda *_, **__: None, "bi_compile's last pass"),
+    ("bi_compile.passes.inductor.settings.PINNED", {"renamed": True}, "Inductor's renamed"),
+], ids=["audit", "pass", "setting"])  # fmt: skip
+def test_a_hook_that_pytorch_has_dropped_is_an_error(monkeypatch, target, replacement, message):
+    monkeypatch.setattr(target, replacement)
+    with torch._inductor.config.patch(fx_graph_cache=False), pytest.raises(RuntimeError, match=message):
+        compiled(lambda x: x.t())(mixed(2, 3))

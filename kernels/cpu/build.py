@@ -12,7 +12,9 @@ import tempfile
 from pathlib import Path
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+from bi_compile.kernels.caches import exposure_of, use_private_caches
+from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 
 SOURCES = Path(__file__).parent
 FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
@@ -32,9 +34,10 @@ def load(name: str, capability: str | None = None) -> ctypes.CDLL:
     digest = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
     for path in (source, *sorted(SOURCES.glob("*.h"))):
         digest.update(path.read_bytes())
-    library = Path(cache_dir()) / "bi_compile" / f"{name}-{digest.hexdigest()[:32]}.so"
-    if not _is_whole(library):
+    library = use_private_caches() / f"bi_compile-{name}-{digest.hexdigest()[:32]}.so"
+    if not _is_whole(library) or exposure_of(library):
         _compile([*command, str(source)], library)
+    end_threads_before_a_fork()
     return ctypes.CDLL(str(library))
 
 
@@ -56,17 +59,18 @@ def _is_whole(library: Path) -> bool:
 
 def _compile(command: list[str], library: Path) -> None:
     """Build beside `library` and rename, so that processes that race each other never see half a file."""
-    library.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder) / library.name
         try:
             subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(
-                "bi_compile could not build its CPU kernels. They need GCC 9 or Clang 10 or newer, with OpenMP; "
-                f"set CXX to choose one.\n  {shlex.join(command)}\n{getattr(error, 'stderr', None) or error}"
+                "bi_compile could not build its CPU kernels. They need room on the disk, and GCC 9 or Clang 10 or "
+                "newer with OpenMP; set CXX to choose one.\n"
+                f"  {shlex.join(command)}\n{getattr(error, 'stderr', None) or error}"
             ) from error
         if sys.platform != "darwin":  # there, a signature covers the whole file
             content = built.read_bytes()
             built.write_bytes(content + hashlib.sha256(content).digest())
+        built.chmod(0o755)
         built.replace(library)

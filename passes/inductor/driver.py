@@ -1,12 +1,15 @@
 """Runs AOTAutograd and Inductor with our rules in place of theirs."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch._C import DispatchKey
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import count_calls, counters
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
@@ -18,6 +21,7 @@ from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.rehearsal import builders
 from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule, present
 
+_calls: collections.Counter[str] = collections.Counter()
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
 
 
@@ -27,7 +31,21 @@ def compile_with_rules(
     """`is_clean` sees each rewritten graph before Inductor does, and may raise."""
     with config.patch(dict(settings)), intercepting():
         inner = functools.partial(_compile_rewritten, is_clean)
-        return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
+        with _requiring("audit", unless=("aot_autograd", "autograd_cache_hit")):
+            return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
+
+
+def note_last_pass() -> None:
+    _calls["last pass"] += 1
+
+
+@contextlib.contextmanager
+def _requiring(hook: str, unless: tuple[str, str]) -> Iterator[None]:
+    """Our hooks into PyTorch are private. Only a cache hit, which `unless` counts, may pass one by."""
+    before = _calls[hook], counters[unless[0]][unless[1]]
+    yield
+    if before == (_calls[hook], counters[unless[0]][unless[1]]):
+        raise RuntimeError(f"torch {torch.__version__} compiled a graph without calling bi_compile's {hook}.")
 
 
 def rewrite_only(module: GraphModule, inputs: Sequence[Any], show: Callable[[GraphModule], object]) -> Any:
@@ -78,6 +96,7 @@ def _compile_rewritten(
     is_clean: Callable[[GraphModule], bool], module: GraphModule, inputs: Sequence[Any], **kwargs: Any
 ) -> Any:
     kwargs.pop("get_decomp_fn", None)  # torch 2.14 cannot hash it, and would turn its caches off
+    _calls["audit"] += 1
     try:
         clean = is_clean(module)
     except Exception as refusal:
@@ -87,7 +106,10 @@ def _compile_rewritten(
         return _uncached(functools.partial(_raise, refusal))
     # A cache hit would skip the audit, and with it the warning.
     caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    with config.patch(caches), one_formula_everywhere(), builders():
+    finishing = _requiring("last pass", unless=("inductor", "fxgraph_cache_hit"))
+    with config.patch(caches), one_formula_everywhere(), builders(), finishing:
+        if count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
+            note_last_pass()
         compiled = compile_fx_inner(module, inputs, **kwargs)
     return compiled if clean else _uncached(compiled)
 

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch._inductor import config
+
+from bi_compile.kernels.caches import has_private_headers
 
 PINNED: dict[str, Any] = {
     # One rounding for each operator: no fused multiply-adds, no approximate division, no fast math.
@@ -57,7 +60,10 @@ def pinned_settings(joint_pass: object, last_pass: object) -> dict[str, Any]:
     """A user's `epilogue_fusion` is accepted, but FlexAttention's template must round its result before any use."""
     ours = {"joint_custom_post_pass": joint_pass, "post_grad_custom_post_pass": last_pass}
     ours |= {"epilogue_fusion": False, "prologue_fusion": False}
-    return {name: value for name, value in PINNED.items() if exists(name)} | ours
+    ours |= {} if has_private_headers() else {"cpp_cache_precompile_headers": False}
+    if missing := [name for name in PINNED | ours if not exists(name)]:
+        raise RuntimeError(f"bi_compile needs Inductor's {', '.join(missing)}, which torch {torch.__version__} lacks.")
+    return PINNED | ours
 
 
 def accepts(name: str, value: Any) -> bool:

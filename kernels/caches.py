@@ -1,0 +1,92 @@
+"""Keeps compiled code, ours and PyTorch's, out of folders in which another user could replace it."""
+
+import atexit
+import functools
+import os
+import shutil
+import stat
+import tempfile
+import warnings
+from pathlib import Path
+
+import torch
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+
+def use_private_caches() -> Path:
+    """Inductor's cache folder. If it or Triton's is unfit, the process takes another from now on."""
+    if os.environ.get("TRITON_CACHE_DIR") or torch.cuda.is_initialized():
+        _settle("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
+    return _settle("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+
+
+def has_private_headers() -> bool:
+    """Inductor keeps precompiled headers in its default folder, whichever one is chosen."""
+    return fault_of(Path(default_cache_dir())) is None
+
+
+def fault_of(folder: Path) -> str | None:
+    """Why `folder` cannot hold compiled code. It is made if it is missing."""
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        return f"it cannot be made ({error.strerror})"
+    if not os.access(folder, os.W_OK | os.X_OK):
+        return "it is read-only"
+    exposed = exposure_of(folder)
+    return None if exposed is None else f"another user can write to {exposed}"
+
+
+def exposure_of(path: Path) -> Path | None:
+    """The first place on the way to `path`, through links too, that another user can change."""
+    if not hasattr(os, "geteuid"):
+        return None
+    for way in dict.fromkeys((path.absolute(), path.resolve())):
+        for place in (*reversed(way.parents), way):
+            found = place.lstat()
+            if found.st_uid not in (os.geteuid(), Path(way.anchor).stat().st_uid):
+                return place
+            if stat.S_ISLNK(found.st_mode):
+                continue
+            others = stat.S_IRWXO | (0 if _is_own_group(found.st_gid) else stat.S_IRWXG)
+            keeps_entries = found.st_mode & stat.S_ISVTX and place != way  # as /tmp does
+            if found.st_mode & others & 0o222 and not keeps_entries:
+                return place
+            if stat.S_ISDIR(found.st_mode) and not found.st_mode & others & 0o111:
+                break  # no other user gets past it
+    return None
+
+
+@functools.cache
+def _is_own_group(number: int) -> bool:
+    """Many systems give each user a group, and let it write."""
+    import grp
+    import pwd
+
+    try:
+        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
+    except KeyError:
+        return False
+    return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
+
+
+def _settle(variable: str, default: str) -> Path:
+    folder = Path(os.environ.get(variable) or default)
+    if (fault := fault_of(folder)) is None:
+        return folder
+    spare = Path(os.path.expanduser("~/.cache/bi_compile"), variable.partition("_")[0].lower())
+    if not spare.is_absolute() or fault_of(spare):
+        spare = Path(tempfile.mkdtemp(prefix="bi_compile-"))
+        atexit.register(_remove, spare, os.getpid())
+    os.environ[variable] = str(spare)
+    warnings.warn(
+        f"Compiled code goes to {spare} and not to {folder}, since {fault}. Set {variable} to a folder of your own.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    return spare
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # and not a forked child
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,19 @@
+"""GNU OpenMP waits for ever in a forked child, for threads that only the parent has."""
+
+import ctypes
+import functools
+import os
+import sys
+
+import torch
+
+_SOFT = 1  # omp_pause_soft
+
+
+@functools.cache
+def end_threads_before_a_fork() -> None:
+    """Parent and child each start new ones when they next need them. Other runtimes see to this themselves."""
+    if sys.platform == "linux":
+        runtime = ctypes.CDLL(torch._C.__file__)
+        if hasattr(runtime, "omp_pause_resource_all") and not hasattr(runtime, "kmp_set_blocktime"):
+            os.register_at_fork(before=functools.partial(runtime.omp_pause_resource_all, _SOFT))
