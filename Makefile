@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+ELSEWHERE := $(BIN)/uv run --isolated --no-project --with-editable ".[dev]"
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-versions lint benchmark
 
 demo: .venv/installed
 	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --only batch --only padding
 
 test: .venv/installed
-	TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/$(PYTEST)
+
+test-versions: export TORCHINDUCTOR_COMPILE_THREADS = 1
+test-versions: .venv/installed
+	$(ELSEWHERE) --upgrade $(PYTEST)
+	$(ELSEWHERE) --with "torch==2.11.*" --with "transformers==5.17.*" --with "numpy<2.4" $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

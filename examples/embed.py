@@ -1,12 +1,14 @@
 """Sentence embeddings that do not depend on the batch size. Needs `pip install sentence-transformers`."""
 
+import sys
+
 import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import bi_compile
 
 TEXTS = ["A cat. " * count for count in range(1, 17)]
-model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+model = SentenceTransformer(sys.argv[1] if len(sys.argv) > 1 else "sentence-transformers/all-MiniLM-L6-v2")
 
 
 def changed() -> int:

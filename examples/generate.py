@@ -1,14 +1,17 @@
 """Greedy generation in which a prompt's tokens and logits do not depend on its batch."""
 
+import sys
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bi_compile
 
-NAME = "distilbert/distilgpt2"
+NAME = sys.argv[1] if len(sys.argv) > 1 else "distilbert/distilgpt2"
 PROMPTS = ["The lighthouse keeper", "After three days of rain, the river behind the old mill", "One, two,"]
 
-tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left", pad_token="<|endoftext|>")
+tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left")
+tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 model = bi_compile.wrap(AutoModelForCausalLM.from_pretrained(NAME).to("cuda" if torch.cuda.is_available() else "cpu"))
 
 

@@ -40,9 +40,7 @@ def test_a_product_is_right_and_a_row_ignores_the_others(seed, dtype, M, N, K, l
     assert_same_bits(again[seed % 40 :][:M], got)
 
 
-@given(
-    seeds, st.sampled_from(FLOATS[2:]), sizes, sizes, layouts, st.integers(-99, 99), st.lists(specials, max_size=2)
-)
+@given(seeds, st.sampled_from(FLOATS[2:]), sizes, sizes, layouts, st.integers(-99, 99), st.lists(specials, max_size=2))
 def test_a_sum_is_right_and_ignores_order_and_zeros(seed, dtype, rows, terms, layout, exponent, planted):
     torch.manual_seed(seed)
     x = mixed(rows, terms, dtype=dtype) * 2.0**exponent
