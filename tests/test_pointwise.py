@@ -43,6 +43,15 @@ def test_a_fused_chain_rounds_after_each_operator_as_eager_does(dtype):
     assert changed(torch.compile(chain)(x, y)[0], chain(x, y)[0]) > 0
 
 
+def test_a_result_that_a_rule_or_a_decomposition_narrows_is_rounded_although_it_is_not_stored():
+    def widened(x):
+        results = F.gelu(x), F.layer_norm(x, (40,)), x.softmax(-1), x.sum(-1), x.var(-1), x.mean(0)
+        return [each.float() * 2 for each in results]
+
+    for wide in compiled(widened)(mixed(30, 40, dtype=torch.bfloat16)):
+        assert_same_bits(wide, wide.bfloat16().float())
+
+
 @dtypes(torch.bfloat16, torch.float32)
 @pytest.mark.parametrize("size", [7, 301])
 def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dtype, size):
