@@ -1,6 +1,7 @@
 """Keeps compiled code, ours and PyTorch's, out of folders in which another user could replace it."""
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -16,7 +17,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 def use_private_caches() -> Path:
     """Inductor's cache folder. If it or Triton's is unfit, the process takes another from now on."""
     if os.environ.get("TRITON_CACHE_DIR") or torch.cuda.is_initialized():
-        _settle("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
+        _settle("TRITON_CACHE_DIR", os.path.expanduser(os.environ.get("TRITON_HOME", "~")) + "/.triton/cache")
     return _settle("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
 
 
@@ -28,13 +29,21 @@ def has_private_headers() -> bool:
 def fault_of(folder: Path) -> str | None:
     """Why `folder` cannot hold compiled code. It is made if it is missing."""
     try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
+        for place in (*reversed(folder.parents), folder):
+            if not place.exists():
+                place.mkdir(0o700, exist_ok=True)
     except OSError as error:
         return f"it cannot be made ({error.strerror})"
-    if not os.access(folder, os.W_OK | os.X_OK):
+    if not (folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
         return "it is read-only"
-    exposed = exposure_of(folder)
-    return None if exposed is None else f"another user can write to {exposed}"
+    owner = folder.stat().st_uid
+    for entry in (folder, *folder.iterdir()):
+        with contextlib.suppress(FileNotFoundError):  # another process's temporary file
+            found = entry.lstat()
+            usual = entry != folder and found.st_uid == owner and not found.st_mode & 0o022
+            if not usual and (exposed := exposure_of(entry)):
+                return f"another user can write to {exposed}"
+    return None
 
 
 def exposure_of(path: Path) -> Path | None:
@@ -71,7 +80,7 @@ def _is_own_group(number: int) -> bool:
 
 
 def _settle(variable: str, default: str) -> Path:
-    folder = Path(os.environ.get(variable) or default)
+    folder = Path(os.environ.get(variable) or default).absolute()
     if (fault := fault_of(folder)) is None:
         return folder
     spare = Path(os.path.expanduser("~/.cache/bi_compile"), variable.partition("_")[0].lower())

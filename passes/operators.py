@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from bi_compile.kernels.library import NAMESPACE
 from bi_compile.passes.flex import is_pinned
+from bi_compile.passes.inductor import settings
 from bi_compile.passes.inductor.lowerings import is_generated
 from bi_compile.passes.nodes import tensors
 
@@ -89,6 +90,8 @@ def kind_of(node: Node) -> Kind:
         if target.name() in REPLAYS:
             drawing = next(each for each in node.args if isinstance(each, OpOverload))
             return Kind.RANDOM if _draws(drawing) else Kind.UNCOVERED
+        if settings.are_overridden(node.meta.get("custom", {}).get("nested_region_config")):
+            return Kind.UNCOVERED
         return Kind.OURS if is_pinned(node) else Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
     values = tensors(node, node.all_input_nodes)
     if not isinstance(target, OpOverload):

@@ -42,6 +42,7 @@ def triton_device(monkeypatch):
     if torch.cuda.is_available():
         return "cuda"
     import numpy as np
+    import triton.language as tl
     from triton.runtime import interpreter
 
     def ascending_dot(self, a, b, total, *_):
@@ -52,7 +53,13 @@ def triton_device(monkeypatch):
                 result += left[..., :, k, None] * right[..., None, k, :]
         return interpreter.TensorHandle(result, total.dtype.scalar)
 
+    def typed_binary_op(self, *arguments, stock=interpreter.InterpreterBuilder.binary_op):
+        """Triton 3.9's gives a comparison its operands' type, and then refuses it as a mask."""
+        result = stock(self, *arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
     builder = interpreter.interpreter_builder
+    monkeypatch.setattr(type(builder), "binary_op", typed_binary_op)
     precisions = (*builder.options.allowed_dot_input_precisions, "bf16x6")
     monkeypatch.setattr(type(builder), "create_dot", ascending_dot)
     monkeypatch.setattr(builder, "options", type(builder.options)(allowed_dot_input_precisions=precisions))

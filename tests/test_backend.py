@@ -226,3 +226,14 @@ def test_a_hook_that_pytorch_has_dropped_is_an_error(monkeypatch, target, replac
     monkeypatch.setattr(target, replacement)
     with torch._inductor.config.patch(fx_graph_cache=False), pytest.raises(RuntimeError, match=message):
         compiled(lambda x: x.t())(mixed(2, 3))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="a newer option")
+def test_a_nested_region_cannot_change_a_pinned_setting():
+    from torch._higher_order_ops.invoke_subgraph import get_invoke_subgraph_compile_options
+
+    with torch._dynamo.config.patch(enable_invoke_subgraph_regional_compile=True):
+        options = get_invoke_subgraph_compile_options({"fallback_by_default": True})
+        region = torch.compiler.nested_compile_region(options=options)(lambda x: x.sigmoid())
+        with pytest.raises(UncoveredOpError, match="invoke_subgraph"):
+            compiled(lambda x: region(x) + region(x * 2))(mixed(5))

@@ -100,12 +100,12 @@ def test_a_folder_that_others_can_change_is_told_from_one_that_they_cannot(open_
     assert [caches.exposure_of(path) is not None for path in (inner, link)] == [exposed] * 2
 
 
-@pytest.mark.parametrize("owner", ["everyone", "another"])
-def test_no_code_is_loaded_from_a_folder_that_is_not_private(cache, open_folder, monkeypatch, owner):
+@pytest.mark.parametrize("fault", ["folder", "file", "owner"])
+def test_no_code_is_loaded_from_a_place_that_is_not_private(cache, open_folder, monkeypatch, fault):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(open_folder))
     planted = load()
-    if owner == "everyone":
-        open_folder.chmod(0o777)
+    if fault != "owner":
+        (open_folder if fault == "folder" else planted).chmod(0o777)
     elif os.geteuid() == 0:
         os.chown(open_folder, 12345, -1)
     else:
@@ -115,12 +115,14 @@ def test_no_code_is_loaded_from_a_folder_that_is_not_private(cache, open_folder,
     assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).is_relative_to(Path.home())  # Inductor's code moves too
 
 
-def test_a_library_that_others_can_write_is_built_again(cache, open_folder, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(open_folder))
-    planted = load()
-    planted.chmod(0o666)
-    before = planted.stat().st_ino
-    assert load().stat().st_ino != before
+def test_a_new_cache_is_private_under_any_umask_and_by_a_relative_name(cache, open_folder, monkeypatch):
+    monkeypatch.chdir(open_folder)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "two/levels")
+    before = os.umask(0)
+    try:
+        assert load().parent == open_folder.resolve() / "two/levels"
+    finally:
+        os.umask(before)
 
 
 def test_a_forked_child_has_its_parents_bits(tmp_path):

@@ -223,3 +223,33 @@ def test_a_static_cache_decodes_under_cuda_graphs():
         assert_same_bits(generate(model, prompts, cache_implementation="static").logits, want)
     assert counters["inductor"]["cudagraph_skips"] == 0
     assert any(torch._inductor.cudagraph_trees.get_manager(0).roots.values())
+
+
+def test_a_penalty_ignores_the_pads_of_a_prompt_that_is_given_as_embeddings(only_dynamo):
+    model, mask = wrap(llama()), torch.tensor([[0, 0, 1, 1]], device=DEVICE)
+    config, scores = transformers.GenerationConfig(repetition_penalty=2.0), torch.ones(1, 5, device=DEVICE)
+    processors = model._get_logits_processor(config, 0, model_kwargs={"attention_mask": mask})
+    assert processors(torch.tensor([[3, 4]], device=DEVICE), scores).tolist() == [[1, 1, 1, 0.5, 0.5]]
+
+
+@pytest.mark.parametrize("setting", [{"forced_bos_token_id": 1}, {"bad_words_ids": [[5, 7]]}], ids=str)
+def test_a_setting_that_looks_at_a_short_prompts_length_is_warned_about(only_dynamo, setting):
+    with pytest.warns(InvarianceWarning, match=next(iter(setting))):
+        generate(wrap(llama()), [prompt(1), prompt(4)], steps=1, **setting)
+
+
+def test_a_model_may_override_how_its_processors_are_built(only_dynamo):
+    class Overriding(transformers.LlamaForCausalLM):
+        def _get_logits_processor(self, *args, **kwargs):
+            return super()._get_logits_processor(*args, **kwargs)
+
+    model = wrap(Overriding(llama().config).to(DEVICE).eval())
+    assert generate(model, [prompt(3)], steps=1).sequences.shape == (1, 4)
+
+
+def test_paligemma_counts_positions_from_one():
+    vision = {"model_type": "siglip_vision_model", "image_size": 14, **SIZES}
+    text = {"model_type": "gemma", "num_key_value_heads": 4, **TEXT}
+    model = build("paligemma", auto=transformers.AutoModelForImageTextToText, text_config=text, vision_config=vision)
+    _, filled = wrap(model).forward.inputs.with_positions((), padded([prompt(2), prompt(3)]))
+    assert filled["position_ids"].tolist() == [[1, 1, 2], [1, 2, 3]]

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -114,7 +115,8 @@ class Processors(Entry):
     """`generate` asks for its logits processors here, once it has settled its configuration."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = inspect.signature(self.method).bind(*args, **kwargs).arguments
+        names = inspect.signature(sys.modules["transformers"].GenerationMixin._get_logits_processor).parameters
+        arguments = dict(zip([*names][1:], args, strict=False)) | kwargs  # an override may take only `**kwargs`
         processors = padded_prompts.ignoring_pads(self.method(*args, **kwargs), self.module, arguments)
         return seeding.with_our_draw(processors, self.module, arguments)
 

@@ -48,10 +48,13 @@ def check_supported(module: nn.Module) -> None:
 class Inputs:
     """Prepares the arguments of one model's `forward`."""
 
+    first_position = 0
+
     def __init__(self, model: Any) -> None:
         parameters = inspect.signature(type(model).forward).parameters
         self.names = tuple(name for name, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD)[1:]
         self.counts_positions = "position_ids" in parameters and _is_plain_decoder(model)
+        self.first_position = int(any(type(part).__name__ == "PaliGemmaModel" for part in model.modules()))
 
     def in_one_form(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
         """Equivalent calls are spelled alike, so that they share a graph."""
@@ -79,7 +82,7 @@ class Inputs:
         if kwargs.get("position_ids") is not None or tokens is None or not isinstance(mask, Tensor) or mask.ndim != 2:
             return args, kwargs
         places = torch.arange(tokens.shape[1], device=mask.device) + (0 if cache is None else cache.get_seq_length())
-        positions = ((mask != 0).cumsum(1) - 1).clamp(min=0)[:, places]
+        positions = ((mask != 0).cumsum(1) - 1).clamp(min=0)[:, places] + self.first_position
         return args, {**kwargs, "position_ids": positions.to(tokens.device)}
 
     def _by_name(self, args: Any, kwargs: dict[str, Any]) -> Arguments:

@@ -21,14 +21,26 @@ def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) 
     if not model.config.is_encoder_decoder:
         counting["no_repeat_ngram_size"] = config.no_repeat_ngram_size
         counting["min_length"] = config.min_length and config.min_new_tokens is None
+        counting["forced_bos_token_id"] = config.forced_bos_token_id is not None
+        sequences = [*(config.bad_words_ids or ()), *(each for each, _ in _pairs(config.sequence_bias))]
+        counting["bad_words_ids or sequence_bias"] = max(map(len, sequences), default=0) > int(mask.sum(1).min())
+        unseen = mask.shape[1] - (arguments["input_ids_seq_length"] or 0)  # given as embeddings, or in a cache
+        pads = ((mask != 0).int().argmax(1) - unseen).clamp(min=0)
         for place, processor in enumerate(processors):
-            is_penalty = type(processor).__name__ == "RepetitionPenaltyLogitsProcessor"
-            if is_penalty and mask.shape[1] == arguments["input_ids_seq_length"]:
-                processors[place] = _PadsAsFirstToken(processor, (mask != 0).int().argmax(1, keepdim=True))
+            if type(processor).__name__ != "RepetitionPenaltyLogitsProcessor":
+                continue
+            if isinstance(getattr(processor, "prompt_ignore_length", None), Tensor):
+                processor.prompt_ignore_length = pads  # newer releases count them, but as if none were unseen
+            elif unseen >= 0:
+                processors[place] = _PadsAsFirstToken(processor, pads[:, None])
     if any(counting.values()) and not mask.all():
         for name in filter(counting.get, counting):
             warn_once(f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch.")
     return processors
+
+
+def _pairs(biases: Any) -> Any:
+    return biases.items() if isinstance(biases, dict) else biases or ()
 
 
 @dataclasses.dataclass

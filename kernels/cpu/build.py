@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from bi_compile.kernels.caches import exposure_of, use_private_caches
+from bi_compile.kernels.caches import use_private_caches
 from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 
 SOURCES = Path(__file__).parent
@@ -35,7 +35,7 @@ def load(name: str, capability: str | None = None) -> ctypes.CDLL:
     for path in (source, *sorted(SOURCES.glob("*.h"))):
         digest.update(path.read_bytes())
     library = use_private_caches() / f"bi_compile-{name}-{digest.hexdigest()[:32]}.so"
-    if not _is_whole(library) or exposure_of(library):
+    if not _is_whole(library):
         _compile([*command, str(source)], library)
     end_threads_before_a_fork()
     return ctypes.CDLL(str(library))

@@ -16,4 +16,9 @@ def end_threads_before_a_fork() -> None:
     if sys.platform == "linux":
         runtime = ctypes.CDLL(torch._C.__file__)
         if hasattr(runtime, "omp_pause_resource_all") and not hasattr(runtime, "kmp_set_blocktime"):
-            os.register_at_fork(before=functools.partial(runtime.omp_pause_resource_all, _SOFT))
+            os.register_at_fork(before=functools.partial(_end_threads, runtime))
+
+
+def _end_threads(runtime: ctypes.CDLL) -> None:
+    if torch.get_num_threads() > 1:  # a process with one may be such a child itself, and would wait here
+        runtime.omp_pause_resource_all(_SOFT)

@@ -30,6 +30,7 @@ PINNED: dict[str, Any] = {
     "fallback_by_default": False,
     "selective_decompose": False,
     # Our passes run, and nothing changes the graph after the audit but them.
+    "use_joint_graph_passes": True,
     "use_post_grad_passes": True,
     "post_grad_custom_pre_pass": None,
     "cpp_wrapper": False,
@@ -54,6 +55,12 @@ def exists(name: str) -> bool:
 
 def is_free(name: str) -> bool:
     return any(name.startswith(free) if free[-1] in "._" else name == free for free in FREE)
+
+
+def are_overridden(region_options: object) -> bool:
+    """From torch 2.16 on, a nested compile region may bring settings of its own."""
+    patches = (getattr(region_options, f"{part}inductor_config_patches", None) or {} for part in ("", "bw_"))
+    return any(PINNED.get(name, value) != value for each in patches for name, value in each.items())
 
 
 def pinned_settings(joint_pass: object, last_pass: object) -> dict[str, Any]:
