@@ -31,8 +31,14 @@ def test_a_case_has_the_right_gradients(name):
     torch.testing.assert_close(gradients(run, x, w), gradients(CASES[name], x, w), equal_nan=True)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@dtypes(torch.bfloat16, torch.float32)
+def with_marks(family, dtype):
+    slow = (family, dtype) == ("convolutions", torch.bfloat16)  # two minutes of the C++ compiler
+    return pytest.param(family, dtype, marks=[pytest.mark.slow] * slow, id=f"{str(dtype)[6:]}-{family}")
+
+
+@pytest.mark.parametrize(
+    "family, dtype", [with_marks(family, dtype) for dtype in (torch.bfloat16, torch.float32) for family in FAMILIES]
+)
 def test_a_compiled_row_is_the_same_alone_and_in_a_dynamic_batch(family, dtype):
     def every_case(x, w):
         return {name: case(x, w) for name, case in FAMILIES[family].items()}
