@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 ELSEWHERE := $(BIN)/uv run --isolated --no-project --with-editable ".[dev]"
 
-.PHONY: demo test test-versions lint benchmark
+.PHONY: demo test test-versions test-oldest test-newest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --only batch --only padding
@@ -11,10 +11,14 @@ demo: .venv/installed
 test: .venv/installed
 	TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/$(PYTEST)
 
-test-versions: export TORCHINDUCTOR_COMPILE_THREADS = 1
-test-versions: .venv/installed
-	$(ELSEWHERE) --upgrade $(PYTEST)
-	$(ELSEWHERE) --with "torch==2.11.*" --with "transformers==5.17.*" --with "numpy<2.4" $(PYTEST)
+test-versions:
+	$(MAKE) --keep-going test-oldest test-newest
+
+test-oldest: .venv/installed
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(ELSEWHERE) --with "torch==2.11.*" --with "transformers==5.17.*" --with "numpy<2.4" $(PYTEST)
+
+test-newest: .venv/installed
+	TORCHINDUCTOR_COMPILE_THREADS=1 $(ELSEWHERE) --upgrade $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
