@@ -6,7 +6,7 @@ import torch
 from torch._ops import OpOverload
 from torch.fx import Graph, Node
 
-from bi_compile.passes.inductor.lowerings import rounded
+from bi_compile.passes.inductor.lowerings import is_generated, opaque, rounded
 from bi_compile.passes.nodes import call_before, tensors, value
 from bi_compile.passes.operators import Kind, kind_of, name_of
 
@@ -15,6 +15,11 @@ convert = torch.ops.prims.convert_element_type.default
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 CLAMPS = (aten.relu, aten.maximum, aten.minimum, aten.clamp_min, aten.clamp_max)
 COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
+# IEEE 754 fixes the bits of these, so a compiler may work them out itself.
+CORRECTLY_ROUNDED = (
+    *CLAMPS, aten.add, aten.sub, aten.mul, aten.sqrt, aten.neg, aten.abs, aten.round, aten.floor, aten.ceil, aten.trunc,
+    aten.full_like, aten.constant_pad_nd, convert.overloadpacket, torch.ops.prims.fma,
+)  # fmt: skip
 
 
 def spell_out_conversions(graph: Graph) -> None:
@@ -54,6 +59,19 @@ def round_every_result(graph: Graph) -> None:
             _follow(node, rounded)
 
 
+def hide_constants(graph: Graph) -> None:
+    """Before: `rsqrt(x)` on a GPU. After: `rsqrt(opaque(x))`.
+
+    The GPU's compilers work out a function of a constant with other last bits than its own instructions give,
+    and a size is a constant only where shapes are static.
+    """
+    for node in list(graph.nodes):
+        if _is_approximated(node):
+            for operand in node.all_input_nodes:
+                if getattr(value(operand), "is_cuda", False):
+                    node.replace_input_with(operand, call_before(node, opaque, operand))
+
+
 def unsign_extreme_zeros(graph: Graph) -> None:
     """The maximum of 0 and -0 follows the order and the instruction. Adding 0 makes it 0."""
     for node in list(graph.nodes):
@@ -68,6 +86,15 @@ def unsign_extreme_zeros(graph: Graph) -> None:
 def _follow(node: Node, operator: object, *arguments: object) -> None:
     follower = call_before(node.next, operator, node, *arguments)
     node.replace_all_uses_with(follower, lambda user: user is not follower)
+
+
+def _is_approximated(node: Node) -> bool:
+    target, result = node.target, value(node)
+    if not isinstance(target, OpOverload) or not isinstance(result, torch.Tensor) or not result.is_floating_point():
+        return False
+    is_square = target is aten.pow.Tensor_Scalar and node.args[1] == 2
+    exact = is_square or target is aten.div.Tensor or target.overloadpacket in CORRECTLY_ROUNDED
+    return not exact and is_generated(target) and kind_of(node) is Kind.POINTWISE
 
 
 def _is_low(result: object) -> bool:

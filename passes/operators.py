@@ -55,7 +55,7 @@ BOOKKEEPING = _names(
 EXTREMES = _names("aten", "amax amin aminmax max min")
 # These put a number of the program's into a tensor, which rounds it.
 CONVERSIONS = _names("aten", "full full_like scalar_tensor fill constant_pad_nd _to_copy") | _names(
-    "prims", "convert_element_type iota"
+    "prims", "convert_element_type iota scalar_tensor"
 )
 DRAWS = _names("prims", "inductor_seed inductor_seeds inductor_lookup_seed inductor_random inductor_randint")
 # Which of several equal values comes first follows the kernel, for integers too.

@@ -14,7 +14,7 @@ from bi_compile.kernels import library
 from bi_compile.kernels.caches import use_private_caches
 from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 from bi_compile.passes import rules
-from bi_compile.passes.arithmetic import round_every_result, spell_out_conversions, unsign_extreme_zeros
+from bi_compile.passes.arithmetic import hide_constants, round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
 from bi_compile.passes.audit import Finding, audit, finding_at, mark_calls
 from bi_compile.passes.engines import tracing_for
@@ -106,6 +106,7 @@ class Finish(_Passes):
     def __call__(self, graph: Graph) -> None:
         driver.note_last_pass()
         if stays_wide(graph):
+            hide_constants(graph)
             return
         share_mask_summaries(graph)
         share_page_tables(graph)
@@ -121,6 +122,7 @@ class Finish(_Passes):
         inline_kernels(graph)
         spell_out_conversions(graph)
         round_every_result(graph)
+        hide_constants(graph)
 
 
 @functools.cache

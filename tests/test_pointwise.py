@@ -70,6 +70,29 @@ def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dt
     assert [index for index, pair in enumerate(pairs) if changed(*pair)] == []
 
 
+@pytest.mark.parametrize("size", [2, 7])
+def test_a_size_in_a_power_gives_the_same_bits_static_and_dynamic(size):
+    def fn(x):
+        n = x.shape[0]
+        return x**n, n**x, x ** (1 / n), x**-n, torch.xlogy(x, n)
+
+    x = mixed(size, 100).abs()
+    static = compiled(fn, dynamic=False)(x)
+    torch.compiler.reset()
+    assert_same_bits(compiled(fn, dynamic=True)(x), static)
+
+
+@pytest.mark.gpu
+@dtypes(torch.float32, torch.float64)
+def test_a_function_of_a_constant_has_the_bits_that_it_has_of_a_variable(dtype):
+    x, y = mixed(2, 5, dtype=dtype)
+    variables = compiled(every_function)(x, y)
+    for index, (a, b) in enumerate(torch.stack([x, y], 1).tolist()):
+        torch.compiler.reset()
+        constants = compiled(lambda x, a=a, b=b: every_function(x.new_full((1,), a), x.new_full((1,), b)), dynamic=False)
+        assert [name for name, got in constants(x).items() if changed(got, variables[name][index, None])] == []
+
+
 def test_the_maximum_of_zeros_has_one_sign():
     x = torch.tensor([[0.0, -0.0], [-0.0, 0.0]], device=DEVICE).repeat(1, 20)
     assert not compiled(lambda x: x.amax(1))(x).signbit().any()

@@ -30,6 +30,23 @@ def _lower_stored(x: Any) -> Any:
     return copy
 
 
+opaque = define("opaque(Tensor x) -> Tensor", torch.clone, torch.empty_like, tags=(torch.Tag.pointwise,))
+# No GPU has 2^20 bytes of shared memory, so this is 0, which neither Triton nor the assembler can tell.
+UNKNOWN_ZERO = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 20;"
+
+
+@lowering.register_lowering(opaque, type_promotion_kind=None)
+def _lower_opaque(x: Any) -> Any:
+    """The same value, on a GPU, but never a constant."""
+    dtype = x.get_dtype()
+
+    def less_zero(v: Any) -> Any:
+        zero = ops.inline_asm_elementwise(ops.constant(0, torch.int32), asm=UNKNOWN_ZERO, dtype=torch.float32)
+        return (ops.logical_xor if dtype == torch.bool else ops.sub)(v, ops.to_dtype(zero, dtype))
+
+    return lowering.make_pointwise(less_zero)(x)
+
+
 def is_generated(operator: OpOverload) -> bool:
     """Whether Inductor writes the operator's code, and does not call its eager kernel."""
     return operator in lowering.lowerings and operator not in lowering.fallbacks

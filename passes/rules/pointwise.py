@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from bi_compile.passes.table import rewrites
 
@@ -19,6 +20,18 @@ def remainder(a: Tensor | float, b: Tensor | float) -> Tensor:
         a = b.new_full((), a, dtype=dtype)
     rest = torch.fmod(a, b)
     return torch.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+@rewrites(aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
+    """Inductor picks its formula by the number, so one that comes from a size is made static."""
+    if not any(map(_follows_a_size, (base, exponent))):
+        return NotImplemented
+    return torch.pow(*(guard_scalar(each) if _follows_a_size(each) else each for each in (base, exponent)))
+
+
+def _follows_a_size(number: object) -> bool:
+    return isinstance(number, torch.SymInt | torch.SymFloat) and number.node.has_hint()
 
 
 @rewrites(aten.mul.Tensor)
