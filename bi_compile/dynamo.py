@@ -1,4 +1,4 @@
-"""Closes the ways in which Dynamo goes back to eager kernels in silence. Its private names stay in this module."""
+"""Closes the ways in which Dynamo goes back to eager kernels in silence."""
 
 import contextlib
 import dataclasses
@@ -16,14 +16,14 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
-from bi_compile.passes.audit import user_line
+from bi_compile.passes.origins import user_line
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
 
 
 def lift_recompile_limits() -> None:
-    """Past a limit, a function runs eagerly. This is our one change to the process: defaults reach every thread."""
+    """Past a limit, a function runs eagerly. The defaults are changed too, since they reach every thread."""
     for name in _LIMITS:
         config._config[name].default = sys.maxsize  # type: ignore[attr-defined]
         setattr(config, name, sys.maxsize)

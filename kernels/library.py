@@ -10,7 +10,7 @@ import torch
 from bi_compile.kernels.caches import use_private_caches
 
 NAMESPACE = "bi_compile"
-ARITHMETIC = 2  # goes up with every change of a result's bits; tests/test_arithmetic.py notices one
+ARITHMETIC = 3  # goes up with every change of a result's bits; tests/test_arithmetic.py notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 # The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.

@@ -11,11 +11,12 @@ from torch._higher_order_ops.flex_attention import flex_attention
 from torch.fx import Graph, GraphModule, Node
 
 from bi_compile.kernels.block_lists import in_use, merge_block_lists
+from bi_compile.passes.inductor.lowerings import stored
 from bi_compile.passes.nodes import graphs
+from bi_compile.passes.precision import uses_tf32, widened
 from bi_compile.passes.rules.attention import repeated_heads
-from bi_compile.passes.rules.products import uses_tf32
-from bi_compile.passes.rules.reductions import widened
 
+Modifier = Callable[..., Tensor]
 # The decoding template splits the keys by the batch size, and the others here choose between two codes by shape.
 PINNED = {
     "BACKEND": "TRITON",
@@ -61,7 +62,7 @@ def _flex(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    score_mod: Callable[..., Tensor],
+    score_mod: Modifier,
     blocks: tuple[Any, ...],
     scale: float,
     options: dict[str, Any],
@@ -75,7 +76,9 @@ def _flex(
     if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if tile := _tile(q, v, int(height), int(width)):
-        blocks = (*blocks[:2], counts, listed, None, None, *blocks[6:])
+        score_mod, score_buffers = _loading_wide(score_mod, score_buffers, q.itemsize)
+        mask_mod, mask_buffers = _loading_wide(mask_mod, mask_buffers, q.itemsize)
+        blocks = (*blocks[:2], counts, listed, None, None, *blocks[6:-1], mask_mod)
         options = {name: options[name] for name in _KEPT} | PINNED | tile
         return flex_attention(q, k, v, score_mod, blocks, scale, options, score_buffers, mask_buffers)
 
@@ -102,12 +105,25 @@ def _tile(q: Tensor, v: Tensor, height: int, width: int) -> dict[str, Any] | Non
     return {"BLOCK_M": rows, "BLOCK_N": keys, "num_stages": 2 if q.itemsize == 2 else 1, "FLOAT32_PRECISION": precision}
 
 
+def _loading_wide(function: Modifier, buffers: tuple[Any, ...], itemsize: int) -> tuple[Modifier, tuple[Any, ...]]:
+    """Triton regroups the terms of a product if anything that flows into it was loaded in a narrower type."""
+    fixed = {place: x for place, x in enumerate(buffers) if isinstance(x, Tensor) and not x.requires_grad}
+    narrow = {place: x.dtype for place, x in fixed.items() if x.itemsize < itemsize}
+
+    def narrowing(*arguments: Any) -> Tensor:
+        numbered = enumerate(arguments, len(buffers) - len(arguments))
+        return function(*(x.to(narrow[place]) if place in narrow else x for place, x in numbered))
+
+    wide = tuple(stored(x.float()) if place in narrow else x for place, x in enumerate(buffers))
+    return (narrowing, wide) if narrow else (function, buffers)
+
+
 def _is_listed(counts: Tensor, listed: Tensor, block_rows: Tensor, block_columns: Tensor) -> Tensor:
     found = ((listed.unsqueeze(-1) == block_columns) & in_use(counts, listed).unsqueeze(-1)).any(-2)
     return found[:, :, block_rows]
 
 
-def _over_places(function: Callable[..., Tensor], scores: int) -> Callable[..., Tensor]:
+def _over_places(function: Modifier, scores: int) -> Modifier:
     """Maps a function of `scores` scores and of one (batch, head, query, key) over all of those."""
     for axis in reversed(range(4)):
         function = torch.vmap(function, (*[0] * scores, *(0 if each == axis else None for each in range(4))))

@@ -2,6 +2,7 @@
 
 import enum
 import operator
+import re
 from typing import Any
 
 import torch
@@ -58,6 +59,10 @@ CONVERSIONS = _names("aten", "full full_like scalar_tensor fill constant_pad_nd 
     "prims", "convert_element_type iota scalar_tensor"
 )
 DRAWS = _names("prims", "inductor_seed inductor_seeds inductor_lookup_seed inductor_random inductor_randint")
+DISTRIBUTIONS = re.compile(
+    r"\w+::(rand|bernoulli|binomial|cauchy|exponential|geometric|(log_)?normal|multinomial|poisson|uniform|rrelu"
+    r"|_sample_dirichlet|_standard_gamma|(native|_fused)_dropout)\w*"
+)
 # Which of several equal values comes first follows the kernel, for integers too.
 TIE_BREAKERS = _names("aten", "topk sort kthvalue median nanmedian mode")
 # The place of the argument that makes these add instead of overwrite.
@@ -118,8 +123,9 @@ def _has_floats(values: list[torch.Tensor]) -> bool:
 
 
 def _draws(target: OpOverload) -> bool:
+    """Fused layers with a dropout have the tag too."""
     name = target._schema.name
-    return name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and "attention" not in name)
+    return name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and bool(DISTRIBUTIONS.fullmatch(name)))
 
 
 def _is_pointwise(target: OpOverload) -> bool:

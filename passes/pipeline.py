@@ -14,9 +14,10 @@ from bi_compile.kernels import library
 from bi_compile.kernels.caches import use_private_caches
 from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 from bi_compile.passes import rules
+from bi_compile.passes.anchoring import anchor_gradients_of_weighted_sums, anchor_weighted_sums
 from bi_compile.passes.arithmetic import hide_constants, round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
-from bi_compile.passes.audit import Finding, audit, finding_at, mark_calls
+from bi_compile.passes.audit import Finding, audit, dtensor_findings
 from bi_compile.passes.engines import tracing_for
 from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention, stays_wide
 from bi_compile.passes.idle_parameters import sparing_idle_parameters
@@ -24,15 +25,12 @@ from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
+from bi_compile.passes.merged_products import group_sibling_products, read_experts_in_place
+from bi_compile.passes.origins import mark_calls
+from bi_compile.passes.overwrites import let_the_last_write_win
+from bi_compile.passes.precision import tf32_allowed
 from bi_compile.passes.rehearsal import rehearse
-from bi_compile.passes.routing import anchor_gradients_of_weighted_sums, anchor_weighted_sums, read_experts_in_place
-from bi_compile.passes.savings import (
-    group_sibling_products,
-    mark_sums_of_squares,
-    read_what_is_stored,
-    store_costly_broadcasts,
-)
-from bi_compile.passes.sharding import unsettled_products
+from bi_compile.passes.savings import mark_sums_of_squares, read_what_is_stored, store_costly_broadcasts
 
 
 def compile_graph(
@@ -51,14 +49,12 @@ def compile_graph(
         leave_modifiers_wide(rewritten)
         return not findings
 
-    report(
-        [finding_at(node, "A product of DTensors that have to be redistributed") for node in unsettled_products(module)]
-    )
+    report(dtensor_findings(module))
     use_private_caches()
     end_threads_before_a_fork()
     sparing = sparing_idle_parameters(module)
     prepare(module)
-    key = source_digest(), engine, sorted(declared), rules.products.tf32_allowed(), rules.collectives.group_sizes()
+    key = source_digest(), engine, sorted(declared), tf32_allowed(), rules.collectives.group_sizes()
     with tracing_for(engine):
         return sparing(
             driver.compile_with_rules(
@@ -115,6 +111,7 @@ class Finish(_Passes):
         group_sibling_products(graph)
         graph.eliminate_dead_code()
         rehearse(graph)
+        let_the_last_write_win(graph)
         mark_sums_of_squares(graph)
         store_costly_broadcasts(graph)
         read_what_is_stored(graph)

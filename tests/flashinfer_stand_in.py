@@ -1,10 +1,14 @@
 """A module with the part of FlashInfer's interface that we use, computed request by request on any device."""
 
+import tempfile
 import types
+from pathlib import Path
 
 import torch
 
 from bi_compile.kernels.attention import attention
+
+_CACHE = tempfile.TemporaryDirectory()
 
 
 class Wrapper:
@@ -40,5 +44,7 @@ class Wrapper:
                 out[rows] = attention(q[rows].transpose(0, 1)[None], k, v, mask[None, None], None, False, self.scale)[0]
 
 
-def module(version="0.7.8", wrapper=Wrapper):
-    return types.SimpleNamespace(__version__=version, BatchPrefillWithPagedKVCacheWrapper=wrapper)
+def module(version="0.7.8", wrapper=Wrapper, cache=None):
+    cache = cache or Path(_CACHE.name)
+    jit = types.SimpleNamespace(env=types.SimpleNamespace(FLASHINFER_JIT_DIR=cache, FLASHINFER_GEN_SRC_DIR=cache))
+    return types.SimpleNamespace(__version__=version, BatchPrefillWithPagedKVCacheWrapper=wrapper, jit=jit)

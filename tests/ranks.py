@@ -168,6 +168,7 @@ def sharded_operands(mesh):
         x, w = distribute_tensor(mixed(40000, 64), mesh, [Shard(1)]), distribute_tensor(mixed(8, 64), mesh, [Shard(0)])
         with pytest.raises(bi_compile.UncoveredOpError, match="redistributed"):
             compiled(lambda x, w: torch.nn.functional.linear(x, w))(x, w)
+        assert not bi_compile.explain(torch.nn.functional.linear, (x, w)).ok
 
 
 def data_parallel(mesh, shard):

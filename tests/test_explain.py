@@ -104,3 +104,8 @@ def test_an_error_is_reported_and_not_raised():
     assert not explain(never_run, (mixed(2),)).ok
     with pytest.raises(UncoveredOpError):
         compiled(never_run)(mixed(2))
+
+
+def test_a_wrapped_model_is_traced_as_wrap_traces_it():
+    layer, x = nn.LSTM(4, 4, device=DEVICE), mixed(2, 3, 4)
+    assert explain(wrap(layer), (x,)).ok

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import flashinfer_stand_in
 import pytest
 import torch
 from support import DEVICE, assert_same_bits, compiled, mixed, python
@@ -113,6 +114,16 @@ def test_no_code_is_loaded_from_a_place_that_is_not_private(cache, open_folder, 
     with pytest.warns(RuntimeWarning, match="another user can write"):
         assert load() != planted
     assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).is_relative_to(Path.home())  # Inductor's code moves too
+
+
+def test_flashinfer_is_refused_if_others_can_replace_one_of_its_kernels(open_folder, install_flashinfer):
+    kernel = open_folder / "prefill" / "prefill.so"
+    kernel.parent.mkdir(0o755)
+    kernel.touch()
+    kernel.chmod(0o666)
+    install_flashinfer(flashinfer_stand_in.module(cache=open_folder))
+    with pytest.raises(RuntimeError, match=r"(?s)prefill\.so.*FLASHINFER_WORKSPACE_BASE"):
+        compiled(torch.neg, options={"attention": "flashinfer"})(mixed(3))
 
 
 def test_a_new_cache_is_private_under_any_umask_and_by_a_relative_name(cache, open_folder, monkeypatch):

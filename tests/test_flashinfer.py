@@ -70,6 +70,14 @@ def test_a_cpu_goes_to_our_kernel():
     assert paged_attention.obstacle(*(x.cpu() for x in heads(1, 1, 1)[:2])) == "it is on the cpu"
 
 
+def test_what_flashinfer_would_get_wrong_is_refused():
+    small, huge = (torch.empty(batch, 32, 2**15, 128, device="meta") for batch in (1, 33))
+    with pytest.raises(RuntimeError, match="positive scale"):
+        engine.attention_into(small, small, small, small, [], False, 0.0)
+    with pytest.raises(RuntimeError, match="32-bit"):
+        engine._run(None, huge, huge, huge[:, :8], huge[:, :8], [])
+
+
 def test_a_bias_and_the_backward_pass_are_refused(install_flashinfer):
     install_flashinfer(stand_in.module())
     (q, k, v), run = heads(2, 5, 5), compiled(attend, options=FLASHINFER)

@@ -70,11 +70,15 @@ def test_decode_equals_prefill_with_a_captured_bias(dtype):
     assert_same_bits(run(*start), want)
 
 
-def test_a_mask_that_is_read_equals_none():
+@pytest.mark.parametrize("block_size", [32, 128])  # Hopper's tiles under 64 rows use the instruction of older GPUs
+def test_a_mask_that_is_read_equals_none(block_size):
+    def blocks(visible, keys):
+        return create_block_mask(visible, None, None, 100, keys, device=DEVICE, BLOCK_SIZE=block_size)
+
     (q, k, v), real = heads(1, 100, torch.bfloat16), torch.arange(100, device=DEVICE) < 90
-    blocks = create_block_mask(lambda batch, head, query, key: real[key], None, None, 100, 100, device=DEVICE)
     run = compiled_on_gpu(attend)
-    assert_same_bits(run(q, k, v, blocks), run(q, k[:, :, :90], v[:, :, :90], None))
+    padded = run(q, k, v, blocks(lambda batch, head, query, key: real[key], 100))
+    assert_same_bits(padded, run(q, k[:, :, :90], v[:, :, :90], blocks(lambda batch, head, query, key: key >= 0, 90)))
 
 
 def test_the_template_of_this_torch_has_the_one_sum_that_we_replace():

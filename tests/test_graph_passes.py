@@ -18,12 +18,13 @@ from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.matmul import matmul, matmuls
 from bi_compile.kernels.sampling import draw
 from bi_compile.kernels.scan import scan, substitute
+from bi_compile.passes.anchoring import anchor_weighted_sums
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.inductor.inlining import inline_kernels
-from bi_compile.passes.inductor.lowerings import rounded, stored
+from bi_compile.passes.inductor.lowerings import opaque, rounded, stored
+from bi_compile.passes.merged_products import group_sibling_products, read_experts_in_place
 from bi_compile.passes.nodes import value
-from bi_compile.passes.routing import anchor_weighted_sums, read_experts_in_place
-from bi_compile.passes.savings import group_sibling_products, store_costly_broadcasts
+from bi_compile.passes.savings import store_costly_broadcasts
 from bi_compile.sampling import settings_for
 
 
@@ -138,6 +139,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         stored: (x,),
         matmuls: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
         rounded: (x.half(),),
+        opaque: (x,),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
         routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),

@@ -89,7 +89,9 @@ def test_a_function_of_a_constant_has_the_bits_that_it_has_of_a_variable(dtype):
     variables = compiled(every_function)(x, y)
     for index, (a, b) in enumerate(torch.stack([x, y], 1).tolist()):
         torch.compiler.reset()
-        constants = compiled(lambda x, a=a, b=b: every_function(x.new_full((1,), a), x.new_full((1,), b)), dynamic=False)
+        constants = compiled(
+            lambda x, a=a, b=b: every_function(x.new_full((1,), a), x.new_full((1,), b)), dynamic=False
+        )
         assert [name for name, got in constants(x).items() if changed(got, variables[name][index, None])] == []
 
 

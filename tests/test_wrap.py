@@ -47,10 +47,17 @@ def test_a_hook_counts_from_the_moment_it_is_added(model, x):
     assert model(x).any()
 
 
-def test_the_products_in_a_modules_own_encode_are_ours(x):
+@pytest.mark.parametrize("product", [
+    lambda x, w: x @ w.T,
+    lambda x, w: torch.matmul(input=x, other=w.T),
+    lambda x, w: torch.linalg.matmul(x, w.T),
+    lambda x, w: torch.tensordot(x, w.T, 1),
+    torch.inner,
+])  # fmt: skip
+def test_the_products_in_a_modules_own_encode_are_ours(x, product):
     class Encoder(nn.Linear):
         def encode(self, x):
-            return (x @ self.weight.T).mean(1)
+            return product(x, self.weight).mean(1)
 
     model = Encoder(1000, 100, device=DEVICE)
     assert changed(model.encode(x[:1]), model.encode(x)[:1]) > 0

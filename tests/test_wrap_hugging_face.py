@@ -186,6 +186,10 @@ def test_what_would_void_the_guarantee_is_refused_by_name():
     model.config._attn_implementation = "flash_attention_2"
     with pytest.raises(ValueError, match="flash_attention_2"):
         wrap(model)
+    model = wrap(llama())
+    model.set_attn_implementation("flex_attention")
+    with pytest.raises(ValueError, match="flex_attention"):
+        model(**padded([prompt(3)]))
     model = build("mixtral", **TEXT, num_key_value_heads=2, num_local_experts=2)
     model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match="experts_implementation='eager'"):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.utils import counters
 
+from bi_compile.proof import tracing
 from bi_compile.proof.results import Comparison, Difference, Selection, difference, snapshot
 from bi_compile.proof.trials import NotApplicable
 from bi_compile.wrapping import hugging_face, wrap
@@ -66,7 +66,7 @@ def under_cuda_graphs(model: Any, inputs: Inputs) -> Difference:
     """A replay, on other values than those of the capture, against a call without graphs."""
     if model.device.type != "cuda":
         raise NotApplicable("the model is not on a GPU")
-    scores, skips = Scores(model), counters["inductor"]["cudagraph_skips"]
+    scores, skips = Scores(model), tracing.skipped_captures()
     plain = snapshot(scores(**inputs))
     wrap(model, mode="reduce-overhead")
     for _ in range(3):
@@ -74,6 +74,6 @@ def under_cuda_graphs(model: Any, inputs: Inputs) -> Difference:
         scores(**{name: values.flip(0) for name, values in inputs.items()})
     torch.compiler.cudagraph_mark_step_begin()
     replayed = snapshot(scores(**inputs))
-    if counters["inductor"]["cudagraph_skips"] > skips:
+    if tracing.skipped_captures() > skips:
         raise NotApplicable("Inductor does not capture this model")
     return Comparison(Selection(0, 0, [], []))(plain, replayed)

@@ -15,10 +15,12 @@ from torch.utils._pytree import tree_map_only
 
 from bi_compile import declarations, dynamo
 from bi_compile.options import Options
-from bi_compile.passes.audit import NO_LINE, audit, batch_statistics, rewritten_calls
+from bi_compile.passes.audit import audit, batch_statistics, dtensor_findings
+from bi_compile.passes.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
 from bi_compile.proof import tracing
 from bi_compile.proof.verification import check_call, summary
+from bi_compile.wrapping import is_wrapped
 
 
 class Rewrite(NamedTuple):
@@ -130,17 +132,19 @@ class _Tracer:
         self.outside: dict[tuple[str, str], None] = {}
 
     def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
+        wrapped = is_wrapped(getattr(fn, "__self__", fn))
         with contextlib.suppress(_Traced):
-            torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs))
+            torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs), wrapped)
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         examples = tracing.example_results(module)
         self.warnings |= {
             Remark("BatchNorm mixes the samples of a batch", line): None for line in batch_statistics(module)
         }
+        findings = dtensor_findings(module)
         rewritten = rewritten_graph(module, inputs, Options.parse(None, None).attention)
         calls = rewritten_calls(rewritten)
-        for operator, line, random in audit(rewritten, declarations.declared):
+        for operator, line, random in findings + audit(rewritten, declarations.declared):
             if random:
                 self.warnings[Remark("random draws depend on a sample's place in the batch", line)] = None
             else:
@@ -156,8 +160,10 @@ class _Tracer:
         return stand_in
 
 
-def _call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], as_wrap_does: bool) -> Any:
     """Dynamo skips the frames of torch.nn, but not what this one calls."""
+    if as_wrap_does:
+        dynamo.trace_for_any_shape()
     return fn(*args, **kwargs)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from bi_compile.kernels.library import ARITHMETIC
 from bi_compile.options import Options
-from bi_compile.passes.rules.products import tf32_allowed
+from bi_compile.passes.precision import tf32_allowed
 
 
 def fingerprint(device: torch.device | str | None = None, *, attention: str | None = None) -> dict[str, object]:

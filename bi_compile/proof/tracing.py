@@ -1,4 +1,4 @@
-"""What `verify` and `explain` need of Dynamo's private parts."""
+"""What `verify`, `explain` and the command need of Dynamo's private parts."""
 
 import contextlib
 import functools
@@ -47,6 +47,10 @@ def forgetting_graphs() -> Iterator[None]:
 
 def example_results(module: GraphModule) -> list[Any]:
     return list(map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("example_value")))  # type: ignore[arg-type]
+
+
+def skipped_captures() -> int:
+    return torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 def hint(value: Any) -> Any:

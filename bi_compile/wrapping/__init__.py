@@ -58,6 +58,12 @@ def unwrap(model: Module) -> Module:
     return model
 
 
+def is_wrapped(fn: object) -> bool:
+    """For a model, one of its layers, or a method that `wrap` has replaced."""
+    attributes = vars(fn).values() if isinstance(fn, nn.Module) else [fn]
+    return any(isinstance(each, Entry) for each in attributes)
+
+
 class Wrapping:
     """The entries put on one model. It is copied and pickled with the model, which so stays wrapped."""
 

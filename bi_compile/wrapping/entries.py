@@ -50,6 +50,7 @@ class Compiled(Entry):
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         with not_rerouting():
             if self.inputs is not None:
+                hugging_face.check_switches(self.module)
                 args, kwargs = self.inputs.in_one_form(args, kwargs)
                 kwargs = kwargs if args else hugging_face.with_cache(self.module, kwargs)
             hugging_face.prepare_to_record(self.module, kwargs)

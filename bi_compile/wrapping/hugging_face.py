@@ -37,12 +37,17 @@ def check_supported(module: nn.Module) -> None:
             f"With attn_temperature_tuning, the model counts left padding as positions, so a batch that is padded to "
             f"{module.floor_scale} tokens or more is not invariant."
         )
+    check_switches(module)
+
+
+def check_switches(module: nn.Module) -> None:
+    """They can be set after `wrap` too."""
     has_experts = hasattr(module, "num_experts") and hasattr(module, "down_proj")
     for switch, (allowed, remedy) in _IMPLEMENTATIONS.items():
         applies = has_experts if "experts" in switch else is_model(module)
         chosen = getattr(getattr(module, "config", None), switch, None) if applies else None
         if chosen is not None and chosen not in allowed:
-            raise ValueError(f"bi_compile cannot see into {switch[1:]}={chosen!r}. Call {remedy} before wrap.")
+            raise ValueError(f"bi_compile cannot see into {switch[1:]}={chosen!r}. Call {remedy}.")
 
 
 class Inputs:

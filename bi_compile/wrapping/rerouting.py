@@ -14,11 +14,14 @@ from bi_compile import dynamo
 from bi_compile.wrapping import seeding
 from bi_compile.wrapping.compiler import Compiler
 
-_NAMES = (
-    *("softmax", "log_softmax", "logsumexp", "normalize", "sigmoid", "tanh", "topk", "cosine_similarity", "layer_norm"),
-    *("sum", "mean", "var", "std", "norm", "linear", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum"),
-)
-REROUTED = {getattr(owner, name) for owner in (torch, Tensor, functional) for name in _NAMES if hasattr(owner, name)}
+_NAMES = """
+    linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot vdot vecdot inner einsum
+    tensordot multi_dot cdist pairwise_distance cosine_similarity scaled_dot_product_attention
+    sum nansum mean nanmean var std var_mean std_mean cumsum logsumexp norm vector_norm
+    normalize layer_norm rms_norm group_norm softmax log_softmax sigmoid tanh topk
+"""
+_OWNERS = torch, Tensor, functional, torch.linalg
+REROUTED = {getattr(owner, name) for owner in _OWNERS for name in _NAMES.split() if hasattr(owner, name)}
 
 
 class Rerouting(TorchFunctionMode):
@@ -32,7 +35,8 @@ class Rerouting(TorchFunctionMode):
         if func is torch.multinomial and seeding.has_drawn():
             return seeding.take_tokens()
         # After our draw, the probabilities for `multinomial` are not used, and so not worth a graph.
-        if func in REROUTED and has_floats(args) and not (func is functional.softmax and seeding.has_drawn()):
+        unused = func is functional.softmax and seeding.has_drawn()
+        if func in REROUTED and not unused and has_floats((args, kwargs)):
             return self.compiler.run(func, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 

@@ -20,13 +20,14 @@ CACHED_BYTES = 2**24  # of keys and values that are read at one time, and so sta
 
 
 def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
-    _launcher((out, log_totals, *call[:5], call.seeds), call.causal, call.scale, call.threshold)
+    tensors = out, log_totals, call.q, call.k, call.v, call.mask, call.summary, call.seeds
+    _launcher(tensors, call.causal, call.scale, call.threshold)
 
 
 @Launcher
 def _launcher(out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch]:
-    *tensors, seeds, causal, scale, threshold = rest
-    call, chip = Call._make((*tensors, causal, scale, seeds, threshold)), chip_of(out.device)
+    q, k, v, mask, summary, seeds, causal, scale, threshold = rest
+    call, chip = Call(q, k, v, mask, summary, causal, scale, seeds, threshold), chip_of(out.device)
     (B, H, L, _), (_, key_heads, S, _) = call.q.shape, call.v.shape
     schedule = choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
     return plan(out, log_totals, call, schedule, chip)

@@ -5,12 +5,14 @@ import functools
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bi_compile.kernels.attention import attention
+from bi_compile.kernels.caches import fault_of
 from bi_compile.kernels.paged_attention import EngineError, page_table
 
 OLDEST, FIRST_UNKNOWN = (0, 7, 8), (0, 8)
@@ -52,7 +54,18 @@ def package() -> Any:
     version = str(getattr(flashinfer, "__version__", "of no version"))
     if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:3])) < FIRST_UNKNOWN:
         raise EngineError(f"FlashInfer {version} is not supported. Run {remedy}.")
+    _require_private(flashinfer.jit.env.FLASHINFER_JIT_DIR, flashinfer.jit.env.FLASHINFER_GEN_SRC_DIR)
     return flashinfer
+
+
+def _require_private(*caches: Path) -> None:
+    """FlashInfer fixes its folders on import, and keeps each kernel in a subfolder."""
+    for cache in caches:
+        if fault := fault_of(cache) or next(filter(None, map(fault_of, filter(Path.is_dir, cache.iterdir()))), None):
+            raise EngineError(
+                f"FlashInfer keeps compiled code in {cache}, but {fault}. "
+                "Set FLASHINFER_WORKSPACE_BASE to a folder of your own."
+            )
 
 
 def _dotted(version: tuple[int, ...]) -> str:
@@ -62,13 +75,18 @@ def _dotted(version: tuple[int, ...]) -> str:
 def attention_into(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: list[Tensor], causal: bool, scale: float | None
 ) -> None:
+    if scale is not None and scale <= 0:  # it masks a score before it scales it
+        raise EngineError(f"FlashInfer takes only a positive scale, not {scale}.")
     heads = Heads(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3])
     shape = Shape(heads, len(q), q.shape[2], causal and len(table) == 2, scale)
     capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
     with _lock:
         plan = _plans.pop(shape, None) or _captured.get(shape)
         if plan is None and capturing:
-            raise EngineError("FlashInfer cannot plan inside a CUDA graph. Call the model once before the capture.")
+            raise EngineError(
+                "FlashInfer cannot plan inside a CUDA graph. Call the model once before the capture, "
+                f"with fewer than {IDLE_PLANS // 2} other shapes in between."
+            )
         if plan is None:
             # On this thread, a warm-up for CUDA graphs would put the plan's lasting buffers into their pool.
             with ThreadPoolExecutor(1) as elsewhere:
@@ -89,8 +107,8 @@ def _checked_plan(shape: Shape) -> Any:
             failure = f"{type(error).__name__}: {error}"
             raise EngineError(f"FlashInfer {package().__version__} failed its self-check. {failure}") from None
         if len(_plans) >= IDLE_PLANS:
-            _wait_for(device)  # a kernel may still be reading the plans that go
             for old in list(_plans)[: IDLE_PLANS // 2]:
+                _wait_for(old.heads.device)  # a kernel may still be reading the plan
                 del _plans[old]
         plan = _plan(shape)
         _wait_for(device)
@@ -138,8 +156,8 @@ def _plan(shape: Shape) -> Any:
 
 def _run(plan: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: list[Tensor]) -> None:
     batch, heads, keys, size = k.shape
-    if max(batch * heads * keys, *(part.numel() for part in table)) >= 2**31:
-        raise EngineError("FlashInfer's 32-bit tables cannot hold this many keys, or this large a mask.")
+    if max(batch * heads * keys, q.numel() // 2, *(part.numel() for part in table)) >= 2**31:
+        raise EngineError("FlashInfer's 32-bit tables cannot hold this many keys or queries, or this large a mask.")
     pages = (batch * heads * keys - (heads - 1) * keys, heads, 1, size), (size, keys * size, size, 1)
     vars(plan).update(zip(_TABLE, (part.contiguous() for part in table), strict=False))
     try:

@@ -68,7 +68,7 @@ def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, ch
 def _options(tile: Tile, precision: str, row_bias: bool, chip: Chip) -> dict[str, Any]:
     sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
     schedule = {"num_warps": tile.warps, "num_stages": tile.stages} | starting(chip.overlaps_launches)
-    return sizes | schedule | {"ROW_BIAS": row_bias, "PRECISION": precision}
+    return sizes | schedule | {"ROW_BIAS": row_bias, "PRECISION": precision, "enable_fp_fusion": True}
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:

@@ -94,6 +94,7 @@ def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bo
         "ROWS": tile.rows,
         "COLUMNS": tile.columns,
         "DEPTH": tile.depth,
+        "enable_fp_fusion": True,
         "PRECISION": dot_precision(a.dtype, tf32),
         "num_warps": tile.warps,
         "num_stages": tile.stages,

@@ -11,6 +11,7 @@ import triton.language as tl
 from bi_compile.kernels.gpu.sampling_steps import (
     ABSENT,
     LAST_INDEX,
+    TOP_K,
     filters_of,
     lowest_rank,
     ranks_at,
@@ -46,7 +47,7 @@ def weigh_groups(  # type: ignore[no-untyped-def]
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr,
 ):  # fmt: skip
     """top-p takes its share of the weight before min-p acts."""
-    given = tl.load(settings[2] + tl.program_id(0))
+    given = tl.load(settings[TOP_K] + tl.program_id(0))
     if (given > 0) & (given < size):
         return
     best = tl.max(_peaks(peaks, size, WIDTH, GROUPS))

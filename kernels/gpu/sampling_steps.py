@@ -10,6 +10,10 @@ COLDEST, LOG2_E = tl.constexpr(sampling.COLDEST), tl.constexpr(sampling.LOG2_E)
 POWER_SERIES = tl.constexpr(sampling.POWER_SERIES)
 LAST_INDEX, FULL_WEIGHT = tl.constexpr(2**sampling.INDEX_BITS - 1), tl.constexpr(2.0**sampling.WEIGHT_BITS)
 ABSENT = tl.constexpr(-(2**56))  # below every rank
+SEED, POSITION, TOP_K, TEMPERATURE, TOP_P, MIN_P = (
+    tl.constexpr(sampling.Settings._fields.index(name))
+    for name in ("seed", "position", "top_k", "temperature", "top_p", "min_p")
+)
 INF = tl.constexpr(float("inf"))
 
 
@@ -17,7 +21,7 @@ INF = tl.constexpr(float("inf"))
 def row_of(logits, row_stride, stride, size, settings):  # type: ignore[no-untyped-def]
     """What `ranks_at` needs to read this program's row."""
     row = tl.program_id(0).to(tl.int64)
-    temperature = tl.load(settings[3] + row)
+    temperature = tl.load(settings[TEMPERATURE] + row)
     return logits + row * row_stride, stride, size, tl.where(temperature >= COLDEST, temperature, 1.0)
 
 
@@ -25,8 +29,8 @@ def row_of(logits, row_stride, stride, size, settings):  # type: ignore[no-untyp
 def filters_of(settings, size, best):  # type: ignore[no-untyped-def]
     """top-k or 0, top-p, and the least weight that min-p keeps."""
     row = tl.program_id(0)
-    top_k, top_p, min_p = tl.load(settings[2] + row), tl.load(settings[4] + row), tl.load(settings[5] + row)
-    top_k = tl.where((tl.load(settings[3] + row) >= COLDEST) & (score_of(best) > -INF), top_k, 1)
+    top_k, top_p, min_p = tl.load(settings[TOP_K] + row), tl.load(settings[TOP_P] + row), tl.load(settings[MIN_P] + row)
+    top_k = tl.where((tl.load(settings[TEMPERATURE] + row) >= COLDEST) & (score_of(best) > -INF), top_k, 1)
     top_k = tl.where((top_k > 0) & (top_k < size), top_k, 0).to(tl.int32)
     return top_k, top_p, (tl.where(min_p > 0, tl.minimum(min_p, 1.0), 0.0) * FULL_WEIGHT).to(tl.int64)
 
@@ -73,7 +77,7 @@ def share_of(total, top_p):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def target_in(settings, total):  # type: ignore[no-untyped-def]
-    seed, position = tl.load(settings[0] + tl.program_id(0)), tl.load(settings[1] + tl.program_id(0))
+    seed, position = tl.load(settings[SEED] + tl.program_id(0)), tl.load(settings[POSITION] + tl.program_id(0))
     zero = tl.zeros((), tl.uint32)
     high, low, _, _ = tl.philox(seed, position.to(tl.uint32), (position >> 32).to(tl.uint32), zero, zero)
     uniform = (high.to(tl.int64) << 21 | low.to(tl.int64) >> 11).to(tl.float64) * tl.full((), 2.0**-53, tl.float64)

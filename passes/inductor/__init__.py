@@ -1,1 +1,1 @@
-"""Everything that leans on the private parts of Inductor and the dispatcher, and on their versions."""
+"""Drives Inductor, and pins its settings and its code generation."""

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import cpu_vec_isa, lowering, select_algorithm
+from torch._inductor import async_compile, cpu_vec_isa, lowering, select_algorithm
 from torch._inductor.codegen import cpp, triton
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 
@@ -35,6 +35,11 @@ def one_formula_everywhere() -> Iterator[None]:
         for owner, name, replacement in _replacements():
             stack.enter_context(mock.patch.object(owner, name, replacement))
         yield
+
+
+def tritons_own_library() -> contextlib.AbstractContextManager[Any]:
+    """From torch 2.14 on, our settings would make the whole process take the math library of any CUDA toolkit."""
+    return mock.patch.object(async_compile, "_set_triton_libdevice_path", lambda: None, create=True)
 
 
 def _replacements() -> Iterator[tuple[Any, str, Any]]:

@@ -34,11 +34,15 @@ PINNED: dict[str, Any] = {
     "use_post_grad_passes": True,
     "post_grad_custom_pre_pass": None,
     "cpp_wrapper": False,
+    # FlexAttention's template must round its result before any use.
+    "epilogue_fusion": False,
+    "prologue_fusion": False,
     # With it, a kernel waits only for the node before it, which may be just one of a launch's several results.
     "triton.enable_pdl": False,
 }
 
 # These change the schedule, the caches or the logs. A name that ends in a dot or an underscore is a prefix.
+# `epilogue_fusion` is accepted, as programs for stock Inductor often pass it, but stays pinned.
 FREE = (
     "triton.cudagraphs", "triton.cudagraph_", "graph_partition", "max_autotune", "max_autotune_pointwise",
     "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "triton.autotune_pointwise",
@@ -64,9 +68,7 @@ def are_overridden(region_options: object) -> bool:
 
 
 def pinned_settings(joint_pass: object, last_pass: object) -> dict[str, Any]:
-    """A user's `epilogue_fusion` is accepted, but FlexAttention's template must round its result before any use."""
     ours = {"joint_custom_post_pass": joint_pass, "post_grad_custom_post_pass": last_pass}
-    ours |= {"epilogue_fusion": False, "prologue_fusion": False}
     ours |= {} if has_private_headers() else {"cpp_cache_precompile_headers": False}
     if missing := [name for name in PINNED | ours if not exists(name)]:
         raise RuntimeError(f"bi_compile needs Inductor's {', '.join(missing)}, which torch {torch.__version__} lacks.")

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.passes.engines import FlashInferAttention, goes_to_flashinfer
-from bi_compile.passes.rules.reductions import widened
+from bi_compile.passes.precision import widened
 from bi_compile.passes.sharding import attend_locally, is_distributed
 from bi_compile.passes.table import intercepts
 

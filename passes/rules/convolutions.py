@@ -8,8 +8,8 @@ from torch._prims_common import make_contiguous_strides_for, suggest_memory_form
 
 from bi_compile.kernels.convolution import convolution as convolve
 from bi_compile.kernels.convolution import patches
+from bi_compile.passes.precision import uses_tf32
 from bi_compile.passes.rules.contractions import einsum
-from bi_compile.passes.rules.products import uses_tf32
 from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten

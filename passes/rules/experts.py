@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.routed_matmul import grouped_matmul, ragged_matmul
-from bi_compile.passes.rules.products import uses_tf32
+from bi_compile.passes.precision import uses_tf32
 from bi_compile.passes.table import intercepts, rewrites
 
 aten = torch.ops.aten

@@ -1,5 +1,7 @@
 """Pointwise operators for which Inductor has more than one formula, or none."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -27,11 +29,15 @@ def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     """Inductor picks its formula by the number, so one that comes from a size is made static."""
     if not any(map(_follows_a_size, (base, exponent))):
         return NotImplemented
-    return torch.pow(*(guard_scalar(each) if _follows_a_size(each) else each for each in (base, exponent)))
+    return torch.pow(_static(base), _static(exponent))
 
 
 def _follows_a_size(number: object) -> bool:
     return isinstance(number, torch.SymInt | torch.SymFloat) and number.node.has_hint()
+
+
+def _static(operand: Any) -> Any:
+    return guard_scalar(operand) if _follows_a_size(operand) else operand
 
 
 @rewrites(aten.mul.Tensor)

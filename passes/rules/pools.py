@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
-from bi_compile.passes.rules.reductions import widened
+from bi_compile.passes.precision import widened
 from bi_compile.passes.table import Rule, rewrites
 
 aten = torch.ops.aten
@@ -42,7 +42,7 @@ def _volumes(lengths: Sequence[Tensor]) -> Tensor:
     return functools.reduce(lambda outer, inner: outer[..., None] * inner, lengths)
 
 
-def like(x: Tensor, result: Tensor) -> Tensor:
+def in_form_of(x: Tensor, result: Tensor) -> Tensor:
     return result.to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
 
@@ -81,7 +81,7 @@ def _adaptive_windows(sizes: Sizes, device: torch.device, counts: Sizes) -> tupl
 
 
 def _averages(x: Tensor, windows: Sequence[Windows], volumes: Tensor) -> Tensor:
-    return like(x, _window_sums(x, windows) / volumes)
+    return in_form_of(x, _window_sums(x, windows) / volumes)
 
 
 def _gradient_of_averages(gradient: Tensor, x: Tensor, windows: Sequence[Windows], volumes: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def _gradient_of_averages(gradient: Tensor, x: Tensor, windows: Sequence[Windows
         positions = torch.arange(size, device=x.device)
         first, end = (torch.searchsorted(edges, positions, right=True) for edges in (each.end, each.start))
         holders.append(Windows(first, end, each.overlap, each.span))
-    return like(x, _window_sums(widened(gradient) / volumes, holders))
+    return in_form_of(x, _window_sums(widened(gradient) / volumes, holders))
 
 
 def _average_pool(rank: int, x: Tensor, *settings: Any, **more: Any) -> Tensor:
@@ -120,7 +120,7 @@ def _adaptive_average_pool_backward(rank: int, gradient: Tensor, x: Tensor) -> T
 def _max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
     """Each kind of max pool has the places of its maxima as its last argument."""
     total = torch.zeros_like(x).flatten(-rank).scatter_add(-1, settings[-1].flatten(-rank), gradient.flatten(-rank))
-    return like(x, total.view(x.shape))
+    return in_form_of(x, total.view(x.shape))
 
 
 _BY_RANK: dict[str, Rule] = {

@@ -9,18 +9,11 @@ from torch.nn.functional import ScalingType
 
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.kernels.matmul import matmul as chain
+from bi_compile.passes.precision import uses_tf32
 from bi_compile.passes.sharding import is_distributed, linear_locally
 from bi_compile.passes.table import intercepts, rewrites
 
 aten = torch.ops.aten
-
-
-def tf32_allowed() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-
-def uses_tf32(x: Tensor) -> bool:
-    return x.is_cuda and x.dtype == torch.float32 and tf32_allowed()
 
 
 @rewrites(aten.addmm.default, aten.addmm.dtype, aten.baddbmm.default, aten.baddbmm.dtype)

@@ -8,15 +8,11 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.exact_sum import divide, exact_sum
-from bi_compile.kernels.library import accumulator_type
+from bi_compile.passes.precision import widened
 from bi_compile.passes.table import intercepts, rewrites
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims = Sequence[int] | None
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.to(accumulator_type(x.dtype))
 
 
 def chosen_dims(x: Tensor, dims: Dims) -> list[int]:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from bi_compile.passes.rules.pools import like
+from bi_compile.passes.precision import widened
+from bi_compile.passes.rules.pools import in_form_of
 from bi_compile.passes.rules.products import linear
-from bi_compile.passes.rules.reductions import widened
 from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ def _antialiased(
     result = widened(x)
     for count, factor in ((output_size[1], scales_w), (output_size[0], scales_h)):
         result = linear(result, _weights(weigh, result.shape[-1], count, align_corners, factor, result)).mT
-    return like(x, result)
+    return in_form_of(x, result)
 
 
 def _antialiased_backward(
@@ -61,7 +61,7 @@ def _antialiased_backward(
     result = widened(gradient)
     for size, factor in ((input_size[-1], scales_w), (input_size[-2], scales_h)):
         result = linear(result, _weights(weigh, size, result.shape[-1], align_corners, factor, result).t()).mT
-    return like(gradient, result)
+    return in_form_of(gradient, result)
 
 
 rewrites(aten._upsample_bilinear2d_aa.default)(functools.partial(_antialiased, _triangle))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.scan import scan, substitute
-from bi_compile.passes.rules.reductions import widened
+from bi_compile.passes.precision import widened
 from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten

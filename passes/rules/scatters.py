@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 from bi_compile.kernels.exact_sum import exact_scatter_sum
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.passes.nodes import usual_size
-from bi_compile.passes.rules.reductions import widened
+from bi_compile.passes.precision import widened
 from bi_compile.passes.table import intercepts, rewrites
 
 aten = torch.ops.aten

@@ -1,4 +1,8 @@
-"""Finds the batched GPU products that need a routed kernel. It goes by the graph's structure, never by sizes."""
+"""Makes attention that is written by hand ignore left padding on a GPU.
+
+A product is anchored if each row's chain starts at its first term that is not 0, and not at column 0. These passes go
+by the graph's structure, never by sizes.
+"""
 
 from collections.abc import Collection, Iterator
 
@@ -6,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from bi_compile.kernels.matmul import matmul
-from bi_compile.kernels.routed_matmul import anchored_matmul, chosen_matmul, first_nonzero
+from bi_compile.kernels.routed_matmul import anchored_matmul, first_nonzero
 from bi_compile.passes.nodes import call_before, value
 from bi_compile.passes.operators import Kind, kind_of
 
@@ -17,7 +21,7 @@ _IN_GRADIENTS = (*_KEEP_ZEROS, aten.mul.Scalar, aten.sub.Tensor, aten.neg.defaul
 
 def anchor_weighted_sums(graph: Graph) -> None:
     """Before: softmax(scores) @ v, whose zeros from left padding shift the tensor core's groups. After: anchored."""
-    for node, weights, values in _batched_products(graph):
+    for node, weights, values in batched_products(graph):
         if _comes_from_exp(weights, set(), _KEEP_ZEROS) and value(weights).shape[-1] != 0:
             starts = call_before(node, first_nonzero, weights)
             node.replace_all_uses_with(call_before(node, anchored_matmul, weights, values, starts, node.args[4]))
@@ -34,7 +38,7 @@ def anchor_gradients_of_weighted_sums(graph: Graph) -> None:
             node.all_input_nodes
         ):
             gradients.add(node)
-    for node, left, right in _batched_products(graph):
+    for node, left, right in batched_products(graph):
         weighted = node in gradients and any(_comes_from_exp(each, set(), _IN_GRADIENTS) for each in (left, right))
         if not weighted or value(left).shape[-1] == 0 or value(node).numel() == 0:
             continue
@@ -49,18 +53,7 @@ def anchor_gradients_of_weighted_sums(graph: Graph) -> None:
         graph.erase_node(node)
 
 
-def read_experts_in_place(graph: Graph) -> None:
-    """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and the grouped bits."""
-    for node, left, right in _batched_products(graph):
-        for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
-            if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and _picks_matrices(gathered):
-                experts, ids = gathered.all_input_nodes
-                experts = experts if dim == 1 else call_before(node, aten.permute.default, experts, [0, 2, 1])
-                product = call_before(node, chosen_matmul, rows.args[0], experts, ids, node.args[4])
-                node.replace_all_uses_with(call_before(node, aten.unsqueeze.default, product, dim))
-
-
-def _batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
+def batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
     for node in graph.find_nodes(op="call_function", target=matmul):
         left, right, bias, dtype, _ = node.args
         if node.users and value(left).is_cuda and value(left).ndim == 3 and bias is None and dtype == value(left).dtype:
@@ -78,12 +71,3 @@ def _comes_from_exp(node: Node, seen: set[Node], through: Collection[object]) ->
 
 def _is_float(node: Node) -> bool:
     return isinstance(value(node), torch.Tensor) and value(node).is_floating_point()
-
-
-def _picks_matrices(node: Node) -> bool:
-    if node.target is not aten.index.Tensor:
-        return False
-    experts, (ids, *others) = value(node.args)
-    return (
-        not others and experts.ndim == 3 and ids.ndim == 1 and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)
-    )

@@ -1,0 +1,77 @@
+"""Merges GPU products with each other, or with the gather before them."""
+
+import operator
+from collections.abc import Hashable
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from bi_compile.kernels.matmul import matmul, matmuls
+from bi_compile.kernels.routed_matmul import chosen_matmul
+from bi_compile.passes.anchoring import batched_products
+from bi_compile.passes.nodes import call_before, identity, value
+
+aten = torch.ops.aten
+
+
+def read_experts_in_place(graph: Graph) -> None:
+    """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and the grouped bits."""
+    for node, left, right in batched_products(graph):
+        for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
+            if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and _picks_matrices(gathered):
+                experts, ids = gathered.all_input_nodes
+                experts = experts if dim == 1 else call_before(node, aten.permute.default, experts, [0, 2, 1])
+                product = call_before(node, chosen_matmul, rows.args[0], experts, ids, node.args[4])
+                node.replace_all_uses_with(call_before(node, aten.unsqueeze.default, product, dim))
+
+
+def _picks_matrices(node: Node) -> bool:
+    if node.target is not aten.index.Tensor:
+        return False
+    experts, (ids, *others) = value(node.args)
+    return (
+        not others and experts.ndim == 3 and ids.ndim == 1 and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)
+    )
+
+
+def group_sibling_products(graph: Graph) -> None:
+    """Before: x @ q, x @ k and x @ v. After: one operator for all, which needs no copy of the weights."""
+    families: dict[Hashable, list[Node]] = {}
+    for node in [node for node in graph.nodes if node.target is matmul]:
+        a, b, bias, dtype, tf32 = node.args
+        rows = value(a)
+        fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > 32)
+        if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
+            families.setdefault((identity(a), bias is None, tf32), []).append(node)
+    groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family) - 1, 3)]
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    for group in groups:
+        first, matrices = group[0], [node.args[1] for node in group]
+        biases = [node.args[2] for node in group if node.args[2] is not None]
+        for view in (view for operand in (*matrices, *biases) for view in _views_of_an_input(operand)):
+            if view.op != "placeholder" and order[view] > order[first]:
+                first.prepend(view)
+                order[view] = order[first]
+        products = call_before(first, matmuls, first.args[0], matrices, biases, first.args[4])
+        for place, node in enumerate(group):
+            node.replace_all_uses_with(call_before(first, operator.getitem, products, place))
+
+
+def _is_row(bias: object, b: Tensor) -> bool:
+    return (
+        bool(_views_of_an_input(bias))
+        and value(bias).ndim == 1
+        and statically_known_true(value(bias).shape[0] == b.shape[1])
+    )
+
+
+def _views_of_an_input(node: object) -> list[Node]:
+    """From the input on to `node`, or nothing if it is no such view."""
+    if not isinstance(node, Node) or node.op == "placeholder":
+        return [node] if isinstance(node, Node) else []
+    if not getattr(node.target, "is_view", False) or len(node.all_input_nodes) != 1:
+        return []
+    before = _views_of_an_input(node.all_input_nodes[0])
+    return before and [*before, node]

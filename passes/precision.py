@@ -1,0 +1,18 @@
+"""The precision in which rules compute."""
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.library import accumulator_type
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(accumulator_type(x.dtype))
+
+
+def tf32_allowed() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def uses_tf32(x: Tensor) -> bool:
+    return x.is_cuda and x.dtype == torch.float32 and tf32_allowed()
