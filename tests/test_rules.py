@@ -32,7 +32,7 @@ def test_a_case_has_the_right_gradients(name):
 
 
 def with_marks(family, dtype):
-    slow = (family, dtype) == ("convolutions", torch.bfloat16)  # two minutes of the C++ compiler
+    slow = dtype == torch.bfloat16 and family in ("convolutions", "scans and scatters")  # minutes of the C++ compiler
     return pytest.param(family, dtype, marks=[pytest.mark.slow] * slow, id=f"{str(dtype)[6:]}-{family}")
 
 
