@@ -63,13 +63,14 @@ def hide_constants(graph: Graph) -> None:
     """Before: `rsqrt(x)` on a GPU. After: `rsqrt(opaque(x))`.
 
     The GPU's compilers work out a function of a constant with other last bits than its own instructions give,
-    and a size is a constant only where shapes are static.
+    and a size is a constant only where shapes are static. Inductor moves some work on CPU tensors to the GPU too.
     """
+    if not any(x.is_cuda for x in tensors(*graph.nodes)):
+        return
     for node in list(graph.nodes):
         if _is_approximated(node):
-            for operand in node.all_input_nodes:
-                if getattr(value(operand), "is_cuda", False):
-                    node.replace_input_with(operand, call_before(node, opaque, operand))
+            for operand in filter(tensors, node.all_input_nodes):
+                node.replace_input_with(operand, call_before(node, opaque, operand))
 
 
 def unsign_extreme_zeros(graph: Graph) -> None:

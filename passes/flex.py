@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops.flex_attention import flex_attention
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.block_lists import in_use, merge_block_lists
 from bi_compile.passes.inductor.lowerings import stored
@@ -107,15 +108,19 @@ def _tile(q: Tensor, v: Tensor, height: int, width: int) -> dict[str, Any] | Non
 
 def _loading_wide(function: Modifier, buffers: tuple[Any, ...], itemsize: int) -> tuple[Modifier, tuple[Any, ...]]:
     """Triton regroups the terms of a product if anything that flows into it was loaded in a narrower type."""
-    fixed = {place: x for place, x in enumerate(buffers) if isinstance(x, Tensor) and not x.requires_grad}
-    narrow = {place: x.dtype for place, x in fixed.items() if x.itemsize < itemsize}
+    narrow = {place: x.dtype for place, x in enumerate(buffers) if isinstance(x, Tensor) and x.itemsize < itemsize}
 
     def narrowing(*arguments: Any) -> Tensor:
         numbered = enumerate(arguments, len(buffers) - len(arguments))
         return function(*(x.to(narrow[place]) if place in narrow else x for place, x in numbered))
 
-    wide = tuple(stored(x.float()) if place in narrow else x for place, x in enumerate(buffers))
+    wide = tuple(_stored_wide(x) if place in narrow else x for place, x in enumerate(buffers))
     return (narrowing, wide) if narrow else (function, buffers)
+
+
+def _stored_wide(x: Tensor) -> Tensor:
+    distinct = x[tuple(slice(1 if statically_known_true(step == 0) else None) for step in x.stride())]
+    return stored(distinct.float()).expand(x.shape)
 
 
 def _is_listed(counts: Tensor, listed: Tensor, block_rows: Tensor, block_columns: Tensor) -> Tensor:

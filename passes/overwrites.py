@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from bi_compile.kernels.library import define
 from bi_compile.passes.inductor.inlining import inline_before
-from bi_compile.passes.nodes import value
+from bi_compile.passes.nodes import usual_size, value
 
 aten, prims = torch.ops.aten, torch.ops.prims
+MASKS = (torch.bool, torch.uint8)
+PLACES_PER_WRITE = 32  # above this, sorting the writes is cheaper than a table of all places
 
 
 def let_the_last_write_win(graph: Graph) -> None:
@@ -22,59 +25,102 @@ def let_the_last_write_win(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target is aten.scatter.src:
             x, dim, index, values = node.args
-            if value(index).ndim and _may_differ(values) and _may_repeat(index, dim):
+            if _is_several(index) and _is_several(values) and _may_repeat(index, dim, value(x).shape[dim]):
                 node.update_arg(3, inline_before(node, functools.partial(_scattered, dim), x, index, values))
         elif node.target in (aten.index_put.default, aten._unsafe_index_put.default):
             x, indices, values, *accumulate = node.args
             given = {dim: index for dim, index in enumerate(indices) if index is not None}
-            adds = any(accumulate) or node.kwargs.get("accumulate")
-            if not adds and _may_differ(values) and _may_collide(list(given.values())):
+            lists = {dim: each for dim, each in given.items() if _is_several(each) and value(each).dtype not in MASKS}
+            if any(accumulate) or node.kwargs.get("accumulate") or not lists or not _is_several(values):
+                continue
+            if any(value(index).dtype in MASKS for index in given.values()):
+                node.target, node.args, node.kwargs = put_beside_masks, (x, indices, values), {}
+            elif _may_collide(value(x).shape, lists):
                 node.update_arg(2, inline_before(node, functools.partial(_put, [*given]), x, values, *given.values()))
 
 
+def _put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
+    """A mask that holds one True is broadcast, and so tells no writes apart. Only the data say whether it does."""
+    places: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype not in MASKS:
+            places.append(index)
+        elif index.shape == x.shape[len(places) :][: index.ndim]:
+            places += index.nonzero().unbind(1)
+        else:
+            raise IndexError(f"A mask of shape {[*index.shape]} does not fit a tensor of shape {[*x.shape]}")
+    given = {dim: index for dim, index in enumerate(places) if index is not None}
+    return aten.index_put_(x.clone(), places, _put([*given], x, values.to(x.device), *given.values()))
+
+
+put_beside_masks = define(
+    "put_beside_masks(Tensor x, Tensor?[] indices, Tensor values) -> Tensor",
+    _put_beside_masks,
+    lambda x, *_: torch.empty_like(x),
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+
+
 def _scattered(dim: int, x: Tensor, index: Tensor, values: Tensor) -> Tensor:
-    return values.gather(dim, _last_turns(x.shape, dim, index))
+    shape = [*index.shape]
+    shape[dim] = 1
+    lines = torch.arange(math.prod(shape), device=x.device).view(shape)
+    turns = _last_turns((lines * x.shape[dim] + index).flatten(), lines.numel() * x.shape[dim])
+    return values[tuple(map(slice, index.shape))].flatten()[turns].view(index.shape)
 
 
 def _put(dims: list[int], x: Tensor, values: Tensor, *indices: Tensor) -> Tensor:
     places = x.new_zeros((), dtype=torch.long)
     for dim, index in zip(dims, indices, strict=True):
-        places = places * x.shape[dim] + index.to(x.device) % x.shape[dim]
+        places = places * x.shape[dim] + index.to(x.device, torch.long) % x.shape[dim]
     start = dims[0] if dims[-1] - dims[0] < len(dims) else 0  # indices that lie apart put their dimensions first
     others = [size for dim, size in enumerate(x.shape) if dim not in dims]
     shape = [*others[:start], *places.shape, *others[start:]]
     values = values.reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
-    turns = _last_turns([math.prod(x.shape[dim] for dim in dims)], 0, places.flatten())
+    turns = _last_turns(places.flatten(), math.prod(x.shape[dim] for dim in dims))
     return values.flatten(start, start + places.ndim - 1).index_select(start, turns).view(shape)
 
 
-def _last_turns(shape: Sequence[int], dim: int, places: Tensor) -> Tensor:
-    """For each of `places`, the position along `dim` of the last one that equals it."""
-    turns = torch.arange(places.shape[dim], device=places.device).expand_as(places.movedim(dim, -1)).movedim(-1, dim)
-    return turns.new_zeros(shape).scatter_reduce(dim, places.long(), turns, "amax").gather(dim, places)
+def _last_turns(places: Tensor, count: int) -> Tensor:
+    """For each of `places`, which are below `count`, the position of the last one that equals it."""
+    if usual_size(count) > PLACES_PER_WRITE * usual_size(places.shape[0]):
+        ordered, turns = places.sort(stable=True)
+        return turns[torch.searchsorted(ordered, places, right=True) - 1]
+    turns = torch.arange(places.shape[0], device=places.device)
+    return turns.new_zeros(count).scatter_reduce(0, places, turns, "amax")[places]
 
 
-def _may_differ(values: Node) -> bool:
-    return not statically_known_true(value(values).numel() <= 1)
+def _is_several(node: Node) -> bool:
+    return isinstance(value(node), Tensor) and not statically_known_true(value(node).numel() <= 1)
 
 
-def _may_collide(indices: list[Node]) -> bool:
-    """A mask names no place twice."""
-    if any(index.dtype in (torch.bool, torch.uint8) for index in value(indices)):
+def _may_collide(shape: Sequence[int], lists: dict[int, Node]) -> bool:
+    flat = all(value(index).ndim == 1 for index in lists.values())
+    return not flat or all(_may_repeat(index, 0, shape[dim]) for dim, index in lists.items())
+
+
+def _may_repeat(index: Node, dim: int, size: int) -> bool:
+    """A run of positions that is longer than `size` may reach a place from both ends."""
+    count = value(index).shape[dim]
+    if statically_known_true(count <= 1) or _is_order(index, dim):
         return False
-    lists = [index for index in indices if _may_differ(index)]
-    return any(value(index).ndim > 1 for index in lists) or (bool(lists) and all(_may_repeat(i, 0) for i in lists))
+    return not (_is_run(index) and guard_or_false(count <= size))
 
 
-def _may_repeat(index: Any, dim: int) -> bool:
-    """False for a run of positions, as in a KV cache, and for the order from a sort, as in a router."""
-    shape, source = value(index).shape, next(iter(index.args), index)
-    if statically_known_true(shape[dim] <= 1) or (index.target is prims.iota.default and index.kwargs["step"] == 1):
+def _is_run(index: Any) -> bool:
+    """Consecutive positions, as in a KV cache."""
+    if index.target is aten.add.Tensor and not index.kwargs and index.args[0] is not index.args[1]:
+        runs = [each for each in index.all_input_nodes if _is_several(each)]
+        return len(runs) == 1 and value(index).ndim == 1 and _is_run(runs[0])
+    if index.target is aten.clone.default or (index.target is aten.slice.Tensor and index.args[4:] in ((), (1,))):
+        return _is_run(index.args[0])
+    return index.target is prims.iota.default and index.kwargs["step"] == 1
+
+
+def _is_order(index: Any, dim: int) -> bool:
+    """The indices of a sort along `dim`, as in a router."""
+    if index.target in (aten.slice.Tensor, aten.clone.default):
+        return _is_order(index.args[0], dim)
+    if index.target is not operator.getitem or index.args[0].target is not aten.sort.stable:
         return False
-    if index.target is operator.getitem and source.target is aten.sort.stable:
-        return (source.kwargs.get("dim", -1) - dim) % len(shape) != 0
-    if index.target is aten.add.Tensor and not index.kwargs:
-        runs = [each for each in index.all_input_nodes if isinstance(value(each), Tensor) and _may_differ(each)]
-        single = len(runs) == 1 and index.args[0] is not index.args[1] and value(runs[0]).ndim == len(shape)
-        return not single or _may_repeat(runs[0], dim)
-    return index.target not in (aten.slice.Tensor, aten.clone.default) or _may_repeat(source, dim)
+    return index.args[1] == 1 and (index.args[0].kwargs.get("dim", -1) - dim) % value(index).ndim == 0

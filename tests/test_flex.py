@@ -81,6 +81,16 @@ def test_a_mask_that_is_read_equals_none(block_size):
     assert_same_bits(padded, run(q, k[:, :, :90], v[:, :, :90], blocks(lambda batch, head, query, key: key >= 0, 90)))
 
 
+def test_a_narrow_bias_equals_a_wide_one_when_it_is_learnt_and_expanded():
+    def biased(q, k, v, bias):
+        bias = bias.expand(len(q), 4, -1, -1)
+        return attend(q, k, v, None, lambda score, *place: score + bias[place])
+
+    inputs, bias = heads(2, 100, torch.float32), mixed(100, 100, dtype=torch.bfloat16)
+    run = compiled_on_gpu(biased)
+    assert_same_bits(run(*inputs, torch.nn.Parameter(bias)), run(*inputs, bias.float()))
+
+
 def test_the_template_of_this_torch_has_the_one_sum_that_we_replace():
     source = "".join(map(load_flex_template, ("flex_attention", "utilities", "common")))
     assert source.count("tl.sum(") == source.count("tl.sum(p, 1)") == 1

@@ -19,11 +19,14 @@ from bi_compile.kernels.matmul import matmul, matmuls
 from bi_compile.kernels.sampling import draw
 from bi_compile.kernels.scan import scan, substitute
 from bi_compile.passes.anchoring import anchor_weighted_sums
+from bi_compile.passes.arithmetic import hide_constants
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.lowerings import opaque, rounded, stored
 from bi_compile.passes.merged_products import group_sibling_products, read_experts_in_place
 from bi_compile.passes.nodes import value
+from bi_compile.passes.overwrites import put_beside_masks
+from bi_compile.passes.pipeline import Finish
 from bi_compile.passes.savings import store_costly_broadcasts
 from bi_compile.sampling import settings_for
 
@@ -123,6 +126,30 @@ def test_only_a_costly_factor_of_a_large_product_is_stored():
     assert [node.args[0].target for node in calls(graph, stored)] == [torch.ops.aten.cos.default]
 
 
+def test_the_last_pass_rounds_each_16_bit_result_and_no_other():
+    with FakeTensorMode():
+        graph = fwd_only(lambda x, y: (x.sin().T * x).cos() + y.exp(), (torch.empty(3, 3).half(), torch.empty(3))).graph
+    Finish(None)(graph)
+    rounded_ones = [node.args[0].target.overloadpacket.__name__ for node in calls(graph, rounded)]
+    assert rounded_ones == ["sin", "mul", "cos"]
+
+
+@pytest.mark.parametrize("device, hidden", [("cuda", ["cpu", "cuda"]), ("cpu", [])])
+def test_a_graph_for_a_gpu_hides_the_operands_of_its_functions_even_on_the_cpu(device, hidden):
+    with FakeTensorMode():
+        graph = fwd_only(lambda x, n: n.rsqrt() * x.exp() + x, (torch.empty(3, device=device), torch.empty(()))).graph
+    hide_constants(graph)
+    assert [value(node).device.type for node in calls(graph, opaque)] == hidden
+
+
+def test_a_hidden_operand_keeps_its_value():
+    def fn(x):
+        return [opaque(each) for each in (x, x[0], x.bfloat16(), x.double(), x.long(), x > 0)]
+
+    x = torch.cat([mixed(40), torch.tensor([-0.0, 1e-42], device=DEVICE)])
+    assert_same_bits(compiled(fn)(x), fn(x))
+
+
 def test_every_operator_passes_opcheck(install_flashinfer):
     install_flashinfer(flashinfer_stand_in.module())
     x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
@@ -140,6 +167,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         matmuls: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
         rounded: (x.half(),),
         opaque: (x,),
+        put_beside_masks: (x, [ids[:2] == 1, None, ids], x[0, :, 0]),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
         routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),

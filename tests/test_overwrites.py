@@ -8,6 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule
 
 from bi_compile.passes.inductor.driver import decompositions
+from bi_compile.passes.nodes import tensors
 from bi_compile.passes.overwrites import let_the_last_write_win
 
 aten = torch.ops.aten
@@ -17,9 +18,9 @@ def settled(fn, *inputs):
     """The graph after the pass, and whether the pass changed it."""
     with FakeTensorMode() as mode:
         module = fwd_only(fn, [*map(mode.from_tensor, inputs)], get_decomp_fn=decompositions)
-    size = len(module.graph.nodes)
+    before = str(module.graph)
     let_the_last_write_win(module.graph)
-    return GraphModule(module, module.graph), len(module.graph.nodes) > size
+    return GraphModule(module, module.graph), str(module.graph) != before
 
 
 COLLIDING = {
@@ -30,6 +31,13 @@ COLLIDING = {
     "index_copy": lambda x, i, v: x.index_copy(2, i, v.expand(4, 4, -1)),
     "scatter": lambda x, i, v: x.scatter(-2, i.view(2, 6, 1), v.view(2, 6, 1).repeat(2, 2, 2)),
     "a sort's order in another dimension": lambda x, i, v: x.scatter(0, x.argsort(1), x * 2),
+    "a sort's values": lambda x, i, v: aten.index_put(v, [i.sort().values], v),
+    "a run through 0": lambda x, i, v: aten.index_put(v[:4], [torch.arange(-4, 4)], v[:8]),
+    "a run with gaps": lambda x, i, v: aten.index_put(v[:4], [torch.arange(-4, 4)[::2]], v[:4]),
+    "a mask of one": lambda x, i, v: aten.index_put(x, [v[:4] == v[1], None, i], v[:, None]),
+    "a mask of two dimensions": lambda x, i, v: aten.index_put(x, [x[0] > 0, i[:, None]], v[:, None]),
+    "few writes": lambda x, i, v: aten.index_put(x.repeat(1, 9, 9), [None, i.int() * 7, i.int()], v),
+    "a sparse scatter": lambda x, i, v: x.repeat(1, 99, 1).scatter(1, i.view(2, 6, 1), v.view(2, 6, 1)),
 }
 DISTINCT = {
     "a cache's positions": lambda x, i, v: x.index_copy(1, torch.arange(2) + i[0] // 2, x[:, :2] * 2),
@@ -37,6 +45,8 @@ DISTINCT = {
     "a router's choices": lambda x, i, v: x.scatter(2, x.topk(2).indices, x * 2),
     "an inverse order": lambda x, i, v: aten.index_put(v, [i.argsort()], v),
     "one value": lambda x, i, v: aten.index_put(x, [i], v[0]),
+    "masks alone": lambda x, i, v: aten.index_put(x, [v[:4] > 0, None, v[:4] == v[1]], v[:4]),
+    "no place": lambda x, i, v: x.scatter(1, i[:0], x),
 }
 
 
@@ -46,6 +56,13 @@ def test_only_writes_that_may_collide_are_settled_and_as_a_loop_would(name):
     module, is_changed = settled(fn, *inputs)
     assert is_changed == (name in COLLIDING)
     assert_same_bits(module(*inputs), fn(*inputs))
+
+
+def test_few_writes_to_a_huge_tensor_take_no_table_of_its_size_and_no_32_bit_places():
+    x, i = torch.empty(50_000, 50_000, device="meta"), torch.empty(9, dtype=torch.int32, device="meta")
+    module, _ = settled(lambda x, i, v: aten.index_put(x, [i, i], v), x, i, i.float())
+    made = tensors(*(node for node in module.graph.nodes if node.op == "call_function"))
+    assert {(each.dtype, each.numel() > 9) for each in made} == {(torch.long, False), (x.dtype, False), (x.dtype, True)}
 
 
 def test_long_compiled_writes_keep_the_last_value():
@@ -58,3 +75,12 @@ def test_long_compiled_writes_keep_the_last_value():
     run = compiled(fn, dynamic=True)
     for rows in (1, 3) * 15:
         assert_same_bits(run(x[:rows], places[:rows]), [want.view(3, 4)[:rows]] * 2)
+
+
+def test_compiled_writes_that_are_sparse_or_beside_a_mask_keep_the_last_value():
+    def fn(x, places):
+        sparse = x.new_zeros(2, 2**21).scatter(1, places * 999, x)
+        return sparse, x[:, :4].index_put((torch.arange(2, device=x.device) == 1, places[1]), x[1])
+
+    x, places = mixed(2, 1000), torch.randint(4, (2, 1000), device=DEVICE)
+    assert_same_bits([each.cpu() for each in compiled(fn, dynamic=True)(x, places)], fn(x.cpu(), places.cpu()))

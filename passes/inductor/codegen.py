@@ -47,6 +47,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield lowering, "get_constant_value", lambda _: None
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
+    yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `opaque`
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
     yield from _numbers_in_float64()

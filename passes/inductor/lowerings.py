@@ -20,6 +20,7 @@ def _lower_rounded(x: Any) -> Any:
 
 
 stored = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
+torch.library.register_autograd(stored, lambda _, gradient: gradient)
 
 
 @lowering.register_lowering(stored, type_promotion_kind=None)
@@ -37,7 +38,7 @@ UNKNOWN_ZERO = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 20;"
 
 @lowering.register_lowering(opaque, type_promotion_kind=None)
 def _lower_opaque(x: Any) -> Any:
-    """The same value, on a GPU, but never a constant."""
+    """The same value, but on a GPU never a constant."""
     dtype = x.get_dtype()
 
     def less_zero(v: Any) -> Any:
