@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+SHARING_CORES := TORCHINDUCTOR_COMPILE_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 ELSEWHERE := $(BIN)/uv run --isolated --no-project --with-editable ".[dev]"
 
 .PHONY: demo test test-versions test-oldest test-newest lint benchmark
@@ -9,16 +10,16 @@ demo: .venv/installed
 	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --only batch --only padding
 
 test: .venv/installed
-	TORCHINDUCTOR_COMPILE_THREADS=1 $(BIN)/$(PYTEST)
+	$(SHARING_CORES) $(BIN)/$(PYTEST)
 
 test-versions:
 	$(MAKE) --keep-going test-oldest test-newest
 
 test-oldest: .venv/installed
-	TORCHINDUCTOR_COMPILE_THREADS=1 $(ELSEWHERE) --with "torch==2.11.*" --with "transformers==5.17.*" --with "numpy<2.4" $(PYTEST)
+	$(SHARING_CORES) $(ELSEWHERE) --with "torch==2.11.*" --with "transformers==5.17.*" --with "numpy<2.4" $(PYTEST)
 
 test-newest: .venv/installed
-	TORCHINDUCTOR_COMPILE_THREADS=1 $(ELSEWHERE) --upgrade $(PYTEST)
+	$(SHARING_CORES) $(ELSEWHERE) --upgrade $(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

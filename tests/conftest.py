@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import types
@@ -20,6 +21,10 @@ for profile, examples in (("long", 3000), ("quick", 60)):
     )
 hypothesis.settings.load_profile("quick")
 pytest.register_assert_rewrite("support")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection goes through all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

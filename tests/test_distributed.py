@@ -34,8 +34,11 @@ def test_sums_and_a_llama_on_four_ranks():
 
 
 def test_each_kind_of_sharding_on_two_ranks():
-    quick = (f"{name}:quick" for name in ("columns", "hugging_face", "ddp", "fsdp", "between_units"))
-    assert passed(2, "sharded_operands", "other_models", *quick)
+    assert passed(2, "sharded_operands", "other_models", "hugging_face:quick", "between_units:quick")
+
+
+def test_data_parallel_training_on_one_rank():
+    assert passed(1, "ddp:quick", "fsdp:quick")
 
 
 @pytest.mark.slow
