@@ -157,6 +157,7 @@ def attend(x):
     return torch.nn.functional.scaled_dot_product_attention(x, x, x @ x.mT @ x, is_causal=True).sum(-1)
 
 
+@torch._dynamo.config.patch(assume_static_by_default=True)  # in torch 2.11, racing threads leave it unset
 def test_threads_and_streams_share_one_model():
     run, inputs = compiled(attend, dynamic=True), [mixed(3, 2, 20 + n, 16) for n in range(8)]
     want = [run(x) for x in inputs]

@@ -31,6 +31,10 @@ def test_a_case_has_the_right_gradients(name):
     torch.testing.assert_close(gradients(run, x, w), gradients(CASES[name], x, w), equal_nan=True)
 
 
+def every_case_of(family):
+    return lambda x, w: {name: case(x, w) for name, case in FAMILIES[family].items()}
+
+
 def with_marks(family, dtype):
     slow = dtype == torch.bfloat16 and family in ("convolutions", "scans and scatters")  # minutes of the C++ compiler
     return pytest.param(family, dtype, marks=[pytest.mark.slow] * slow, id=f"{str(dtype)[6:]}-{family}")
@@ -40,14 +44,28 @@ def with_marks(family, dtype):
     "family, dtype", [with_marks(family, dtype) for dtype in (torch.bfloat16, torch.float32) for family in FAMILIES]
 )
 def test_a_compiled_row_is_the_same_alone_and_in_a_dynamic_batch(family, dtype):
-    def every_case(x, w):
-        return {name: case(x, w) for name, case in FAMILIES[family].items()}
-
-    (x, w), run = inputs(dtype), compiled(every_case)
+    (x, w), run = inputs(dtype), compiled(every_case_of(family))
     alone = run(x[11:12].clone(), w)
     for name, together in run(x, w).items():
         assert_same_bits(together[11:12], alone[name], name)
         assert_accurate(together, CASES[name], x, w, what=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_case_is_the_same_when_every_size_is_dynamic(family):
+    x, w = inputs()
+    static = compiled(every_case_of(family), dynamic=False)(x, w)
+    torch.compiler.reset()
+    for name, dynamic in compiled(every_case_of(family), dynamic=True)(x, w).items():
+        assert_same_bits(dynamic, static[name], name)
+
+
+def test_a_convolution_takes_images_of_changing_size():
+    x, weight = mixed(2, 3, 12, 14), mixed(8, 3, 3, 3)
+    run = compiled(lambda x: torch.conv2d(x.relu(), weight, stride=2))
+    whole = run(x)
+    assert_same_bits(run(x[..., :7, :9].contiguous()), whole[..., :3, :4])
 
 
 def test_stock_compilation_fails_that_check():

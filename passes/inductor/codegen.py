@@ -6,9 +6,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import async_compile, cpu_vec_isa, lowering, select_algorithm
+from torch._inductor import async_compile, cpu_vec_isa, ir, lowering, select_algorithm
 from torch._inductor.codegen import cpp, triton
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
+from torch._inductor.virtualized import V
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
@@ -50,6 +51,7 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `opaque`
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
+    yield ir, "get_stride_order", _ordering_symbolic_strides()
     yield from _numbers_in_float64()
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
@@ -81,6 +83,19 @@ def _numbers_in_float64() -> Iterator[tuple[Any, str, Any]]:
     for name, stock in list(vars(triton.TritonPrinter).items()):
         if name.startswith("_print_OpaqueUnaryFn_"):
             yield triton.TritonPrinter, name, widened(stock)
+
+
+def _ordering_symbolic_strides() -> Callable[..., Any]:
+    """torch 2.11 lowers `inductor_force_stride_order` without the shapes that it needs to compare them."""
+    stock = ir.get_stride_order
+
+    def get_stride_order(strides: Any, shape_env: Any = None) -> Any:
+        try:
+            return stock(strides, shape_env)
+        except TypeError:
+            return stock(strides, V.graph.sizevars.shape_env)
+
+    return get_stride_order
 
 
 def _without_fused_multiply_adds() -> Callable[[Any], str]:
