@@ -4,13 +4,16 @@ PYTEST := python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 SHARING_CORES := TORCHINDUCTOR_COMPILE_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 ELSEWHERE := $(BIN)/uv run --isolated --no-project --with-editable ".[dev]"
 
-.PHONY: demo test test-versions test-oldest test-newest lint benchmark
+.PHONY: demo test test-all test-versions test-oldest test-newest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --only batch --only padding
 
 test: .venv/installed
 	$(SHARING_CORES) $(BIN)/$(PYTEST)
+
+test-all: .venv/installed
+	$(SHARING_CORES) $(BIN)/$(PYTEST) -m ""
 
 test-versions:
 	$(MAKE) --keep-going test-oldest test-newest

@@ -1,4 +1,7 @@
-"""Compiles kernels for a GPU that is not there: `python ahead_of_time.py 89` prints what outgrows its shared memory."""
+"""Compiles kernels for a GPU that is not there: `python ahead_of_time.py 89` prints what outgrows its shared memory.
+
+With `once` after the number, each kernel is compiled for only the first of its tiles and types.
+"""
 
 import sys
 
@@ -65,6 +68,9 @@ def launches(chip):
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    for launch in launches(CHIPS[capability]):
+    chosen = list(launches(CHIPS[capability]))
+    if sys.argv[2:] == ["once"]:
+        chosen = {id(launch.kernel): launch for launch in reversed(chosen)}.values()
+    for launch in chosen:
         needed = build(launch, capability).metadata.shared
         print("fits" if needed <= CHIPS[capability].shared_memory else f"{launch.options} needs {needed} bytes")

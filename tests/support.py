@@ -15,6 +15,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def dtypes(*chosen):
     return pytest.mark.parametrize("dtype", chosen or FLOATS, ids=lambda dtype: str(dtype).removeprefix("torch."))
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from attention_cases import causal, heads, kept, padded, reference, triton_call, triton_forward
-from support import DEVICE, assert_close_to, assert_same_bits, compiled, doubled, dtypes, mixed
+from support import DEVICE, assert_close_to, assert_same_bits, compiled, doubled, dtypes, mixed, slow
 
 from bi_compile.kernels import attention as operators
 from bi_compile.kernels import cpu
@@ -63,7 +63,7 @@ def ungrouped(tensors):
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, 20, "bidirectional"])
+@pytest.mark.parametrize("window", [None, slow(20), slow("bidirectional")])
 def test_gradients_are_right_and_ignore_padding(device, dtype, window):
     tensors, upstream = ungrouped(heads(LENGTH, dtype, device)), heads(LENGTH, dtype, device)[0]
     upstream[:, :, :5] = upstream[:, 1, 70] = 0  # as for a prompt without a loss
@@ -90,7 +90,7 @@ def test_packed_documents_have_their_own_gradients(device, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize("dim, value_dim", [(3, 5), (128, 128), (192, 40), (24, 288)])
+@pytest.mark.parametrize("dim, value_dim", [(3, 5), slow(128, 128), slow(192, 40), slow(24, 288)])
 def test_any_head_size_with_a_bias_and_dropout(device, dtype, dim, value_dim):
     q, k, v = heads(70, dtype, device, 2, dim, value_dim)
     q, upstream, bias = (
@@ -125,6 +125,7 @@ def test_dropout_keeps_its_share_and_its_mean_and_warns():
         assert abs((keep * neighbour).mean()) < 0.003
 
 
+@pytest.mark.slow
 def test_grouped_and_repeated_heads_have_one_gradient():
     def both(q, k, v):
         attend = torch.nn.functional.scaled_dot_product_attention

@@ -45,6 +45,7 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
     assert found["fingerprint"]["torch"] == torch.__version__ and "Compiling" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "config", "passed"),
     [

@@ -11,6 +11,7 @@ import torch
 EXAMPLE = Path(__file__).parents[1] / "examples" / "inspect_graphs.py"
 
 
+@pytest.mark.slow
 def test_depyf_and_the_logs(tmp_path):
     if pytest.importorskip("depyf").__version__ == "0.20.0" and torch.__version__ >= "2.16":
         pytest.skip("this depyf breaks every Inductor compilation on this torch")

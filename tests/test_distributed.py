@@ -29,16 +29,23 @@ def passed(ranks, *checks, gpu=False):
     return all(run.stdout.count(f"passed {check}") >= ranks for check in checks)
 
 
+def test_sums_on_two_ranks():
+    assert passed(2, "sums:quick")
+
+
+@pytest.mark.slow
 def test_sums_and_a_llama_on_four_ranks():
     assert passed(4, "sums:quick", "columns:quick")
 
 
+@pytest.mark.slow
 def test_each_kind_of_sharding_on_two_ranks():
     assert passed(2, "sharded_operands", "other_models", "hugging_face:quick", "between_units:quick")
 
 
-def test_data_parallel_training_on_one_rank():
-    assert passed(1, "ddp:quick", "fsdp:quick")
+@pytest.mark.slow
+def test_data_parallel_training_on_two_ranks():
+    assert passed(2, "ddp:quick", "fsdp:quick")
 
 
 @pytest.mark.slow

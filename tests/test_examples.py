@@ -40,6 +40,7 @@ def test_embed(output_of):
     assert "wrapped: 0 of 16" in output_of("embed.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--lora"]], ids=["weights", "adapter"])
 def test_grpo_has_a_ratio_of_exactly_one(flags, output_of):
     pytest.importorskip("peft")

@@ -174,6 +174,7 @@ def test_threads_and_streams_share_one_model():
             assert_same_bits(got, [expected.cpu()] * 50)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_ten_thousand_calls_of_changing_shapes_take_no_more_memory():
     def megabytes_after(calls):

@@ -37,6 +37,7 @@ def scattered_mask(batch, queries, keys):
     return mask.index_fill(0, torch.tensor(1), False).to(DEVICE)
 
 
+@pytest.mark.slow
 def test_every_spelling_reaches_the_engine_with_its_meaning(install_flashinfer, monkeypatch):
     install_flashinfer(stand_in.module())
     monkeypatch.setenv("BI_COMPILE_ATTENTION", "flashinfer")

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed
+from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, slow
 
 from bi_compile.passes.operators import _is_scalar_loop
 
@@ -20,7 +20,7 @@ def every_function(x, y):
     return results | {"lerp": torch.lerp(x, y, 0.3), "addcmul": torch.addcmul(x, x, y), "power": 1.3**x}
 
 
-@dtypes(torch.bfloat16, torch.float32, torch.float64)
+@dtypes(slow(torch.bfloat16), torch.float32, slow(torch.float64))
 def test_an_element_ignores_its_place_and_its_neighbours(dtype):
     x, y = mixed(2, 205, dtype=dtype)
     x[::9] = torch.tensor([torch.nan, torch.inf, -0.0, 0.0, 200.5, 7e4, 1e20, -1e-20], device=DEVICE).repeat(3)[:23]
@@ -52,8 +52,8 @@ def test_a_result_that_a_rule_or_a_decomposition_narrows_is_rounded_although_it_
         assert_same_bits(wide, wide.bfloat16().float())
 
 
-@dtypes(torch.bfloat16, torch.float32)
-@pytest.mark.parametrize("size", [7, 301])
+@dtypes(torch.bfloat16, slow(torch.float32))
+@pytest.mark.parametrize("size", [7, slow(301)])
 def test_a_size_or_a_number_gives_the_same_bits_as_a_constant_and_as_a_symbol(dtype, size):
     def fn(x, number):
         n = x.shape[1]

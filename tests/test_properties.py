@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from attention_cases import reference
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DEVICE, FLOATS, assert_accurate, assert_close_to, assert_same_bits, compiled, mixed, rewritten
+from support import DEVICE, FLOATS, assert_accurate, assert_close_to, assert_same_bits, compiled, mixed, rewritten, slow
 
 from bi_compile.kernels.attention import attention
 from bi_compile.kernels.exact_sum import exact_sum
@@ -97,7 +97,7 @@ STEPS = {
 programs = st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(0, 5)), min_size=2, max_size=6)
 
 
-@pytest.mark.parametrize("build", [rewritten, pytest.param(compiled, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("build", [rewritten, slow(compiled)])
 @settings(max_examples=max(settings().max_examples // 15, 1))
 @given(seeds, types, programs, st.integers(2, 40), st.integers(1, 20))
 def test_a_graph_is_right_and_a_row_ignores_its_batch(build, seed, dtype, program, batch, tokens):

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from cases import CASES, FAMILIES, WITHOUT_BACKWARD
-from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, rewritten
+from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, rewritten, slow
 
+QUICK_TO_COMPILE = ("products", "reductions", "attention")
 each_case = pytest.mark.parametrize("name", CASES)
 
 
@@ -35,14 +36,8 @@ def every_case_of(family):
     return lambda x, w: {name: case(x, w) for name, case in FAMILIES[family].items()}
 
 
-def with_marks(family, dtype):
-    slow = dtype == torch.bfloat16 and family in ("convolutions", "scans and scatters")  # minutes of the C++ compiler
-    return pytest.param(family, dtype, marks=[pytest.mark.slow] * slow, id=f"{str(dtype)[6:]}-{family}")
-
-
-@pytest.mark.parametrize(
-    "family, dtype", [with_marks(family, dtype) for dtype in (torch.bfloat16, torch.float32) for family in FAMILIES]
-)
+@pytest.mark.parametrize("family", [name if name in QUICK_TO_COMPILE else slow(name) for name in FAMILIES])
+@dtypes(slow(torch.bfloat16), torch.float32)
 def test_a_compiled_row_is_the_same_alone_and_in_a_dynamic_batch(family, dtype):
     (x, w), run = inputs(dtype), compiled(every_case_of(family))
     alone = run(x[11:12].clone(), w)
@@ -63,7 +58,7 @@ def test_a_case_is_the_same_when_every_size_is_dynamic(family):
 
 def test_a_convolution_takes_images_of_changing_size():
     x, weight = mixed(2, 3, 12, 14), mixed(8, 3, 3, 3)
-    run = compiled(lambda x: torch.conv2d(x.relu(), weight, stride=2))
+    run = compiled(lambda x: torch.conv2d(x.relu(), weight, stride=2), dynamic=True)
     whole = run(x)
     assert_same_bits(run(x[..., :7, :9].contiguous()), whole[..., :3, :4])
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import DEVICE, compiled, dtypes, mixed
+from support import DEVICE, compiled, dtypes, mixed, slow
 
 from bi_compile import sample
 from bi_compile.kernels import sampling
@@ -87,7 +87,7 @@ def assert_kernels_follow_the_definition(logits, settings):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("size", [1, 7, 1500])  # the last has more candidates than registers
+@pytest.mark.parametrize("size", [slow(1), 7, slow(1500)])  # the last has more candidates than registers
 def test_the_kernels_follow_the_definition(triton_device, size):
     settings = every_setting([0.0, 0.8], [0, 5, 100, 1400], [1.0, 0.3, 0.99], [0.0, 0.02])
     logits = mixed(size, len(settings["seed"]), dtype=torch.bfloat16, device=triton_device).T
@@ -98,6 +98,7 @@ def test_the_kernels_follow_the_definition(triton_device, size):
             assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **given))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_bound_for_top_p_holds_for_any_spread(triton_device):
     shapes = torch.stack([mixed(2500), torch.zeros(2500, device=DEVICE), -torch.arange(2500.0, device=DEVICE)])

@@ -68,6 +68,7 @@ def test_a_model_has_right_gradients_that_ignore_batch_and_padding(kind, dtype):
         assert_close_to(alone[2], backward(exact, padded(rows[1:2]))[2], 100)
 
 
+@pytest.mark.slow
 def test_checkpointing_autocast_and_lora_keep_the_bits(inductor_on_gpu):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")

@@ -159,6 +159,7 @@ def test_the_first_module_to_differ_is_named_in_compiled_code(compile, without_i
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
+@pytest.mark.slow
 def test_a_decoder_fails_in_stock_and_passes_wrapped(without_inductor):
     model, inputs = llama(), padded([prompt(3), prompt(40), prompt(17)])
     assert verify(model, (), inputs).culprit.startswith("model.")

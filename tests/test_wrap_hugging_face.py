@@ -34,6 +34,7 @@ def crowds(needle, count):
         yield [*prompts[:place], needle, *prompts[place:]], place
 
 
+@pytest.mark.slow
 def test_a_needle_has_one_completion_where_stock_has_several():
     model, needle = llama(torch.bfloat16, initializer_range=0.15, num_hidden_layers=2), prompt(70)
     model.lm_head.weight += 30 * torch.randn(128, device=DEVICE)  # a shared part brings the logits close to ties
@@ -51,6 +52,7 @@ def test_a_needle_has_one_completion_where_stock_has_several():
     assert completions() == (1, 1)
 
 
+@pytest.mark.slow
 def test_caches_chunks_and_a_scoring_pass_agree(without_inductor):
     model, prompts = wrap(llama()), [prompt(9), prompt(30)]
     result = generate(model, prompts)
@@ -68,6 +70,7 @@ def test_beam_scores_ignore_the_batch(without_inductor):
     assert_same_bits(together.scores[0][6:], rewritten(lambda x: x.log_softmax(-1))(together.logits[0][6:]))
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_compiles_its_encoder_too(without_inductor):
     sizes = {"d_model": 128, "d_ff": 320, "num_layers": 1, "num_heads": 4, "decoder_start_token_id": 0}
     model = build("t5", auto=transformers.AutoModelForSeq2SeqLM, vocab_size=500, **sizes)
@@ -122,6 +125,7 @@ def test_a_pipeline(without_inductor):
     assert_same_bits(*both())
 
 
+@pytest.mark.slow
 def test_sentence_transformers(without_inductor, tmp_path):
     library = pytest.importorskip("sentence_transformers")
     build("bert", auto=transformers.AutoModelForSequenceClassification, **TEXT, num_labels=1).save_pretrained(tmp_path)
@@ -137,6 +141,7 @@ def test_sentence_transformers(without_inductor, tmp_path):
     assert_same_bits(results(TEXTS), results(TEXTS[:1]))
 
 
+@pytest.mark.slow
 def test_200_random_shapes_take_four_graphs_for_a_decoder(without_inductor):
     counters.clear()
     model = wrap(llama())
@@ -152,6 +157,7 @@ def test_200_random_shapes_take_two_graphs_for_an_encoder(only_dynamo):
     assert counters["stats"]["unique_graphs"] == 2
 
 
+@pytest.mark.slow
 def test_a_second_process_starts_from_the_warm_cache():
     program = """
 import torch, bi_compile, tiny_models as tiny
