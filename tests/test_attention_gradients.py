@@ -63,7 +63,8 @@ def ungrouped(tensors):
 
 
 @each_dtype
-@pytest.mark.parametrize("window", [None, slow(20), slow("bidirectional")])
+@pytest.mark.parametrize("device", ["cpp", slow("triton")], indirect=True)
+@pytest.mark.parametrize("window", [None, 20, "bidirectional"])
 def test_gradients_are_right_and_ignore_padding(device, dtype, window):
     tensors, upstream = ungrouped(heads(LENGTH, dtype, device)), heads(LENGTH, dtype, device)[0]
     upstream[:, :, :5] = upstream[:, 1, 70] = 0  # as for a prompt without a loss
@@ -112,6 +113,7 @@ def test_the_training_pass_has_the_bits_of_inference(dtype):
         assert_same_bits(operators.attention_for_training(*operands, None, 0)[0], operators.attention(*operands))
 
 
+@pytest.mark.slow
 def test_dropout_keeps_its_share_and_its_mean_and_warns():
     q, v = torch.zeros(8, 4, 64, 16, device=DEVICE), torch.eye(64, device=DEVICE).expand(8, 4, -1, -1)
     run = compiled(lambda v: torch.nn.functional.scaled_dot_product_attention(q, q, v, dropout_p=0.25))

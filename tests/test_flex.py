@@ -118,6 +118,7 @@ def test_blocks_that_are_not_listed_are_not_seen():
     assert_close_to(got, textbook(q, k, v, capped_alibi, visible), 8)
 
 
+@pytest.mark.slow
 def test_through_inductor_without_a_mask_with_the_logsumexp():
     def merged(q, k, v):
         out, extra = flex_attention(q, k, v, enable_gqa=True, return_aux=AuxRequest(lse=True))

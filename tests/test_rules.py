@@ -5,7 +5,7 @@ import torch
 from cases import CASES, FAMILIES, WITHOUT_BACKWARD
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, rewritten, slow
 
-QUICK_TO_COMPILE = ("products", "reductions", "attention")
+QUICK_TO_COMPILE = ("reductions", "attention")
 each_case = pytest.mark.parametrize("name", CASES)
 
 
