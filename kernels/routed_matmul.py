@@ -1,10 +1,9 @@
-"""Matrix products in which each row has its own matrix, or its own start. All are the plain product's chain."""
+"""Matrix products in which each row has its own matrix, or each matrix its own stretch of K."""
 
-import torch
 from torch import Tensor
 
 from bi_compile.kernels import cpu
-from bi_compile.kernels.library import define, define_in_aten, gpu, on_gpu
+from bi_compile.kernels.library import define, gpu, on_gpu
 from bi_compile.kernels.matmul import matmul
 
 
@@ -54,24 +53,7 @@ def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
     return matmul(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
 
 
-def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> Tensor:
-    """a [B, M, K] @ b [B, K, N], where starts [B, M or 1] is each row's first term that is not 0.
-
-    A tensor core adds K in groups. These are counted from the start, so zeros on a row's left change nothing.
-    The CPU's chain has no groups.
-    """
-    if on_gpu(a):
-        return _launched("anchored", a, b, starts.expand(a.shape[:2]), tf32)
-    return matmul(a, b, None, a.dtype, tf32)
-
-
-def _first_nonzero(a: Tensor) -> Tensor:
-    return torch.where(a != 0, torch.arange(a.shape[-1], device=a.device), a.shape[-1]).amin(-1)
-
-
 _SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
 grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product)
 ragged_matmul = define("ragged_matmul" + _SCHEMA, _ragged_matmul, _empty_products)
 chosen_matmul = define("chosen_matmul" + _SCHEMA, _chosen_matmul, _empty_product)
-anchored_matmul = define("anchored_matmul" + _SCHEMA, _anchored_matmul, _empty_product)
-first_nonzero = define_in_aten("first_nonzero(Tensor a) -> Tensor", _first_nonzero)

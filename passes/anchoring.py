@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Graph, Node
 
+from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
 from bi_compile.kernels.matmul import matmul
-from bi_compile.kernels.routed_matmul import anchored_matmul, first_nonzero
 from bi_compile.passes.nodes import call_before, value
 from bi_compile.passes.operators import Kind, kind_of
 
@@ -24,7 +24,7 @@ def anchor_weighted_sums(graph: Graph) -> None:
     for node, weights, values in batched_products(graph):
         if _comes_from_exp(weights, set(), _KEEP_ZEROS) and value(weights).shape[-1] != 0:
             starts = call_before(node, first_nonzero, weights)
-            node.replace_all_uses_with(call_before(node, anchored_matmul, weights, values, starts, node.args[4]))
+            node.replace_all_uses_with(call_before(node, anchored_matmul, weights, values, starts, *node.args[3:]))
 
 
 def anchor_gradients_of_weighted_sums(graph: Graph) -> None:
@@ -47,7 +47,7 @@ def anchor_gradients_of_weighted_sums(graph: Graph) -> None:
             starts = call_before(node, aten.amin.default, columns, [1], True)
         else:
             starts = call_before(node, first_nonzero, left)
-        anchored = call_before(node, anchored_matmul, left, right, starts, node.args[4])
+        anchored = call_before(node, anchored_matmul, left, right, starts, *node.args[3:])
         gradients.add(anchored)
         node.replace_all_uses_with(anchored)
         graph.erase_node(node)

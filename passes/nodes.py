@@ -1,15 +1,18 @@
 """Reading and adding the nodes of an ATen graph."""
 
 from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import SymInt, Tensor
 from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.traceback import annotate
 from torch.utils._pytree import tree_leaves
 
 # What tells Inductor and the user where a node came from.
 _ORIGIN = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "source_fn_stack", "custom")
+_LINEAR = "bi_compile_linear"
 
 
 def value(node: Any) -> Any:
@@ -29,6 +32,15 @@ def usual_size(size: Any) -> int:
 def graphs(module: GraphModule) -> Iterator[Graph]:
     """The module's graph, and those of its branches, loops and checkpoints."""
     return (each.graph for each in module.modules() if isinstance(each, GraphModule))
+
+
+def as_linear_layer() -> AbstractContextManager[None]:
+    """Marks the nodes that are traced inside. The second factor of their product is a weight, whatever its type."""
+    return annotate({_LINEAR: True})
+
+
+def is_linear_layer(node: Node) -> bool:
+    return _LINEAR in node.meta.get("custom", {})
 
 
 def inherit_origin(node: Node, source: Node) -> None:

@@ -13,7 +13,7 @@ from torch.fx import Graph
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from bi_compile.kernels import attention, convolution, matmul, routed_matmul
+from bi_compile.kernels import anchored_matmul, attention, convolution, matmul, routed_matmul
 from bi_compile.kernels.library import gpu
 from bi_compile.passes.nodes import tensors, usual_size, value
 
@@ -22,7 +22,7 @@ _REHEARSED = {
     *(matmul.matmul, matmul.matmuls, convolution.convolution),
     *(attention.attention, attention.attention_for_training, attention.attention_backward),
     *(routed_matmul.grouped_matmul, routed_matmul.ragged_matmul),
-    *(routed_matmul.chosen_matmul, routed_matmul.anchored_matmul),
+    *(routed_matmul.chosen_matmul, anchored_matmul.anchored_matmul),
 }
 _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("threads")
 

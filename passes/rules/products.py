@@ -9,6 +9,7 @@ from torch.nn.functional import ScalingType
 
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.kernels.matmul import matmul as chain
+from bi_compile.passes.nodes import as_linear_layer
 from bi_compile.passes.precision import uses_tf32
 from bi_compile.passes.sharding import is_distributed, linear_locally
 from bi_compile.passes.table import intercepts, rewrites
@@ -115,11 +116,16 @@ def scaled_mm_by_recipe(
 
 @intercepts(aten.linear.default)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    with as_linear_layer():
+        return _affine(x, weight, bias)
+
+
+def _affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The bias joins the accumulator whatever the strides of `x`. PyTorch adds it after rounding for some."""
-    if is_distributed(weight) and (local := linear_locally(linear, x, weight, bias)) is not None:
+    if is_distributed(weight) and (local := linear_locally(_affine, x, weight, bias)) is not None:
         return local
     if weight.ndim == 1:
-        return linear(x, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
+        return _affine(x, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
     shape = (*x.shape[:-1], weight.shape[0])
     if bias is None:
         return _new_shape(aten.mm(_rows(x), weight.t()), shape)
@@ -133,7 +139,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     if b.ndim == 1:
         return matmul(a, b.unsqueeze(-1)).squeeze(-1)
     if b.ndim == 2:
-        return linear(a, b.t())
+        return _affine(a, b.t())
     if a.ndim == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])

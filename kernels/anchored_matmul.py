@@ -1,0 +1,34 @@
+"""The matrix product that ignores zeros on the left of its rows, as left padding puts them there."""
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.library import define, define_in_aten, gpu, on_gpu
+from bi_compile.kernels.matmul import matmul
+
+
+def _empty_product(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
+
+
+def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+    """The `matmul` of `a` and `b`, where the terms of a row before its entry of `starts` [..., M or 1] are 0.
+
+    A tensor core adds K in groups. Here they are counted from the row's start. The CPU adds one term at a time.
+    """
+    out = matmul(a, b, None, out_dtype, tf32)
+    if on_gpu(a) and out.numel():
+        gpu("anchored_matmul").realign(out, a, b, starts.expand(a.shape[:-1]), tf32)
+    return out
+
+
+def _first_nonzero(a: Tensor) -> Tensor:
+    return torch.where(a != 0, torch.arange(a.shape[-1], device=a.device), a.shape[-1]).amin(-1)
+
+
+anchored_matmul = define(
+    "anchored_matmul(Tensor a, Tensor b, Tensor starts, ScalarType out_dtype, bool tf32) -> Tensor",
+    _anchored_matmul,
+    _empty_product,
+)
+first_nonzero = define_in_aten("first_nonzero(Tensor a) -> Tensor", _first_nonzero)
