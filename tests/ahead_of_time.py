@@ -1,24 +1,34 @@
-"""Compiles kernels for a GPU that is not there: `python ahead_of_time.py 89` prints what outgrows its shared memory.
+"""Plans and compiles calls for a GPU that is not there: `python ahead_of_time.py 89 [FAMILY ...]`.
 
-With `once` after the number, each kernel is compiled for only the first of its tiles and types.
+For each launch it prints the call, the bytes of shared memory, the chip's limit, and the grid.
 """
 
+import itertools
 import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.attention_call import Call, Upstream
-from bi_compile.kernels.gpu import attention, convolution, matmul, routed_matmul, sampling, scan
-from bi_compile.kernels.gpu.attention_schedules import schedules
+from bi_compile.kernels.gpu import anchored_matmul, attention, convolution, matmul, routed_matmul, sampling, scan
+from bi_compile.kernels.gpu.attention_schedules import fallbacks, schedules
 from bi_compile.kernels.gpu.chip import HOPPER, Chip
+from bi_compile.kernels.gpu.fitting import first_to_fit
 from bi_compile.kernels.gpu.launch import dot_precision
 from bi_compile.kernels.gpu.matmul_tiles import tiles
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.sampling import settings_for
 
-CHIPS = {80: Chip((8, 0), 108, 166_912), 89: Chip((8, 9), 128, 101_376), 90: HOPPER}
+CHIPS = {
+    80: Chip((8, 0), 108, 166_912),
+    86: Chip((8, 6), 84, 101_376),
+    89: Chip((8, 9), 128, 101_376),
+    90: HOPPER,
+    100: Chip((10, 0), 148, 232_448),
+    120: Chip((12, 0), 170, 101_376),
+}
+TYPES = torch.bfloat16, torch.float32, torch.float64
+BIASES = {"no": None, "row": (1, -1), "column": (-1, 1), "matrix": (-1, -1), "scalar": (1, 1)}
 
 
 class AbsentGpu:
@@ -35,42 +45,100 @@ class AbsentGpu:
         return GPUTarget("cuda", self.capability, 32)
 
 
-def build(launch, capability):
-    triton.runtime.driver.set_active(AbsentGpu(capability))
-    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+def product(chip, M, N, K, dtype=torch.bfloat16, form="row"):
+    out, a, b = (torch.empty(shape, dtype=dtype) for shape in [(M, N), (M, K), (N, K)])
+    bias = BIASES[form] and a.new_empty(
+        [size if each < 0 else 1 for size, each in zip((M, N), BIASES[form], strict=True)]
+    )
+    return f"{M} x {K} x {N} in {dtype}, {form} bias", matmul._one.plan(chip, out, a, b.T, bias, False)
 
 
-def launches(chip):
-    logits, tokens = torch.empty(2, 128256), torch.empty(2, dtype=torch.long)
-    yield from sampling.plan(tokens, tokens, logits, settings_for(logits))
-    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+def heads(dim, dtype, length=512):
+    """q, k, v, the mask and its summary."""
+    q, mask = torch.empty(1, 8, length, dim, dtype=dtype), torch.empty(1, 1, length, length, dtype=dtype)
+    return q, q, q, mask, torch.empty(1, 1, length, 4, dtype=torch.int32)
+
+
+def forward(chip, dim, dtype=torch.bfloat16, length=512):
+    operands = heads(dim, dtype, length)
+    out = operands[0].transpose(1, 2).contiguous()
+    return f"heads of {dim} in {dtype}", attention._forward.plan(chip, out, None, *operands, None, False, 1.0, 0)
+
+
+def backward(chip, dim, dtype=torch.bfloat16):
+    q, *_, mask, _ = operands = heads(dim, dtype)
+    rows, seeds = mask.to(accumulator_type(dtype)), torch.empty(512, dtype=torch.int32)
+    launches = attention._backward.plan(chip, q, q, q, mask, q, rows, rows, *operands, seeds, False, 1.0, 9)
+    return f"gradients of heads of {dim} in {dtype}", launches
+
+
+def small_kernels(chip, dtype):
+    x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(512, dtype=torch.int32)
+    yield "siblings", matmul._siblings.plan(chip, x[:16], *[x[:16]] * 3, *[x.T] * 3, *[x[0]] * 3, False)
+    yield "routed", routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", False)
+    yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, routes, False)
+    image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)
+    yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, False)
+    yield "scan", [scan.plan_scan(x, x[None], "logcumsumexp")]
+
+
+def each_kernel(chip):
+    logits, tokens, x = torch.empty(2, 128256), torch.empty(2, dtype=torch.long), torch.empty(2, 256, 256)
+    yield "sampling", sampling.plan(tokens, tokens, logits, settings_for(logits))
+    yield "substitution", [scan.plan_substitution(x, x, unit=False)]
+    yield from small_kernels(chip, torch.bfloat16)
+    yield product(chip, 1, 512, 512)
+    yield product(chip, 1024, 2048, 256, form="column")
+    yield forward(chip, 64)
+    yield backward(chip, 64)
+
+
+def largest_product(chip):
+    yield product(chip, 512, 14336, 4096)
+
+
+def widest_heads(chip):
+    yield forward(chip, 512, length=16)
+
+
+def products(chip):
+    for sizes, form in itertools.product([(1024, 2048, 256), (512, 14336, 4096), (16, 4096, 4096)], BIASES):
+        yield product(chip, *sizes, form=form)
+    for dtype in TYPES:
         x = torch.empty(512, 512, dtype=dtype)
-        for tile in tiles(chip, dtype.itemsize):
-            yield matmul.plan(x, x, x.T, x[0].expand_as(x), dot_precision(dtype), tile, chip)
-        few = x[:16], [(x[:16], x.T, x[0])] * 3, dot_precision(dtype), tiles(chip, dtype.itemsize)[dtype.itemsize < 8]
-        yield matmul.plan_siblings(*few, chip)
-        routes, image = torch.empty(512, dtype=torch.int32), x.view(1, 1, 32, 64, 128)
-        for route, a, count in (("grouped", x, 2), ("chosen", x, 2), ("anchored", x[None], 1)):
-            yield routed_matmul.plan(a, a, x.expand(count, -1, -1), routes, route, False, chip)
-        for channels in (128, 1):
-            weight = torch.empty(128, 1, 3, 3, channels, dtype=dtype)
-            yield convolution.plan(image, image, weight, x[0], (1,) * 12, False, chip)
-        yield scan.plan_scan(x, x[None], "logcumsumexp")
-        if dtype.itemsize > 2:
-            yield scan.plan_substitution(x.view(-1, 64, 64), x.view(-1, 64, 64), unit=False)
-        for dim in (128, 256) if dtype.itemsize == 2 else (256,):  # the widest heads of each key tile
-            q, summary = x.view(1, -1, 512, dim), torch.empty(1, 1, 512, 4, dtype=torch.int32)
-            call, rows = Call(q, q, q, x[None, None], summary, False, 1.0), x.to(accumulator_type(dtype))
-            for schedule in schedules(chip, dtype.itemsize):
-                yield from attention.plan(q.transpose(1, 2).contiguous(), None, call, schedule, chip)
-            yield from attention.plan_gradients([q] * 3, x, Upstream(q, rows, rows), call._replace(seeds=routes), chip)
+        for tile, bias in itertools.product(tiles(chip, dtype.itemsize), (x[0], x)):
+            yield tile, first_to_fit([[matmul.plan(x, x, x.T, bias, dot_precision(dtype), tile, chip)]], chip)
 
+
+def attentions(chip):
+    for dtype, dim in [*itertools.product(TYPES[:1], (128, 256, 320, 512)), *itertools.product(TYPES[1:], (512,))]:
+        call = attention._call(*heads(dim, dtype), None, False, 1.0, 0)
+        out = call.q.transpose(1, 2).contiguous()
+        for schedule in schedules(chip, dtype.itemsize):
+            plans = (attention.plan(out, None, call, each, chip) for each in fallbacks(chip, schedule))
+            yield f"heads of {dim} in {dtype}, {schedule}", first_to_fit(plans, chip)
+        yield backward(chip, dim, dtype)
+
+
+def others(chip):
+    for dtype in TYPES:
+        yield from small_kernels(chip, dtype)
+        x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(2, dtype=torch.int32)
+        for route, b in (("chosen", x.expand(2, -1, -1)), ("ragged", x)):
+            yield route, routed_matmul._launcher.plan(chip, x, x, b, routes, route, False)
+        for channels in (128, 1):
+            image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, channels)
+            yield "convolution", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
+
+
+FAMILIES = {each.__name__: each for each in (each_kernel, largest_product, widest_heads, products, attentions, others)}
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
-    chosen = list(launches(CHIPS[capability]))
-    if sys.argv[2:] == ["once"]:
-        chosen = {id(launch.kernel): launch for launch in reversed(chosen)}.values()
-    for launch in chosen:
-        needed = build(launch, capability).metadata.shared
-        print("fits" if needed <= CHIPS[capability].shared_memory else f"{launch.options} needs {needed} bytes")
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    for family in sys.argv[2:] or FAMILIES:
+        for call, launches in FAMILIES[family](CHIPS[capability]):
+            for launch in launches:
+                schedule = {name: launch.options.get(name) for name in ("ROWS", "num_stages")}
+                needs = launch.compile().metadata.shared, CHIPS[capability].shared_memory, max((*launch.grid[1:], 1))
+                print(f"{call}: {launch.kernel.__name__} {schedule}:", *needs, flush=True)

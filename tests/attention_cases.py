@@ -44,7 +44,7 @@ def triton_call(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
 
 def triton_forward(call, schedule=None, processors=None):
     from bi_compile.kernels.gpu import attention as gpu
-    from bi_compile.kernels.gpu.chip import HOPPER
+    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
 
     batch, count, length, _ = call.q.shape
     out = call.q.new_full((batch, length, count, call.v.shape[3]), torch.nan)
@@ -52,7 +52,7 @@ def triton_forward(call, schedule=None, processors=None):
     if schedule is None and out.is_cuda:
         gpu.attention_into(out, log_totals, call)
     else:
-        chip = gpu.chip_of(out.device) if out.is_cuda else HOPPER._replace(processors=1)
+        chip = chip_of(out.device) if out.is_cuda else HOPPER._replace(processors=1)
         chip = chip._replace(processors=processors or chip.processors)
         for launch in gpu.plan(out, log_totals, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1), chip):
             launch.run(out.device)

@@ -32,8 +32,9 @@ def device(request, monkeypatch):
     def backward(gradients, of_scores, upstream, call):
         for each in gradients:
             each.fill_(torch.nan)
-        for launch in plan_gradients(gradients, of_scores, upstream, as_on_a_gpu(call), HOPPER):
-            launch.run(call.q.device)
+        for plans in plan_gradients(gradients, of_scores, upstream, as_on_a_gpu(call), HOPPER):
+            for launch in plans[0]:
+                launch.run(call.q.device)
 
     monkeypatch.setattr(cpu, "attention_into", forward)
     monkeypatch.setattr(cpu, "attention_gradients_into", backward)

@@ -4,8 +4,8 @@ import pytest
 import torch
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
+from bi_compile.kernels.anchored_matmul import first_nonzero
 from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.routed_matmul import first_nonzero
 from bi_compile.kernels.scan import scan, substitute
 
 GPU = torch.cuda.is_available()
@@ -20,10 +20,17 @@ def chip(triton_device):
 
 
 def routed(chip, route, a, b, routes):
-    from bi_compile.kernels.gpu.routed_matmul import plan
+    from bi_compile.kernels.gpu.routed_matmul import plan, tile_for
 
     out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
-    plan(out, a, b, routes, route, False, chip).run(a.device)
+    plan(out, a, b, routes, route, False, tile_for(a, b, route, chip)).run(a.device)
+    return out
+
+
+def anchored(chip, a, b):
+    from bi_compile.kernels.gpu.anchored_matmul import plan
+
+    plan(out := plain(chip, a, b), a, b, first_nonzero(a), False).run(a.device)
     return out
 
 
@@ -53,11 +60,18 @@ def test_experts_have_the_bits_of_the_plain_product(triton_device, chip, dtype, 
 def test_an_anchored_product_ignores_zeros_on_the_left(triton_device, chip, dtype):
     a, b = (mixed(*shape, dtype=dtype, device=triton_device) for shape in [(2, 20, 150), (2, 150, 24)])
     a, b = torch.cat([a.triu(), a.triu()], 2), torch.cat([b, -b], 1)  # terms that cancel show every rounding
-    want = routed(chip, "anchored", a, b, first_nonzero(a))
+    want = anchored(chip, a, b)
     assert_same_bits(want[:, :1], plain(chip, a, b)[:, :1])
     a, b = torch.nn.functional.pad(a, (37, 0, 3, 0)), torch.nn.functional.pad(b, (0, 0, 37, 0), value=1)
-    assert_same_bits(routed(chip, "anchored", a, b, first_nonzero(a)), torch.nn.functional.pad(want, (0, 0, 3, 0)))
+    assert_same_bits(anchored(chip, a, b), torch.nn.functional.pad(want, (0, 0, 3, 0)))
     assert not GPU or changed(plain(chip, a, b)[:, 3:], want) > 0
+
+
+def test_an_anchored_row_meets_an_infinity_on_its_left_alone_as_in_a_batch(triton_device, chip):
+    a, b = mixed(3, 40, device=triton_device).triu(1), mixed(40, 5, device=triton_device)
+    b[0, 2] = torch.inf
+    assert anchored(chip, a, b).isnan().sum(0).tolist() == [0, 0, 3, 0, 0]
+    assert_same_bits(anchored(chip, a[2:], b), anchored(chip, a, b)[2:])
 
 
 @each_dtype
@@ -107,9 +121,10 @@ def test_substitution_equals_the_cpus(triton_device, unit):
 
 @each_dtype
 def test_a_ragged_product_is_one_plain_product_for_each_group(triton_device, chip, dtype):
-    from bi_compile.kernels.gpu.routed_matmul import plan
+    from bi_compile.kernels.gpu.routed_matmul import plan, tile_for
 
     a, b = (mixed(300, width, dtype=dtype, device=triton_device) for width in (160, 72))
     out, bounds = a.new_full((3, 160, 72), torch.nan), [(0, 37), (37, 37), (37, 290)]
-    plan(out, a.T, b, torch.tensor([37, 37, 290], device=triton_device), "ragged", False, chip).run(a.device)
+    ends = torch.tensor([37, 37, 290], device=triton_device)
+    plan(out, a.T, b, ends, "ragged", False, tile_for(a.T, b, "ragged", chip)).run(a.device)
     assert_same_bits(list(out), [plain(chip, a[start:end].T, b[start:end]) for start, end in bounds])

@@ -1,6 +1,7 @@
 """Launches attention and its backward pass."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,18 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from bi_compile.kernels.attention_call import Call, Upstream
 from bi_compile.kernels.gpu.attention_gradient_kernels import key_gradients, query_gradients
 from bi_compile.kernels.gpu.attention_kernels import MOST_TURNS, attend, merge_segments
-from bi_compile.kernels.gpu.attention_schedules import SEGMENT, Arithmetic, Schedule, choose_schedule, gradient_blocks
-from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.attention_schedules import (
+    SEGMENT,
+    Arithmetic,
+    GradientBlocks,
+    Schedule,
+    choose_schedule,
+    fallbacks,
+    gradient_blocks,
+    heights,
+)
+from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.fitting import first_to_fit
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting, tma_strides
 from bi_compile.kernels.gpu.launcher import Launcher, scratch
 from bi_compile.kernels.library import accumulator_type, gpu
@@ -20,17 +31,24 @@ CACHED_BYTES = 2**24  # of keys and values that are read at one time, and so sta
 
 
 def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
-    tensors = out, log_totals, call.q, call.k, call.v, call.mask, call.summary, call.seeds
-    _launcher(tensors, call.causal, call.scale, call.threshold)
+    _forward((out, log_totals, *_tensors(call)), call.causal, call.scale, call.threshold)
+
+
+def _tensors(call: Call) -> tuple[Tensor | None, ...]:
+    return call.q, call.k, call.v, call.mask, call.summary, call.seeds
+
+
+def _call(q: Tensor, k: Tensor, v: Tensor, mask: Any, summary: Any, seeds: Any, *settings: Any) -> Call:
+    causal, scale, threshold = settings
+    return Call(q, k, v, mask, summary, causal, scale, seeds, threshold)
 
 
 @Launcher
-def _launcher(out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch]:
-    q, k, v, mask, summary, seeds, causal, scale, threshold = rest
-    call, chip = Call(q, k, v, mask, summary, causal, scale, seeds, threshold), chip_of(out.device)
+def _forward(chip: Chip, out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch]:
+    call = _call(*rest)
     (B, H, L, _), (_, key_heads, S, _) = call.q.shape, call.v.shape
     schedule = choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
-    return plan(out, log_totals, call, schedule, chip)
+    return first_to_fit((plan(out, log_totals, call, each, chip) for each in fallbacks(chip, schedule)), chip)
 
 
 def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule, chip: Chip) -> list[Launch]:
@@ -91,35 +109,34 @@ def _descriptors(call: Call, arithmetic: Arithmetic) -> tuple[Any, Any]:
 
 
 def gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:
-    for launch in plan_gradients(gradients, of_scores, upstream, call, chip_of(call.q.device)):
-        launch.run(call.q.device)
+    _backward((*gradients, of_scores, *upstream, *_tensors(call)), call.causal, call.scale, call.threshold)
+
+
+@Launcher
+def _backward(chip: Chip, *operands: Any) -> list[Launch]:
+    kernels = plan_gradients(operands[:3], operands[3], Upstream(*operands[4:7]), _call(*operands[7:]), chip)
+    return [launch for plans in kernels for launch in first_to_fit(plans, chip)]
 
 
 def plan_gradients(
-    gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call, chip: Chip
-) -> list[Launch]:
+    gradients: Sequence[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call, chip: Chip
+) -> list[list[list[Launch]]]:
+    """For each of the two kernels, its plans from the tallest tile down."""
     (B, H, L, dim), (S, value_dim), (of_q, of_k, of_v) = call.q.shape, call.v.shape[2:], gradients
     arguments = (*upstream, *_operands(call), L, S, H, *upstream.gradient.stride()[:3], *_strides(call))
+
+    def launches(kernel: Any, results: Any, length: int, width: int, blocks: GradientBlocks, rows: int) -> list[Launch]:
+        grid = B * H * ceil_div(length, rows), max(ceil_div(dim, blocks.dim), ceil_div(width, blocks.value_dim))
+        options = _options(call) | {"ROWS": rows, "STEP": blocks.step, "num_warps": blocks.warps}
+        options |= {"DIM_BLOCK": blocks.dim, "VALUE_BLOCK": blocks.value_dim, "num_stages": blocks.stages}
+        kinds = (False,) if call.mask is None else (False, True)
+        return [Launch(kernel, grid, (*results, *arguments), options | {"READS_MASK": kind}) for kind in kinds]
+
     work = (query_gradients, (of_q, of_scores), L, 0), (key_gradients, (of_k, of_v), S, value_dim)
-    launches = []
-    for (kernel, results, length, width), blocks in zip(
-        work, gradient_blocks(chip, of_q.itemsize, dim, value_dim), strict=True
-    ):
-        grid = (
-            B * H * ceil_div(length, blocks.rows),
-            max(ceil_div(dim, blocks.dim), ceil_div(width, blocks.value_dim)),
-        )
-        options = _options(call) | {
-            "ROWS": blocks.rows,
-            "STEP": blocks.step,
-            "DIM_BLOCK": blocks.dim,
-            "VALUE_BLOCK": blocks.value_dim,
-            "num_warps": blocks.warps,
-            "num_stages": blocks.stages,
-        }
-        for reads_mask in (False,) if call.mask is None else (False, True):
-            launches.append(Launch(kernel, grid, (*results, *arguments), options | {"READS_MASK": reads_mask}))
-    return launches
+    return [
+        [launches(*job, blocks, rows) for rows in heights(chip, blocks.rows)]
+        for job, blocks in zip(work, gradient_blocks(chip, of_q.itemsize, dim, value_dim), strict=True)
+    ]
 
 
 def _operands(call: Call) -> tuple[Any, ...]:

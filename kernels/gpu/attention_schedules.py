@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.fitting import LARGEST_GRID
 from bi_compile.kernels.gpu.launch import ceil_div, power_of_two_from
 
 SEGMENT = 256
@@ -42,9 +43,21 @@ def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int)
     shapes = _shapes(chip, itemsize)
     filling = [shape for shape in shapes if shape[0] < 2 * rows and 2 * pairs * rows >= shape[0] * chip.processors]
     height, warps, stages = filling[-1] if filling else shapes[0]
-    split = keys > SEGMENT and pairs * ceil_div(rows, height) < chip.processors
+    split = SEGMENT < keys <= SEGMENT * LARGEST_GRID[1] and pairs * ceil_div(rows, height) < chip.processors
     plentiful = keys > SEGMENT and rows >= 128 and pairs * rows >= 128 * chip.processors
     return Schedule(height, warps, stages, split, overlapped=plentiful and chip.proven and itemsize == 2)
+
+
+def fallbacks(chip: Chip, schedule: Schedule) -> list[Schedule]:
+    """`schedule`, and then those that need less of the chip."""
+    plain = (schedule._replace(rows=rows, overlapped=False) for rows in heights(chip, schedule.rows))
+    return list(dict.fromkeys((schedule, *plain)))
+
+
+def heights(chip: Chip, rows: int) -> list[int]:
+    """`rows` and its halves, as far as they are known to give its bits."""
+    least = 64 if rows >= 64 and chip.has_tall_products and not chip.proven else 16
+    return [rows >> halvings for halvings in range((rows // least).bit_length())]
 
 
 def _shapes(chip: Chip, itemsize: int) -> list[tuple[int, int, int]]:

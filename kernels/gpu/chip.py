@@ -20,6 +20,11 @@ class Chip(NamedTuple):
         return self.capability[0] in (9, 10)
 
     @property
+    def has_tall_products(self) -> bool:
+        """Whether its tensor cores have a second instruction, which Triton takes for tiles of 64 rows or more."""
+        return self.capability[0] not in (8, 12)
+
+    @property
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start before the last one ends, by programmatic dependent launch."""
         return self.capability[0] >= 9 and not triton.knobs.runtime.interpret

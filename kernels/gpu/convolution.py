@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from bi_compile.kernels.convolution import is_depthwise
-from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.fitting import first_to_fit
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.gpu.launcher import Launcher
 from bi_compile.kernels.gpu.matmul import matmul_into
@@ -34,9 +35,12 @@ def convolve(  # type: ignore[no-untyped-def]
     K: tl.constexpr = TAPS_D * TAPS_H * TAPS_W * CHANNELS
     WIDTH: tl.constexpr = GROUPS * OUTPUTS if DEPTHWISE else OUTPUTS
     column_tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    m = ((tl.program_id(0) // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    column = (tl.program_id(0) % column_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    n = (tl.program_id(1) * OUTPUTS + column).to(tl.int64)
+    tile, group = tl.program_id(0), 0
+    if GROUPS > 1 and not DEPTHWISE:  # a grid's other axes end at 65,535
+        tile, group = tile % (tl.num_programs(0) // GROUPS), tile // (tl.num_programs(0) // GROUPS)
+    m = ((tile // column_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    column = (tile % column_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    n = (group * OUTPUTS + column).to(tl.int64)
     line = m if WIDE else m.to(tl.int32)  # a GPU divides 64-bit numbers slowly
     w, h, d = (
         (line % out_w).to(tl.int32),
@@ -52,11 +56,11 @@ def convolve(  # type: ignore[no-untyped-def]
         elif CHANNELS % DEPTH == 0:  # one tap for the whole step, so each row is one dense read
             k = step * DEPTH + tl.arange(0, DEPTH)
             tap, wanted = step // (CHANNELS // DEPTH), True
-            channel = tl.program_id(1) * CHANNELS + step % (CHANNELS // DEPTH) * DEPTH + tl.arange(0, DEPTH)[None, :]
+            channel = group * CHANNELS + step % (CHANNELS // DEPTH) * DEPTH + tl.arange(0, DEPTH)[None, :]
         else:
             k = step * DEPTH + tl.arange(0, DEPTH)
             tap, wanted = k[None, :] // CHANNELS, k[None, :] < K
-            channel = tl.program_id(1) * CHANNELS + k[None, :] % CHANNELS
+            channel = group * CHANNELS + k[None, :] % CHANNELS
         at_d, has_d = _source(d, tap // (TAPS_W * TAPS_H), in_d, GEOMETRY, 0)
         at_h, has_h = _source(h, tap // TAPS_W % TAPS_H, in_h, GEOMETRY, 1)
         at_w, has_w = _source(w, tap % TAPS_W, in_w, GEOMETRY, 2)
@@ -84,7 +88,7 @@ def convolution_into(
 
 
 _POINTWISE = (1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 1)
-_launcher = Launcher(lambda out, *rest: [plan(out, *rest, chip_of(out.device))])  # type: ignore[call-arg]
+_launcher = Launcher(lambda chip, *call: first_to_fit([[plan(*call, chip)]], chip))  # type: ignore[call-arg]
 
 
 def plan(
@@ -114,7 +118,7 @@ def plan(
         "num_stages": 3,
         "enable_fp_fusion": False,
     }
-    grid = (ceil_div(M, rows) * ceil_div(width, columns), 1 if depthwise else groups)
+    grid = (ceil_div(M, rows) * ceil_div(width, columns) * (1 if depthwise else groups),)
     return Launch(
         convolve, grid, (*tensors, M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4], *x.stride()), options
     )

@@ -7,24 +7,23 @@ import torch
 import triton
 import triton.language as tl
 
+from bi_compile.kernels.gpu import math_library
+
 
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
     options: dict[str, Any]  # the kernel's constants, and Triton's own
+    compiled: Any = None  # once it is known to fit the chip
 
-    def run(self, device: torch.device) -> Any:
-        """Returns the compiled kernel."""
-        if device.type == "meta":
-            return rehearsed.get().append(self)
+    def run(self, device: torch.device) -> None:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            return self.kernel[self.grid](*self.arguments, **self.options)
+            self.kernel[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
 
-    def build(self, device: torch.device) -> None:
-        """Compiles and loads the kernel, so that `run` will not have to."""
-        with torch.cuda.device(device):
-            self.kernel.warmup(*self.arguments, grid=self.grid, **self.options)[self.grid]
+    def compile(self) -> Any:
+        """For the current GPU."""
+        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options, **math_library.OPTIONS)
 
 
 rehearsed: contextvars.ContextVar[list[Launch]] = contextvars.ContextVar("rehearsed")

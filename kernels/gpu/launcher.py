@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.gpu.chip import chip_of
 from bi_compile.kernels.gpu.launch import Launch, rehearsed
 
 Tensors = Sequence[Tensor | None]
@@ -32,7 +33,10 @@ class _Prepared(NamedTuple):
 
 
 class Launcher:
-    """For a `plan(*tensors, *settings)` that looks at no values. The first tensor is not None."""
+    """For a `plan(chip, *tensors, *settings)` that looks at no values, and returns what `first_to_fit` gave it.
+
+    The first tensor is not None.
+    """
 
     def __init__(self, plan: Callable[..., list[Launch]]) -> None:
         self.plan = plan
@@ -40,31 +44,29 @@ class Launcher:
 
     def __call__(self, tensors: Any, *settings: Hashable) -> None:
         if tensors[0].is_meta:
-            return rehearsed.get().extend(self.plan(*tensors, *settings))
+            return rehearsed.get().extend(self.plan(chip_of(tensors[0].device), *tensors, *settings))
         device = tensors[0].get_device()
+        if device != torch._C._cuda_getDevice():
+            with torch.cuda.device(device):
+                return self(tensors, *settings)
         layouts = [x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.get_device()) for x in tensors]
         known = self.known.get(key := (*layouts, *settings))
         if known is None:
             if len(self.known) >= MOST_LAYOUTS:
                 self.known.clear()
-            self.known[key] = self._first_call(tensors, settings)
-        elif device == torch._C._cuda_getDevice():
-            _repeat(*known, tensors, torch._C._cuda_getCurrentRawStream(device))
-        else:
-            with torch.cuda.device(device):
-                self(tensors, *settings)
+            known = self.known[key] = self._prepare(tensors, settings)
+        _launch(known[0], known[1], tensors, torch._C._cuda_getCurrentRawStream(device))
 
-    def _first_call(self, tensors: Tensors, settings: Sequence[Hashable]) -> Any:
+    def _prepare(self, tensors: Tensors, settings: Sequence[Hashable]) -> Any:
         given: list[Any] = [None if x is None else x.detach() for x in tensors]  # one tensor in two places is two
         places = {id(x): place for place, x in enumerate(given)}
         prepared: list[_Prepared] = []
         scratches: list[tuple[torch.Size, torch.dtype]] = []
-        launches = self.plan(*given, *settings)
+        launches = self.plan(chip_of(given[0].device), *given, *settings)
         for launch in launches:
-            kernel = launch.run(given[0].device)
             constants = launch.kernel.arg_names[len(launch.arguments) :]
             arguments = [*launch.arguments, *(launch.options[name] for name in constants)]
-            step = _Prepared(kernel, (*launch.grid, 1, 1)[:3], arguments, [], [])
+            step = _Prepared(launch.compiled, (*launch.grid, 1, 1)[:3], arguments, [], [])
             for slot, argument in enumerate(launch.arguments):
                 if getattr(argument, "is_scratch", False) and id(argument) not in places:
                     places[id(argument)] = len(given) + len(scratches)
@@ -79,7 +81,7 @@ class Launcher:
         return prepared, scratches
 
 
-def _repeat(prepared: list[_Prepared], scratches: list[Any], tensors: Any, stream: int) -> None:
+def _launch(prepared: list[_Prepared], scratches: list[Any], tensors: Any, stream: int) -> None:
     if scratches:
         tensors = [*tensors, *(tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in scratches)]
     for kernel, grid, template, pointers, descriptors in prepared:

@@ -1,17 +1,21 @@
 """Launches the matrix product."""
 
-import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.fitting import first_to_fit, fitted
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting
 from bi_compile.kernels.gpu.launcher import Launcher
+from bi_compile.kernels.gpu.matmul_check import Product, StandIns
 from bi_compile.kernels.gpu.matmul_kernels import pointer_matmul, sibling_matmuls, tma_matmul
 from bi_compile.kernels.gpu.matmul_tiles import Problem, Tile, choose_tile, reference_tile
+
+_verdicts: dict[Hashable, bool] = {}
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
@@ -23,29 +27,57 @@ def matmuls_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: 
 
 
 @Launcher
-def _one(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
-    chip, precision = chip_of(a.device), dot_precision(a.dtype, tf32)
-    return [plan(out, a, b, bias, precision, _tile_for(describe(out, a, b, chip), a, precision), chip)]
+def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
+    tile = choose_tile(chip, describe(out, a, b, chip))
+    return _on_a_tile(_plan_one, a, [(out, b, bias)], dot_precision(a.dtype, tf32), tile, chip)
 
 
 @Launcher
-def _siblings(a: Tensor, *rest: Any) -> list[Launch]:
+def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
     """With few rows, one narrow product leaves most of the chip idle. With many, there is nothing to gain."""
-    (*tensors, tf32), chip, count = rest, chip_of(a.device), len(rest) // 3
-    products = [tensors[index::count] for index in range(count)]
+    (*tensors, tf32), count = rest, len(rest) // 3
+    products: list[Any] = [tensors[index::count] for index in range(count)]
     problems = [describe(out, a, b, chip) for out, b, _ in products]
     alike = len({b.stride() for _, b, _ in products}) == 1 and all(
         x is None or x.stride() == (1,) for *_, x in products
     )
     if len(a) > 32 or not alike or not all(problem.streams for problem in problems):
-        return [launch for out, b, bias in products for launch in _one.plan(out, a, b, bias, tf32)]
-    precision, together = dot_precision(a.dtype, tf32), problems[0]._replace(N=sum(each.N for each in problems))
-    return [plan_siblings(a, products, precision, _tile_for(together, a, precision), chip)]
+        return [launch for out, b, bias in products for launch in _one.plan(chip, out, a, b, bias, tf32)]
+    tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)))
+    return _on_a_tile(plan_siblings, a, products, dot_precision(a.dtype, tf32), tile, chip)
 
 
-def _tile_for(problem: Problem, a: Tensor, precision: str) -> Tile:
-    tile = choose_tile(chip := chip_of(a.device), problem)
-    return tile if chip.proven or a.is_meta else _checked(tile, a.device, a.dtype, precision)
+def _on_a_tile(
+    planner: Callable[..., Launch], a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip
+) -> list[Launch]:
+    """`tile` gives way to the reference tile if it does not fit, or has other bits on this GPU."""
+    tiles, trusted = dict.fromkeys((tile, reference_tile(a.itemsize))), chip.proven or not a.is_cuda
+    sound = (each for each in tiles if trusted or has_reference_bits(planner, a, products, precision, each, chip))
+    return first_to_fit(([planner(a, products, precision, each, chip)] for each in sound), chip)
+
+
+def has_reference_bits(
+    planner: Callable[..., Launch], a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip
+) -> bool:
+    reference, stand_ins = reference_tile(a.itemsize), StandIns.of(a, products)
+
+    def runner(planner: Callable[..., Launch], tile: Tile) -> Callable[..., None]:
+        def run(*operands: Any) -> None:
+            if launch := fitted(planner(*operands, precision, tile, chip), chip):
+                launch.run(a.device)
+
+        return run
+
+    if (key := (planner, stand_ins, precision, tile, a.device)) not in _verdicts:
+        if a.is_cuda and torch.cuda.is_current_stream_capturing():  # no result can be read now
+            return tile == reference
+        _verdicts[key] = stand_ins.agree(a.device, runner(planner, tile), runner(_plan_one, reference))
+    return _verdicts[key]
+
+
+def _plan_one(a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip) -> Launch:
+    ((out, b, bias),) = products
+    return plan(out, a, b, bias, precision, tile, chip)
 
 
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
@@ -66,17 +98,15 @@ def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, ch
 
 
 def _options(tile: Tile, precision: str, row_bias: bool, chip: Chip) -> dict[str, Any]:
-    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
-    schedule = {"num_warps": tile.warps, "num_stages": tile.stages} | starting(chip.overlaps_launches)
-    return sizes | schedule | {"ROW_BIAS": row_bias, "PRECISION": precision, "enable_fp_fusion": True}
+    return tile.options() | starting(chip.overlaps_launches) | {"ROW_BIAS": row_bias, "PRECISION": precision}
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:
     (M, K), N = a.shape[-2:], b.shape[-1]
     tiles, steps = ceil_div(M, tile.rows) * ceil_div(N, tile.columns), ceil_div(K, tile.depth)
-    bias_strides = (0, 0, 0) if bias is None else _strides(bias.expand(out.shape))
+    bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
     if tile.style in ("plain", "swapped"):
-        arguments = (out, a, b, bias, M, N, K, steps, *_strides(a), *_strides(b), *bias_strides)
+        arguments = (out, a, b, bias, M, N, K, steps, *batch_strides(a), *batch_strides(b), *bias_strides)
         options = _options(tile, precision, bias_strides[1] == 0, chip)
         grid = (out.numel() // (M * N) * tiles,)
         return Launch(pointer_matmul, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
@@ -115,29 +145,5 @@ def _descriptor(matrix: Tensor, height: int, width: int) -> TensorDescriptor:
     return TensorDescriptor(matrix, matrix.shape[::-1], matrix.stride()[::-1], [width, height])
 
 
-def _strides(matrices: Tensor) -> tuple[int, ...]:
+def batch_strides(matrices: Tensor) -> tuple[int, ...]:
     return matrices.stride() if matrices.ndim == 3 else (0, *matrices.stride())
-
-
-def _checked(tile: Tile, device: torch.device, dtype: torch.dtype, precision: str) -> Tile:
-    """`tile` if it gives the reference tile's bits on this GPU, and otherwise the reference tile."""
-    reference = reference_tile(dtype.itemsize)
-    verdicts = _verdicts(device, dtype, precision)
-    if tile not in verdicts and tile != reference and not torch.cuda.is_current_stream_capturing():
-        verdicts[tile] = torch.equal(*(_sample_product(t, device, dtype, precision) for t in (tile, reference)))
-    return tile if verdicts.get(tile) else reference
-
-
-@functools.cache
-def _verdicts(device: torch.device, dtype: torch.dtype, precision: str) -> dict[Tile, bool]:
-    return {}
-
-
-def _sample_product(tile: Tile, device: torch.device, dtype: torch.dtype, precision: str) -> Tensor:
-    """One fixed product whose terms cancel, so that a change of order shows even in a 16-bit result."""
-    values = torch.randn(2, 2, 272, 552, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
-    a, b = (values[0] * values[1].exp()).to(device, dtype)
-    a, b = torch.cat([a, a], 1), torch.cat([b, -b], 1)
-    out = a.new_empty(len(a), len(b))
-    plan(out, a, b.T, None, precision, tile, chip_of(device)).run(device)
-    return out

@@ -5,7 +5,7 @@ is swapped. Each ladder runs from small tiles to large ones; `python -m benchmar
 """
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from bi_compile.kernels.gpu.chip import Chip
 from bi_compile.kernels.gpu.launch import ceil_div
@@ -18,6 +18,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     style: Literal["plain", "swapped", "tma", "persistent"] = "plain"
+
+    def options(self) -> dict[str, Any]:
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
 class Problem(NamedTuple):
@@ -67,7 +71,7 @@ def tiles(chip: Chip, itemsize: int) -> list[Tile]:
     """Every tile that `choose_tile` can return, the reference first."""
     halves = FEW_ROWS + STREAMING + ANY_LAYOUT + (TMA + STORED_BY_TMA + STORED_PLAINLY if chip.has_tma else [])
     ladder = [reference_tile(itemsize), *{2: halves, 4: FLOAT32, 8: FLOAT64}[itemsize]]
-    return list(dict.fromkeys(_fitted(tile, chip, itemsize) for tile in ladder))
+    return list(dict.fromkeys(_trimmed(tile, chip, itemsize) for tile in ladder))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -83,7 +87,7 @@ def choose_tile(chip: Chip, problem: Problem) -> Tile:
     choice = next((tile for tile in ladder if waves(tile) == 1), ladder[-1])
     if choice.columns == 256 and waves(ladder[-2]) < 1.85 * waves(choice):  # a tile twice as wide takes 1.85 as long
         choice = ladder[-2]
-    return _fitted(choice, chip, problem.itemsize)
+    return _trimmed(choice, chip, problem.itemsize)
 
 
 def routed_tile(chip: Chip, itemsize: int, rows: int, streams: bool) -> Tile:
@@ -107,7 +111,7 @@ def _ladder(problem: Problem) -> list[Tile]:
     return [tile for tile in ladder if tile.rows < 2 * problem.M or tile.rows == ladder[0].rows]
 
 
-def _fitted(tile: Tile, chip: Chip, itemsize: int) -> Tile:
-    """With no more stages than the chip's shared memory holds."""
+def _trimmed(tile: Tile, chip: Chip, itemsize: int) -> Tile:
+    """Without the stages whose operands alone would not fit. That spares `fitted` from compiling them to find out."""
     stage = (tile.rows + tile.columns) * tile.depth * itemsize
     return tile._replace(stages=min(tile.stages, (chip.shared_memory - 1024) // stage))

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from bi_compile.kernels.gpu.chip import chip_of
+from bi_compile.kernels.gpu.fitting import fitted
 from bi_compile.kernels.gpu.launch import Launch, rehearsed
 
 
@@ -33,5 +35,7 @@ def launches_of(operator: OpOverload, arguments: Any) -> list[Launch]:
 
 
 def _build(launches: list[Launch], device: torch.device) -> None:
-    for launch in launches:
-        launch.build(device)
+    with torch.cuda.device(device):
+        for launch in launches:
+            if found := fitted(launch, chip_of(device)):
+                found.compiled[launch.grid]  # this loads it

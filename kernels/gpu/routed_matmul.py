@@ -4,14 +4,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bi_compile.kernels.gpu.chip import Chip, chip_of
+from bi_compile.kernels.gpu.chip import Chip
+from bi_compile.kernels.gpu.fitting import first_to_fit
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.gpu.launcher import Launcher
-from bi_compile.kernels.gpu.matmul_tiles import routed_tile
+from bi_compile.kernels.gpu.matmul_tiles import Tile, reference_tile, routed_tile
 
 
 @triton.jit
-def _chain(  # type: ignore[no-untyped-def]
+def chain(  # type: ignore[no-untyped-def]
     a, b, a_k, b_k, rows, columns, first, K, DEPTH: tl.constexpr, PRECISION: tl.constexpr
 ):
     """`a` points at rows and `b` at columns, of which the masks `rows` and `columns` exist."""
@@ -27,11 +28,11 @@ def _chain(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=["M", "matrices"])
 def routed_matmul(  # type: ignore[no-untyped-def]
-    out, a, b, routes, M, N, K, matrices, a_batch, a_m, a_k, b_batch, b_k, b_n,
-    ROUTE: tl.constexpr, SLOTS: tl.constexpr, PERIOD: tl.constexpr,
+    out, a, b, routes, M, N, K, matrices, a_m, a_k, b_batch, b_k, b_n,
+    ROUTE: tl.constexpr, SLOTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """SLOTS is a power of two above the number of groups. The tensor core's groups repeat after PERIOD steps of K."""
+    """SLOTS is a power of two above the number of groups."""
     tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
     n = (tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     if ROUTE == "grouped":  # the rows past the last end are one more group, with nothing to add
@@ -50,25 +51,16 @@ def routed_matmul(  # type: ignore[no-untyped-def]
     else:
         matrix, row, end, depth = tile // tl.cdiv(M, ROWS), tile % tl.cdiv(M, ROWS) * ROWS, M, K
     m, matrix = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], matrix.to(tl.int64)
-    a += matrix * a_batch + m * a_m
+    a += m * a_m
     b += matrix * b_batch + n * b_n
 
-    if ROUTE == "anchored":
-        pending = m < end
-        anchors = tl.load(routes + matrix * M + m, pending, 0).to(tl.int32)
-        while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows whose groups fall alike
-            first = tl.min(tl.where(pending, anchors, K))
-            active = pending & ((anchors - first) % PERIOD == 0)
-            total = _chain(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
-            tl.store(out + (matrix * M + m) * N + n, total, active & (n < N))
-            pending &= ~active
-    elif ROUTE == "ragged":
+    if ROUTE == "ragged":
         first = tl.maximum(tl.load(routes + matrix - 1, matrix > 0, 0), 0).to(tl.int32)
         last = tl.minimum(tl.load(routes + matrix), K).to(tl.int32)
-        total = _chain(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
+        total = chain(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
         tl.store(out + (matrix * M + m) * N + n, total, (m < end) & (n < N))
     else:
-        total = _chain(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        total = chain(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
         tl.store(out + m * N + n, total, (m < end) & (n < N))
 
 
@@ -76,28 +68,24 @@ def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route:
     _launcher((out, a, b, routes), route, tf32)
 
 
-_launcher = Launcher(lambda out, *rest: [plan(out, *rest, chip_of(out.device))])  # type: ignore[call-arg]
+@Launcher
+def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> list[Launch]:
+    tiles = tile_for(a, b, route, chip), reference_tile(a.itemsize)
+    return first_to_fit(([plan(out, a, b, routes, route, tf32, tile)] for tile in tiles), chip)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, chip: Chip) -> Launch:
+def tile_for(a: Tensor, b: Tensor, route: str, chip: Chip) -> Tile:
+    M, K = a.shape
+    usual_rows = {"grouped": ceil_div(M, max(len(b), 1)), "chosen": 1, "ragged": M}[route]
+    return routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or K % 16 == 0)
+
+
+def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, tile: Tile) -> Launch:
     each = b.expand(len(routes), -1, -1) if route == "ragged" else b
-    (M, K), (matrices, _, N) = a.shape[-2:], each.shape
-    usual_rows = {"grouped": ceil_div(M, max(matrices, 1)), "chosen": 1, "anchored": min(M, 64), "ragged": M}[route]
-    tile = routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or (route != "anchored" and K % 16 == 0))
+    (M, K), (matrices, _, N) = a.shape, each.shape
     row_tiles = ceil_div(M, tile.rows)
-    row_tiles = {"grouped": row_tiles + min(matrices, M), "chosen": M}.get(route, matrices * row_tiles)
-    a_strides = a.stride() if a.ndim == 3 else (0, *a.stride())
-    options = {
-        "ROUTE": route,
-        "SLOTS": power_of_two_from(matrices + 1) if route == "grouped" else 1,
-        "PERIOD": 16 if a.itemsize == 2 else tile.depth,
-        "ROWS": tile.rows,
-        "COLUMNS": tile.columns,
-        "DEPTH": tile.depth,
-        "enable_fp_fusion": True,
-        "PRECISION": dot_precision(a.dtype, tf32),
-        "num_warps": tile.warps,
-        "num_stages": tile.stages,
-    }
-    arguments = (out, a, b, routes, M, N, K, matrices, *a_strides, *each.stride())
+    row_tiles = {"grouped": row_tiles + min(matrices, M), "chosen": M, "ragged": matrices * row_tiles}[route]
+    slots = power_of_two_from(matrices + 1) if route == "grouped" else 1
+    options = tile.options() | {"ROUTE": route, "SLOTS": slots, "PRECISION": dot_precision(a.dtype, tf32)}
+    arguments = (out, a, b, routes, M, N, K, matrices, *a.stride(), *each.stride())
     return Launch(routed_matmul, (row_tiles * ceil_div(N, tile.columns),), arguments, options)
