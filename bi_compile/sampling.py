@@ -57,8 +57,11 @@ def settings_for(
     top_p: Numbers = 1.0,
     min_p: Numbers = 0.0,
 ) -> Settings:
-    if not isinstance(logits, Tensor) or not logits.is_floating_point():
-        raise TypeError(f"logits must be a floating-point tensor, not {getattr(logits, 'dtype', type(logits))}")
+    if not isinstance(logits, Tensor):
+        kind = f"{type(logits).__module__}.{type(logits).__name__}".removeprefix("builtins.")
+        raise TypeError(f"logits must be a torch.Tensor, not a {kind}. Convert them with torch.as_tensor.")
+    if not logits.is_floating_point():
+        raise TypeError(f"logits must be a floating-point tensor, not {logits.dtype}")
     if logits.ndim != 2 or not 0 < logits.shape[1] <= 2**INDEX_BITS:
         raise ValueError(f"logits must be [batch, vocabulary], with 1 to 2**24 tokens, not {list(logits.shape)}")
     given = zip(Settings._fields, (seed, position, top_k, temperature, top_p, min_p), strict=True)
@@ -76,9 +79,9 @@ def for_each_row(name: str, value: Any, rows: int, device: torch.device) -> Tens
         return torch.full((rows,), _checked(name, value), dtype=dtype, device=device)
     elif value.dtype == torch.bool or value.is_complex() or (value.is_floating_point() and dtype == torch.long):
         raise TypeError(f"{name} must be {_RANGES[name].words}, not a tensor of {value.dtype}")
-    elif not torch.compiler.is_compiling() and value.is_cpu and value.numel() and value.is_signed():
-        for extreme in value.aminmax():
-            _checked(name, extreme.item())
+    elif not torch.compiler.is_compiling() and value.is_cpu and value.numel():
+        for extreme in value.aminmax() if value.is_signed() else [max(value.flatten().tolist())]:
+            _checked(name, extreme)
     if value.ndim and value.shape != (rows,):
         raise ValueError(f"{name} must be one number or {rows}, one for each row, not of shape {list(value.shape)}")
     return value.detach().to(device, dtype).expand(rows)
@@ -91,6 +94,8 @@ def _checked(name: str, number: Any) -> Any:
         raise TypeError(f"{name} must be {words}, not {number!r}")
     if not 0 <= number <= highest:
         raise ValueError(f"{name} must be {words}, not {number}")
-    if dtype == torch.long and number >= 2**31:
+    if dtype != torch.long:
+        return number * 1.0  # PyTorch would take a whole number for an int64 first
+    if number >= 2**31:
         return (guard_scalar(number) + 2**63) % 2**64 - 2**63  # a constant, since a graph may hold a symbol in 32 bits
     return number

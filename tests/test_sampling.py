@@ -164,6 +164,9 @@ def test_equal_settings_may_be_spelled_in_any_way():
         ("top_p", math.nan, ValueError),
         ("min_p", [0.1, 1.5], ValueError),
         ("top_p", torch.tensor([0.1, 1.5]), ValueError),
+        ("top_p", torch.tensor([1, 2], dtype=torch.uint8), ValueError),
+        ("position", torch.tensor([0, 2**63], dtype=torch.uint64), ValueError),
+        ("temperature", 10**39, ValueError),
         ("seed", 2**64, ValueError),
         ("seed", [1, 2, 3], ValueError),
         ("top_k", 0.9, TypeError),
@@ -180,3 +183,16 @@ def test_a_wrong_setting_is_named(name, value, error):
 def test_wrong_logits_are_named(logits):
     with pytest.raises((TypeError, ValueError), match="logits must be"):
         sample(logits, seed=0, position=0)
+
+
+def test_logits_of_another_library_are_told_what_they_are():
+    with pytest.raises(TypeError, match=r"torch\.Tensor, not a numpy\.ndarray"):
+        sample(torch.zeros(2, 3).numpy(), seed=0, position=0)
+
+
+def test_whole_numbers_and_unsigned_tensors_mean_what_they_say():
+    logits, seeds = mixed(2, 900), [7, 2**64 - 1]
+    want = sample(logits, seed=seeds, position=0, temperature=1e30).tolist()
+    for temperature in (10**30, [10**30] * 2):
+        got = sample(logits, seed=torch.tensor(seeds, dtype=torch.uint64), position=0, temperature=temperature)
+        assert got.tolist() == want
