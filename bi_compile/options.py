@@ -52,7 +52,7 @@ def _inductor_setting(name: str, value: Any) -> str:
         known = [*CHOICES, *filter(settings.exists, settings.FREE)]
         hint = "".join(f" Did you mean {close!r}?" for close in difflib.get_close_matches(name, known, 1))
         raise ValueError(f"batch_invariant has no option {name!r}.{hint}")
-    if name in settings.PINNED:
+    if name in settings.PINNED and not settings.is_free(name):
         if value != settings.PINNED[name]:
             raise ValueError(f"The option {name!r} must stay {settings.PINNED[name]!r}: the guarantee rests on it.")
     elif not settings.is_free(name):

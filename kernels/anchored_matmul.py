@@ -3,8 +3,16 @@
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.checks import INDICES, broadcasts, same_device, typed
 from bi_compile.kernels.library import define, define_in_aten, gpu, on_gpu
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul import check_product, matmul
+
+
+def _check(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> None:
+    check_product(a, b, None, out_dtype, tf32)
+    same_device(a, starts)
+    typed("starts", starts, INDICES)
+    broadcasts("starts", starts.shape, a.shape[:-1])
 
 
 def _empty_product(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
@@ -16,8 +24,11 @@ def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtyp
 
     A tensor core adds K in groups. Here they are counted from the row's start. The CPU adds one term at a time.
     """
-    out = matmul(a, b, None, out_dtype, tf32)
-    if on_gpu(a) and out.numel():
+    if not on_gpu(a):
+        return matmul(a, b, None, out_dtype, tf32)
+    out = _empty_product(a, b, starts, out_dtype, tf32)
+    if out.numel():
+        gpu("matmul").matmul_into(out, a, b, None, tf32)
         gpu("anchored_matmul").realign(out, a, b, starts.expand(a.shape[:-1]), tf32)
     return out
 
@@ -30,5 +41,6 @@ anchored_matmul = define(
     "anchored_matmul(Tensor a, Tensor b, Tensor starts, ScalarType out_dtype, bool tf32) -> Tensor",
     _anchored_matmul,
     _empty_product,
+    check=_check,
 )
 first_nonzero = define_in_aten("first_nonzero(Tensor a) -> Tensor", _first_nonzero)

@@ -1,73 +1,132 @@
 """Makes attention that is written by hand ignore left padding on a GPU.
 
-A product is anchored if each row's chain starts at its first term that is not 0, and not at column 0. These passes go
-by the graph's structure, never by sizes.
+Masked keys are zeros on the left of a row of weights, and they shift the groups in which a tensor core adds. An
+anchored product counts its groups from each row's first term that is not 0. Only a product of two activations can sum
+over padded tokens, so all of those are anchored, whatever function made their factors. No choice here follows a size.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
+from bi_compile.kernels.library import accumulator_type, on_gpu
 from bi_compile.kernels.matmul import matmul
-from bi_compile.passes.nodes import call_before, value
-from bi_compile.passes.operators import Kind, kind_of
+from bi_compile.passes.nodes import call_before, is_linear_layer, tensors, value
 
 aten = torch.ops.aten
-_KEEP_ZEROS = (aten.mul.Tensor, aten.div.Tensor, torch.ops.prims.convert_element_type.default)
-_IN_GRADIENTS = (*_KEEP_ZEROS, aten.mul.Scalar, aten.sub.Tensor, aten.neg.default, torch.ops.prims.fma.default)
+convert = torch.ops.prims.convert_element_type.default
+_EXPONENTIALS = (aten.exp.default, aten.exp2.default, aten.sigmoid.default)
+_COPIES = (convert, aten.clone.default, aten._unsafe_view.default, aten.reshape.default)
 
 
-def anchor_weighted_sums(graph: Graph) -> None:
-    """Before: softmax(scores) @ v, whose zeros from left padding shift the tensor core's groups. After: anchored."""
-    for node, weights, values in batched_products(graph):
-        if _comes_from_exp(weights, set(), _KEEP_ZEROS) and value(weights).shape[-1] != 0:
-            starts = call_before(node, first_nonzero, weights)
-            node.replace_all_uses_with(call_before(node, anchored_matmul, weights, values, starts, *node.args[3:]))
+def anchor_products(graph: Graph, parameters: Collection[int]) -> None:
+    """For a joint or an inference graph. `parameters` are the places of the `nn.Parameter`s among Dynamo's inputs."""
+    weights, gradients = _weights(graph, parameters), _gradients(graph)
+    products: list[Any] = [
+        node
+        for node in graph.find_nodes(op="call_function", target=matmul)
+        if on_gpu(value(node)) and not is_linear_layer(node) and weights.isdisjoint(node.args[:2])
+    ]
+    forward = [node for node in products if node not in gradients]
+    scores, by_right = _scores(graph, {*forward}), {}
+    for node in forward:
+        right = scores[node.args[1]] > scores[node.args[0]]
+        if value(node).ndim == 3 or _source(node.args[right]).op != "placeholder":  # else it is `x @ w` and no more
+            by_right[node] = right
+    # A backward product is known by the factor that was saved for it.
+    factors = {_source(each) for node in forward for each in node.args[:2] if by_right}
+    for node in filter(gradients.__contains__, products):
+        saved = node.args[node.args[1] not in gradients]
+        if _source(saved) in factors or (value(node).ndim == 3 and scores[saved][0]):
+            by_right[node] = node.args[1] in gradients
+    for node, right in by_right.items():
+        if not statically_known_true((value(node.args[0]).shape[-1] <= 1) | (value(node).numel() == 0)):
+            _anchor(node, right, node in gradients)
 
 
-def anchor_gradients_of_weighted_sums(graph: Graph) -> None:
-    """The same for the three backward products of such attention that sum over its keys or its queries.
+def _anchor(node: Node, by_right: bool, is_gradient: bool) -> None:
+    """A gradient is 0 at padding. On the right it gives all rows one start: they are keys, and K runs over queries."""
+    left, right, bias, dtype, tf32 = node.args
+    swapped = by_right and not is_gradient
 
-    The gradient is 0 at padding, so the chains start where it is not. Queries are summed from one start for all keys.
-    """
-    gradients: set[Node] = set()
+    def call(operator: object, *arguments: object, **keywords: object) -> Node:
+        new = call_before(node, operator, *arguments, **keywords)
+        new.meta |= {key: node.meta[key] for key in ("recompute", "ac_graph_id", "partitioner_tag") if key in node.meta}
+        return new
+
+    def transposed(x: object) -> Node:
+        return call(aten.permute.default, x, [0, 2, 1] if value(x).ndim == 3 else [1, 0])
+
+    starts = call(first_nonzero, transposed(right) if by_right else left)
+    if by_right and is_gradient:
+        starts = call(aten.amin.default, starts, [-1], True)
+    if swapped:
+        left, right = transposed(right), transposed(left)
+    wide = accumulator_type(value(left).dtype)
+    result = call(anchored_matmul, left, right, starts, dtype if bias is None else wide, tf32)
+    if swapped:
+        result = call(aten.clone.default, transposed(result), memory_format=torch.contiguous_format)
+    if bias is not None:
+        result = call(convert, call(aten.add.Tensor, result, call(convert, bias, wide)), dtype)
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
+def _weights(graph: Graph, parameters: Collection[int]) -> set[Node]:
+    """What is computed from parameters alone, and the matrices of experts that are picked from those."""
+    found = {node for node in graph.find_nodes(op="placeholder") if _place(node) in parameters}
     for node in graph.nodes:
-        if (node.op == "placeholder" and node.name.startswith("tangents")) or gradients.intersection(
-            node.all_input_nodes
-        ):
-            gradients.add(node)
-    for node, left, right in batched_products(graph):
-        weighted = node in gradients and any(_comes_from_exp(each, set(), _IN_GRADIENTS) for each in (left, right))
-        if not weighted or value(left).shape[-1] == 0 or value(node).numel() == 0:
-            continue
-        if right in gradients:
-            columns = call_before(node, first_nonzero, call_before(node, aten.permute.default, right, [0, 2, 1]))
-            starts = call_before(node, aten.amin.default, columns, [1], True)
-        else:
-            starts = call_before(node, first_nonzero, left)
-        anchored = call_before(node, anchored_matmul, left, right, starts, *node.args[3:])
-        gradients.add(anchored)
-        node.replace_all_uses_with(anchored)
-        graph.erase_node(node)
+        operands = [each for each in node.all_input_nodes if tensors(each)]
+        if operands and found.issuperset(operands[:1] if picks_matrices(node) else operands):
+            found.add(node)
+    return found
 
 
-def batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
-    for node in graph.find_nodes(op="call_function", target=matmul):
-        left, right, bias, dtype, _ = node.args
-        if node.users and value(left).is_cuda and value(left).ndim == 3 and bias is None and dtype == value(left).dtype:
-            yield node, left, right
+def _place(placeholder: Node) -> int | None:
+    origin = placeholder.meta.get("desc")
+    while hasattr(origin, "base"):  # a part of a tensor subclass
+        origin = origin.base  # type: ignore[union-attr]
+    return getattr(origin, "idx", None)
 
 
-def _comes_from_exp(node: Node, seen: set[Node], through: Collection[object]) -> bool:
-    if node.target is aten.exp.default:
-        return True
-    if node in seen or not (node.target in through or kind_of(node) is Kind.EXACT):
+def picks_matrices(node: Node) -> bool:
+    if node.target is not aten.index.Tensor:
         return False
-    seen.add(node)
-    return any(_comes_from_exp(each, seen, through) for each in node.all_input_nodes if _is_float(each))
+    experts, (ids, *others) = value(node.args)
+    return (
+        not others and experts.ndim == 3 and ids.ndim == 1 and on_gpu(ids) and ids.dtype in (torch.int32, torch.int64)
+    )
 
 
-def _is_float(node: Node) -> bool:
-    return isinstance(value(node), torch.Tensor) and value(node).is_floating_point()
+def _gradients(graph: Graph) -> set[Node]:
+    found = {node for node in graph.find_nodes(op="placeholder") if node.name.startswith("tangents")}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def _scores(graph: Graph, products: Collection[Node]) -> dict[Node, tuple[int, int]]:
+    """The places of the last of `products` and of the last exponential that each node comes from, since any product.
+
+    Of two factors, the higher by this measure holds the attention weights, and with them the zeros.
+    """
+    found: dict[Node, tuple[int, int]] = {}
+    for place, node in enumerate(graph.nodes, 1):
+        if node.target is matmul:
+            found[node] = (place if node in products else 0, 0)
+        else:
+            product, exponential = max((found[each] for each in node.all_input_nodes), default=(0, 0))
+            found[node] = (product, place if node.target in _EXPONENTIALS else exponential)
+    return found
+
+
+def _source(node: Node) -> Node:
+    """The tensor of which `node` is a view or a copy."""
+    while node.target in _COPIES or getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node

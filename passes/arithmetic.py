@@ -14,6 +14,11 @@ aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 CLAMPS = (aten.relu, aten.maximum, aten.minimum, aten.clamp_min, aten.clamp_max)
+MAXIMA = (
+    aten.cummax, aten.cummin, aten.max_pool2d_with_indices, aten.max_pool3d_with_indices, aten.adaptive_max_pool2d,
+    aten.adaptive_max_pool3d, aten.fractional_max_pool2d, aten.fractional_max_pool3d,
+    torch.ops.prims._low_memory_max_pool_with_offsets,
+)  # fmt: skip
 COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
 # IEEE 754 fixes the bits of these, so a compiler may work them out itself.
 CORRECTLY_ROUNDED = (
@@ -76,12 +81,11 @@ def hide_constants(graph: Graph) -> None:
 def unsign_extreme_zeros(graph: Graph) -> None:
     """The maximum of 0 and -0 follows the order and the instruction. Adding 0 makes it 0."""
     for node in list(graph.nodes):
-        result = value(node)
-        compares = kind_of(node) is Kind.EXTREME or getattr(node.target, "overloadpacket", None) in CLAMPS
-        if compares and isinstance(result, torch.Tensor) and result.is_floating_point():
+        if kind_of(node) is Kind.EXTREME or getattr(node.target, "overloadpacket", None) in (*CLAMPS, *MAXIMA):
             waits = [user for user in node.users if name_of(user.target) == "_c10d_functional.wait_tensor"]
-            for ready in waits or [node]:
-                _follow(ready, aten.add.Tensor, 0.0)
+            for result in waits or ([node] if isinstance(value(node), torch.Tensor) else list(node.users)):
+                if isinstance(value(result), torch.Tensor) and value(result).is_floating_point():
+                    _follow(result, aten.add.Tensor, 0.0)
 
 
 def _follow(node: Node, operator: object, *arguments: object) -> None:

@@ -1,7 +1,7 @@
 """Merges GPU products with each other, or with the gather before them."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.matmul import matmul, matmuls
 from bi_compile.kernels.routed_matmul import chosen_matmul
-from bi_compile.passes.anchoring import batched_products
+from bi_compile.passes.anchoring import picks_matrices
 from bi_compile.passes.nodes import call_before, identity, value
 
 aten = torch.ops.aten
@@ -18,22 +18,20 @@ aten = torch.ops.aten
 
 def read_experts_in_place(graph: Graph) -> None:
     """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and the grouped bits."""
-    for node, left, right in batched_products(graph):
+    for node, left, right in _batched_products(graph):
         for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
-            if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and _picks_matrices(gathered):
+            if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and picks_matrices(gathered):
                 experts, ids = gathered.all_input_nodes
                 experts = experts if dim == 1 else call_before(node, aten.permute.default, experts, [0, 2, 1])
                 product = call_before(node, chosen_matmul, rows.args[0], experts, ids, node.args[4])
                 node.replace_all_uses_with(call_before(node, aten.unsqueeze.default, product, dim))
 
 
-def _picks_matrices(node: Node) -> bool:
-    if node.target is not aten.index.Tensor:
-        return False
-    experts, (ids, *others) = value(node.args)
-    return (
-        not others and experts.ndim == 3 and ids.ndim == 1 and ids.is_cuda and ids.dtype in (torch.int32, torch.int64)
-    )
+def _batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
+    for node in graph.find_nodes(op="call_function", target=matmul):
+        left, right, bias, dtype, _ = node.args
+        if node.users and value(left).is_cuda and value(left).ndim == 3 and bias is None and dtype == value(left).dtype:
+            yield node, left, right
 
 
 def group_sibling_products(graph: Graph) -> None:

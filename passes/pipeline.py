@@ -9,12 +9,13 @@ from typing import Any
 
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
+from torch.nn import Parameter
 
 from bi_compile.kernels import library
 from bi_compile.kernels.caches import use_private_caches
 from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 from bi_compile.passes import rules
-from bi_compile.passes.anchoring import anchor_gradients_of_weighted_sums, anchor_weighted_sums
+from bi_compile.passes.anchoring import anchor_products
 from bi_compile.passes.arithmetic import hide_constants, round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
 from bi_compile.passes.audit import Finding, audit, dtensor_findings
@@ -23,6 +24,8 @@ from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention,
 from bi_compile.passes.idle_parameters import sparing_idle_parameters
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
+from bi_compile.passes.inductor.math_library import foreign_math_library, kernel_options
+from bi_compile.passes.inductor.notices import skip_cuda_notice
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.merged_products import group_sibling_products, read_experts_in_place
@@ -52,15 +55,15 @@ def compile_graph(
     report(dtensor_findings(module))
     use_private_caches()
     end_threads_before_a_fork()
+    skip_cuda_notice()
     sparing = sparing_idle_parameters(module)
     prepare(module)
-    key = source_digest(), engine, sorted(declared), tf32_allowed(), rules.collectives.group_sizes()
+    parameters = [place for place, x in enumerate(inputs) if isinstance(x, Parameter)]
+    machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
+    key = source_digest(), engine, sorted(declared), parameters, machine
+    pinned = pinned_settings(Joint(key, frozenset(parameters)), Finish(key))
     with tracing_for(engine):
-        return sparing(
-            driver.compile_with_rules(
-                module, inputs, {**settings, **pinned_settings(Joint(key), Finish(key))}, is_clean
-            )
-        )
+        return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean))
 
 
 def rewritten_graph(module: GraphModule, inputs: Sequence[Any], engine: str) -> GraphModule:
@@ -88,12 +91,15 @@ class _Passes(CustomGraphPass):
         return repr(self.inputs_of_the_rules)
 
 
+@dataclasses.dataclass
 class Joint(_Passes):
     """The passes over a forward and a backward graph together, before it is settled what the first saves."""
 
+    parameters: frozenset[int] = frozenset()  # their places among the inputs
+
     def __call__(self, graph: Graph) -> None:
         undo_repeated_heads(graph)
-        anchor_gradients_of_weighted_sums(graph)
+        anchor_products(graph, self.parameters)
 
 
 class Finish(_Passes):
@@ -106,7 +112,6 @@ class Finish(_Passes):
             return
         share_mask_summaries(graph)
         share_page_tables(graph)
-        anchor_weighted_sums(graph)
         read_experts_in_place(graph)
         group_sibling_products(graph)
         graph.eliminate_dead_code()

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload
 
+from bi_compile.kernels.checks import Unmet, naming_operands
+
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 Operator = OpOverload | str  # `namespace::name` stands for one that only a library or some builds of PyTorch have
@@ -27,7 +29,17 @@ def intercepts(*operators: Operator) -> Callable[[R], R]:
 def present(table: dict[Operator, Rule]) -> dict[OpOverload, Rule]:
     """The rules for the operators that exist by now."""
     found = {_overload(operator): rule for operator, rule in table.items()}
-    return {operator: rule for operator, rule in found.items() if operator is not None}
+    return {operator: _in_the_name_of(operator, rule) for operator, rule in found.items() if operator is not None}
+
+
+def _in_the_name_of(operator: OpOverload, rule: Rule) -> Rule:
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return rule(*args, **kwargs)
+        except Unmet as unmet:
+            raise naming_operands(operator._schema, unmet, args) from None
+
+    return apply
 
 
 def _overload(operator: Operator) -> OpOverload | None:

@@ -16,7 +16,7 @@ from bi_compile.kernels.matmul import matmul
 from bi_compile.kernels.scan import scan
 
 HASHES = {
-    (3, "cpu"): {
+    (4, "cpu"): {
         "attention gradients": "a60ebe4ba863",
         "matmul": "caa48c7ace27",
         "attention": "fcf469971fb8",
@@ -24,7 +24,7 @@ HASHES = {
         "sum": "3b5482943eb3",
         "scan": "28adb2ae2f4f",
     },
-    (3, "cuda"): {
+    (4, "cuda"): {
         "attention gradients": "94f2e91bea41",
         "matmul": "64fe1adf6979",
         "attention": "d8bcc90922f4",

@@ -143,12 +143,23 @@ def test_a_break_before_the_first_operator_warns_too(without_inductor):
     ({"options": {"uncoverd": "warn"}}, "Did you mean 'uncovered'"),
     ({"options": {"uncovered": "ignore"}}, "cannot be 'ignore'"),
     ({"options": {"pattern_matcher": True}}, "'pattern_matcher' must stay False"),
-    ({"options": {"cpp.simdlen": 1}}, "'cpp.simdlen' is not known"),
+    ({"options": {"cpp.min_chunk_size": 1}}, "'cpp.min_chunk_size' is not known"),
     ({"options": {"triton.cudagraphs": "no"}}, "wrong type"),
 ])  # fmt: skip
 def test_a_wrong_option_is_refused_by_name(arguments, message):
     with pytest.raises(ValueError, match=message):
         compiled(lambda x: x + 1, **arguments)(mixed(2))
+
+
+@pytest.mark.parametrize("name", ["epilogue_fusion", "prologue_fusion"])
+def test_a_templates_fusion_is_accepted_and_stays_off(name, monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "bi_compile.passes.inductor.driver.compile_with_rules",
+        lambda module, _, settings, __: seen.append(settings[name]) or module.forward,
+    )
+    compiled(lambda x: x + 1, options={name: True})(mixed(2))
+    assert seen == [False]
 
 
 @pytest.mark.skipif("recompile_limit" not in inspect.signature(torch.compile).parameters, reason="a newer argument")
@@ -181,21 +192,32 @@ def test_a_second_compilation_is_served_from_the_cache_but_stock_is_not():
     assert not torch.equal(ours, fn(x))
 
 
-def test_compiling_leaves_pytorch_as_it_was():
-    def state():
-        from torch._inductor.codegen.cpp import CppOverrides
+def test_compiling_leaves_pytorch_as_it_was_and_says_nothing(tmp_path):
+    """In a process of its own, so that what the very first compilation leaves behind is seen too."""
+    program = """
+import contextlib, logging, os, sys, torch, torch._inductor.compile_fx
+from torch._inductor.codegen import cpp, triton
 
-        kernels = dict(torch.ops.aten.linear.default.py_kernels)
-        return kernels, dict(vars(CppOverrides)), torch._inductor.config.get_config_copy()
+def state():
+    configs = torch._inductor.config, torch._dynamo.config, torch._functorch.config
+    found = {f"{each.__name__}.{name}": value for each in configs for name, value in each.get_config_copy().items()}
+    classes = cpp.CppOverrides, cpp.CppVecOverrides, cpp.CppKernel, triton.TritonKernel, triton.TritonPrinter
+    found |= {each.__name__: dict(vars(each)) for each in classes}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("_")}
+    return found | {"linear": dict(torch.ops.aten.linear.default.py_kernels)} | environment
 
-    compiled(lambda x: x.sum())(mixed(3))
-    before = state()
-    with torch._inductor.config.patch(fx_graph_cache=False):
-        compiled(lambda x: torch.nn.functional.linear(x, x).exp())(mixed(3, 3))
-    with pytest.raises(UncoveredOpError):
-        compiled(eigenvalues)(torch.eye(3, device=DEVICE))
-    assert state() == before
-    assert not torch.ops.aten.linear.default.py_kernels
+torch._inductor.config.fx_graph_cache = False
+torch._inductor.runtime.cache_dir_utils.cache_dir()
+logging.getLogger("torch.utils.cpp_extension").addHandler(logging.StreamHandler(sys.stdout))
+before, x = state(), torch.eye(3, device="cuda" if torch.cuda.is_available() else "cpu")
+torch.compile(lambda x: torch.nn.functional.linear(x, x).exp(), backend="batch_invariant")(x)
+with contextlib.suppress(RuntimeError):
+    torch.compile(lambda x: torch.linalg.eigh(x), backend="batch_invariant")(x)
+after = state()
+print(*sorted(name for name in before | after if before.get(name) != after.get(name)))
+"""
+    limits = [f"torch._dynamo.config.{name}recompile_limit" for name in ("accumulated_", "")]
+    assert python(program, tmp_path) == limits
 
 
 def test_it_works_without_an_import_and_without_triton(tmp_path):

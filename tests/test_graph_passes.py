@@ -9,6 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from bi_compile.kernels import paged_attention as paged
 from bi_compile.kernels import routed_matmul as routed
+from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
 from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
 from bi_compile.kernels.block_lists import merge_block_lists
 from bi_compile.kernels.convolution import convolution
@@ -18,7 +19,6 @@ from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.matmul import matmul, matmuls
 from bi_compile.kernels.sampling import draw
 from bi_compile.kernels.scan import scan, substitute
-from bi_compile.passes.anchoring import anchor_weighted_sums
 from bi_compile.passes.arithmetic import hide_constants
 from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.inductor.inlining import inline_kernels
@@ -72,19 +72,6 @@ def test_layers_share_the_summary_of_one_mask_but_not_of_two():
     assert not any(node.target in WRITTEN_IN_ATEN for node in graph.nodes)
     first, second, third = (node.args[4] for node in calls(graph, attention))
     assert first is second is not third
-
-
-def test_only_a_product_with_softmax_weights_is_anchored():
-    def by_hand(q, k):
-        scores = matmul(q, k.mT, None, q.dtype, False)
-        weights = scores.exp() / scores.amax(-1, keepdim=True)
-        return matmul(weights.clone(), q, None, q.dtype, False), matmul(scores, q, None, q.dtype, False)
-
-    with FakeTensorMode():
-        graph = fwd_only(by_hand, [torch.empty(6, 5, 16, device="cuda") for _ in range(2)]).graph
-    anchor_weighted_sums(graph)
-    graph.eliminate_dead_code()
-    assert (len(calls(graph, routed.anchored_matmul)), len(calls(graph, matmul))) == (1, 2)
 
 
 def test_gathered_experts_are_read_in_place():
@@ -172,8 +159,8 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
         routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),
         routed.chosen_matmul: (x[0, 0, :4], x[1].mT, ids, False),
-        routed.anchored_matmul: (x[0], x[1].mT, routed.first_nonzero(x[0]), False),
-        routed.first_nonzero: (x[0],),
+        anchored_matmul: (x[0], x[1].mT, first_nonzero(x[0]), x.dtype, False),
+        first_nonzero: (x[0],),
         paged.page_table: (x, x[:, :2], mask, False),
         paged.paged_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
         draw: (x[0, 0], *settings_for(x[0, 0], top_k=3)),

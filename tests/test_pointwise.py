@@ -95,9 +95,26 @@ def test_a_function_of_a_constant_has_the_bits_that_it_has_of_a_variable(dtype):
         assert [name for name, got in constants(x).items() if changed(got, variables[name][index, None])] == []
 
 
-def test_the_maximum_of_zeros_has_one_sign():
-    x = torch.tensor([[0.0, -0.0], [-0.0, 0.0]], device=DEVICE).repeat(1, 20)
-    assert not compiled(lambda x: x.amax(1))(x).signbit().any()
+def test_the_maximum_of_zeros_has_one_sign_however_it_is_spelled():
+    def extremes(x):
+        images, other = x.view(3, 1, 4, 10), x.flip(1)
+        return {
+            "amax": x.amax(1),
+            "max": x.max(1).values,
+            "min": x.min(1, keepdim=True).values,
+            "max of all": x[2].max(),
+            "aminmax": torch.stack(x.aminmax(dim=1)),
+            "cummax": x.cummax(1).values,
+            "maximum": torch.maximum(x, other),
+            "fmin": torch.fmin(x, other),
+            "clamp": x.clamp(other, other + 1),
+            "hardtanh": F.hardtanh(x),
+            "pool": F.max_pool2d(images, 2),
+            "adaptive pool": F.adaptive_max_pool2d(images, 3),
+        }
+
+    x = torch.tensor([[0.0, -0.0], [-0.0, 0.0], [-0.0, -0.0]], device=DEVICE).repeat(1, 20)
+    assert [name for name, zeros in compiled(extremes)(x).items() if zeros.signbit().any()] == []
 
 
 def test_a_view_of_a_buffer_with_odd_strides_reads_what_was_written():

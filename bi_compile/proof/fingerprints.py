@@ -7,6 +7,7 @@ import torch
 
 from bi_compile.kernels.library import ARITHMETIC
 from bi_compile.options import Options
+from bi_compile.passes.inductor.math_library import foreign_math_library
 from bi_compile.passes.precision import tf32_allowed
 
 
@@ -23,7 +24,7 @@ def fingerprint(device: torch.device | str | None = None, *, attention: str | No
     return {
         "arithmetic": ARITHMETIC,
         "torch": str(torch.__version__),
-        "triton": _version("triton") if on_gpu else None,
+        "triton": _triton() if on_gpu else None,
         "transformers": _version("transformers"),
         "device": torch.cuda.get_device_name(device) if on_gpu else processor,
         "libc": None if on_gpu else " ".join(platform.libc_ver()).strip() or platform.system(),  # for sin and cos
@@ -31,6 +32,11 @@ def fingerprint(device: torch.device | str | None = None, *, attention: str | No
         "flashinfer": _version("flashinfer-python") if on_gpu and engine == "flashinfer" else None,
         "tf32": on_gpu and tf32_allowed(),
     }
+
+
+def _triton() -> str | None:
+    library = foreign_math_library()
+    return _version("triton") if library is None else f"{_version('triton')} with libdevice {library}"
 
 
 def _version(package: str) -> str | None:

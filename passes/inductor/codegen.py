@@ -6,10 +6,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._inductor import async_compile, cpu_vec_isa, ir, lowering, select_algorithm
+from torch._inductor import cpu_vec_isa, ir, lowering, select_algorithm
 from torch._inductor.codegen import cpp, triton
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 from torch._inductor.virtualized import V
+
+from bi_compile.passes.inductor.math_library import kernel_options
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 
@@ -38,17 +40,13 @@ def one_formula_everywhere() -> Iterator[None]:
         yield
 
 
-def tritons_own_library() -> contextlib.AbstractContextManager[Any]:
-    """From torch 2.14 on, our settings would make the whole process take the math library of any CUDA toolkit."""
-    return mock.patch.object(async_compile, "_set_triton_libdevice_path", lambda: None, create=True)
-
-
 def _replacements() -> Iterator[tuple[Any, str, Any]]:
     # A division by a static size would become a multiplication, and one by a symbolic size would not.
     yield lowering, "get_constant_value", lambda _: None
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
     yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `opaque`
+    yield triton.TritonKernel, "triton_meta_common", _with_our_math_library()
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
     yield ir, "get_stride_order", _ordering_symbolic_strides()
@@ -98,12 +96,17 @@ def _ordering_symbolic_strides() -> Callable[..., Any]:
     return get_stride_order
 
 
+def _with_our_math_library() -> Any:
+    stock = vars(triton.TritonKernel)["triton_meta_common"].__func__
+    return classmethod(lambda kernel: stock(kernel) | kernel_options())
+
+
 def _without_fused_multiply_adds() -> Callable[[Any], str]:
     """Inductor leaves them on in a template, whatever `emulate_precision_casts` says."""
     stock = select_algorithm.TritonTemplateKernel.jit_lines
 
     def jit_lines(kernel: Any) -> str:
-        kernel.triton_meta = (kernel.triton_meta or {}) | {"enable_fp_fusion": False}
+        kernel.triton_meta = (kernel.triton_meta or {}) | {"enable_fp_fusion": False} | kernel_options()
         return stock(kernel)
 
     return jit_lines

@@ -17,7 +17,8 @@ from torch._inductor.decomposition import select_decomp_table
 from torch._ops import OpOverload
 from torch.fx import GraphModule
 
-from bi_compile.passes.inductor.codegen import one_formula_everywhere, tritons_own_library
+from bi_compile.passes.inductor.codegen import one_formula_everywhere
+from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.rehearsal import builders
 from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule, present
 
@@ -29,7 +30,7 @@ def compile_with_rules(
     module: GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], is_clean: Callable[[GraphModule], bool]
 ) -> Any:
     """`is_clean` sees each rewritten graph before Inductor does, and may raise."""
-    with config.patch(dict(settings)), intercepting(), tritons_own_library():
+    with config.patch(dict(settings)), intercepting(), leaving_the_process_its_library():
         inner = functools.partial(_compile_rewritten, is_clean)
         with _requiring("audit", unless=("aot_autograd", "autograd_cache_hit")):
             return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
@@ -107,7 +108,7 @@ def _compile_rewritten(
     # A cache hit would skip the audit, and with it the warning.
     caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
     finishing = _requiring("last pass", unless=("inductor", "fxgraph_cache_hit"))
-    with config.patch(caches), one_formula_everywhere(), tritons_own_library(), builders(), finishing:
+    with config.patch(caches), one_formula_everywhere(), leaving_the_process_its_library(), builders(), finishing:
         if count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
             note_last_pass()
         compiled = compile_fx_inner(module, inputs, **kwargs)

@@ -11,6 +11,7 @@ PINNED: dict[str, Any] = {
     # One rounding for each operator: no fused multiply-adds, no approximate division, no fast math.
     "emulate_precision_casts": True,
     "eager_numerics.division_rounding": True,
+    "eager_numerics.disable_ftz": False,
     "use_fast_math": False,
     "triton.codegen_upcast_to_fp32": True,
     "cpp.enable_floating_point_contract_flag": "off",
@@ -25,6 +26,7 @@ PINNED: dict[str, Any] = {
     "comprehensive_padding": False,
     # The CPU's pointwise code is generated, vectorized, and never left to eager kernels.
     "cpp.enable_tiling_heuristics": False,
+    "cpp.simdlen": None,
     "cpu_backend": "cpp",
     "cuda_backend": "triton",
     "fallback_by_default": False,
@@ -40,21 +42,31 @@ PINNED: dict[str, Any] = {
     # With it, a kernel waits only for the node before it, which may be just one of a launch's several results.
     "triton.enable_pdl": False,
 }
+# These pick other formulas too, in the releases that have them.
+_NEWER = {
+    "eager_numerics.use_pytorch_libdevice": False,
+    "numerics": "default",
+    "strict_pointwise": False,
+    "strict_reduction": False,
+}
 
 # These change the schedule, the caches or the logs. A name that ends in a dot or an underscore is a prefix.
-# `epilogue_fusion` is accepted, as programs for stock Inductor often pass it, but stays pinned.
+# The fusions of a template are accepted, as programs for stock Inductor often pass them, but stay pinned.
 FREE = (
     "triton.cudagraphs", "triton.cudagraph_", "graph_partition", "max_autotune", "max_autotune_pointwise",
     "coordinate_descent_tuning", "coordinate_descent_check_all_directions", "triton.autotune_pointwise",
-    "combo_kernels", "benchmark_combo_kernel", "epilogue_fusion", "aggressive_fusion", "max_fusion_size",
-    "split_reductions", "triton.multi_kernel", "triton.persistent_reductions", "cpp.threads", "cpp.dynamic_threads",
-    "memory_planning", "fallback_random", "size_asserts", "nan_asserts", "compile_threads", "fx_graph_cache",
-    "force_disable_caches", "debug", "trace.", "triton.unique_kernel_names",
+    "combo_kernels", "benchmark_combo_kernel", "epilogue_fusion", "prologue_fusion", "aggressive_fusion",
+    "max_fusion_size", "split_reductions", "triton.multi_kernel", "triton.persistent_reductions", "cpp.threads",
+    "cpp.dynamic_threads", "memory_planning", "fallback_random", "size_asserts", "nan_asserts", "compile_threads",
+    "fx_graph_cache", "force_disable_caches", "debug", "trace.", "triton.unique_kernel_names",
 )  # fmt: skip
 
 
 def exists(name: str) -> bool:
     return name in config._config  # type: ignore[attr-defined]
+
+
+PINNED |= {name: value for name, value in _NEWER.items() if exists(name)}
 
 
 def is_free(name: str) -> bool:
