@@ -9,13 +9,16 @@ import torch
 from torch.fx import GraphModule
 
 from bi_compile import declarations, dynamo
-from bi_compile.errors import UncoveredOpError, forget_warnings, has_warned, warn_once
+from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.paged_attention import EngineError
 from bi_compile.options import Options
 from bi_compile.passes.audit import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
+from bi_compile.proof import chunked_scans
+from bi_compile.proof.remarks import Remarks
 
 TESTED_RELEASES = ("2.11", "2.14", "2.16")
+_BREAK = "The graph breaks here"
 
 dynamo.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
 
@@ -31,18 +34,20 @@ def batch_invariant(
             raise ValueError("batch_invariant takes no recompile_limit: past it, the function would run stock kernels.")
     except ValueError as error:
         return _raising(error)
+    remarks = Remarks(inputs)
     try:
         _warn_about_release(torch.__version__)
-        _warn_about_eager_code(module)
-        _warn_about_batch_statistics(module)
-        report = functools.partial(_report, chosen)
-        return compile_graph(
+        _remark_on_eager_code(module, remarks)
+        _remark_on_the_model(module, inputs, remarks)
+        report = functools.partial(_report, chosen, remarks)
+        compiled = compile_graph(
             module, inputs, chosen.inductor, chosen.attention, frozenset(declarations.declared), report
         )
     except Exception as error:
-        if isinstance(error, UncoveredOpError | EngineError | Warning) or dynamo.would_swallow(error):
-            return _raising(error)
-        raise
+        if not (isinstance(error, UncoveredOpError | EngineError | Warning) or dynamo.would_swallow(error)):
+            raise
+        compiled = _raising(error)
+    return remarks.attached_to(compiled)
 
 
 def _reset() -> None:
@@ -73,30 +78,42 @@ def _warn_about_release(version: str) -> None:
         )
 
 
-def _warn_about_eager_code(module: GraphModule) -> None:
-    if found := dynamo.graph_break(module) or (None if has_warned("The graph breaks") else dynamo.break_before(module)):
-        reason, line = found
-        warn_once(
-            f"The graph breaks here, and what runs between graphs is not batch-invariant: {reason}\n  {line}\n"
+def _remark_on_eager_code(module: GraphModule, remarks: Remarks) -> None:
+    ending = dynamo.graph_break(module)
+    if found := ending or dynamo.break_before(module):
+        message = (
+            f"{_BREAK}, and what runs between graphs is not batch-invariant: {found[0]}\n  {found[1]}\n"
             "Pass fullgraph=True to make every break an error."
         )
+
+        def is_news(_: Sequence[Any]) -> bool:
+            """The graph before this one may have given the break's true reason."""
+            return not any(topic.startswith(_BREAK) for topic in said_to(dynamo.running_function()) - {message})
+
+        remarks.add(message, applies=None if ending else is_news)
     if dynamo.suppresses_errors():
-        warn_once(
+        remarks.add(
             "torch._dynamo.config.suppress_errors is set, so a function that Dynamo fails to trace runs eagerly, "
             "without the guarantee. Unset it, or pass fullgraph=True."
         )
 
 
-def _warn_about_batch_statistics(module: GraphModule) -> None:
+def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Remarks) -> None:
     for line in batch_statistics(module):
-        warn_once(
+        remarks.add(
             f"BatchNorm in training mode, or without running statistics, mixes the samples of a batch.\n  {line}\n"
             "Call model.eval().",
             topic="BatchNorm",
         )
+    if scan := chunked_scans.find(module, inputs):
+        remarks.add(
+            f"{chunked_scans.REASON}.\n  {scan.line}\nPad on the right, or batch prompts of one length.",
+            topic="chunked scan",
+            applies=scan.may_see_left_padding,
+        )
 
 
-def _report(options: Options, findings: list[Finding]) -> None:
+def _report(options: Options, remarks: Remarks, findings: list[Finding]) -> None:
     lines: dict[str, str] = {}
     for finding in findings:
         if not finding.random:
@@ -109,10 +126,10 @@ def _report(options: Options, findings: list[Finding]) -> None:
             "without the guarantee. To vouch for an operator of your own, call bi_compile.declare_invariant(op)."
         )
     for operator, message in zip(lines, messages, strict=True):
-        warn_once(message + "It runs without the guarantee.", topic=operator)
+        remarks.add(message + "It runs without the guarantee.", topic=operator)
     if draws := [finding for finding in findings if finding.random]:
         line = next((draw.line for draw in draws if ":" in draw.line), draws[0].line)
-        warn_once(
+        remarks.add(
             f"A random operator's draws depend on a sample's place in the batch.\n  {line}\n"
             "If it is dropout, call model.eval().",
             topic="random",

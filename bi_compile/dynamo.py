@@ -71,6 +71,23 @@ def described(reason: str, frames: Iterable[traceback.FrameSummary]) -> tuple[st
     return reason.strip().partition("\n")[0], user_line(trace)
 
 
+def running_function() -> object:
+    """What was given to the torch.compile that is running a graph. A module stands for its methods."""
+    frame: Any = sys._getframe()
+    while frame and not (frame.f_code.co_name == "compile_wrapper" and frame.f_globals is vars(eval_frame)):
+        frame = frame.f_back
+    function = frame.f_locals["fn"] if frame else running_function  # a graph may be called without Dynamo
+    inner = getattr(function, "__wrapped__", None)  # Dynamo puts a frame of its own around PyTorch's
+    candidates = getattr(function, "__self__", None), inner, getattr(inner, "__self__", None)
+    return next((each for each in candidates if isinstance(each, torch.nn.Module)), function)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """At the end of the backward pass that this thread is running, if any."""
+    if torch._C._current_graph_task_id() != -1:
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -163,6 +180,19 @@ def mark_static_address(tensor: torch.Tensor) -> None:
 
 def function_mode() -> object:
     return torch.overrides._get_current_function_mode()
+
+
+def push_function_modes(modes: list[Any]) -> None:
+    """Empties the list, from its end."""
+    while modes:
+        torch.overrides._push_mode(modes.pop())
+
+
+def pop_function_modes(down_to: object) -> list[Any]:
+    modes = []
+    while function_mode() is not down_to and function_mode() is not None:
+        modes.append(torch.overrides._pop_mode())
+    return modes
 
 
 def without_function_mode() -> contextlib.AbstractContextManager[Any]:

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from support import DEVICE, assert_same_bits, changed, python, rewritten
-from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, tokenizer
+from support import DEVICE, assert_same_bits, changed, python, rewritten, slow
+from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, run_uncompiled, tokenizer
 from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, unwrap, wrap
+from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.hugging_face import cache_parameter
 
 bert = {"kind": "bert", "auto": transformers.AutoModel, **TEXT}
 
@@ -50,6 +52,23 @@ def test_a_needle_has_one_completion_where_stock_has_several():
     assert min(completions()) > 1
     wrap(model)
     assert completions() == (1, 1)
+
+
+def test_a_needle_has_one_short_completion_through_inductor():
+    """Without a cache, every step is one graph, if no batch has a single row."""
+    model, needle = llama(hidden_size=32, intermediate_size=32, num_attention_heads=2), prompt(20)
+
+    def completions():
+        runs = (
+            (generate(model, [*each, prompt(2)], steps=2, use_cache=False), place) for each, place in crowds(needle, 6)
+        )
+        return len({logits(result, place).cpu().numpy().tobytes() for result, place in runs})
+
+    assert completions() > 1
+    counters.clear()
+    wrap(model)
+    assert completions() == 1
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.slow
@@ -176,6 +195,12 @@ def test_hidden_states_can_be_asked_for(only_dynamo):
     torch.testing.assert_close(got, model(**inputs, output_hidden_states=True).hidden_states)
 
 
+def test_a_model_that_has_recorded_before_wrap_records_each_layer_once(monkeypatch):
+    run_uncompiled(monkeypatch)
+    model, inputs = llama(), padded([prompt(8)]) | {"output_hidden_states": True}
+    assert len(model(**inputs).hidden_states) == len(wrap(model)(**inputs).hidden_states) == 2
+
+
 def test_saving_and_copying(without_inductor, tmp_path):
     model, inputs = wrap(llama()), padded([prompt(3), prompt(8)])
     model.save_pretrained(tmp_path)
@@ -233,6 +258,92 @@ def test_a_static_cache_decodes_under_cuda_graphs():
         assert_same_bits(generate(model, prompts, cache_implementation="static").logits, want)
     assert counters["inductor"]["cudagraph_skips"] == 0
     assert any(torch._inductor.cudagraph_trees.get_manager(0).roots.values())
+
+
+def kept(model, **arguments):
+    asking = {"output_hidden_states": True, "output_attentions": True, "cache_implementation": "static"}
+    result = generate(
+        model, [torch.arange(3, 9, device=DEVICE), torch.arange(3, 6, device=DEVICE)], **asking | arguments
+    )
+    return result.logits, result.hidden_states, result.attentions
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_what_generate_keeps_outlasts_the_replays_of_a_cuda_graph(mode):
+    model = llama(torch.bfloat16, attn_implementation="eager")
+    want = kept(wrap(model), disable_compile=True)
+    first, second = kept(wrap(model, mode=mode)), kept(model)
+    assert_same_bits([first, second], [want, want])
+    assert any(torch._inductor.cudagraph_trees.get_manager(0).roots.values())
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_generate_copies_what_a_replay_overwrites_and_nothing_else(monkeypatch, mode):
+    def compile_one(_, options):
+        def run(function, args, kwargs):
+            if not options.get("triton.cudagraphs") or getattr(function, "__self__", None) is not model:
+                return function(*args, **kwargs)
+            for tensor in pool:
+                tensor.fill_(torch.nan)
+            output = function(*args, **kwargs)
+            pool.extend([output.logits, *(output.hidden_states or ()), *(output.attentions or ())])
+            return output
+
+        return run
+
+    model, pool, config = llama(attn_implementation="eager"), [], transformers.CompileConfig()
+    config._compile_all_devices = True
+    want = kept(model, disable_compile=True)
+    monkeypatch.setattr(Compiler, "_compile", compile_one)
+    monkeypatch.setattr("bi_compile.wrapping.entries.rerouting", lambda *_: torch.no_grad())
+    assert_same_bits(kept(wrap(model, mode=mode), compile_config=config), want)
+    assert len(pool) == 5 * 4
+    call = model.get_compiled_call(config)
+    inputs = {"input_ids": prompt(1)[None], cache_parameter(model): transformers.DynamicCache()}
+    assert call(**inputs, return_dict=True).logits is pool[-1]
+    assert call(**inputs).logits is not pool[-1]
+
+
+@pytest.mark.parametrize("kind", ["xlm", "flaubert"])
+@pytest.mark.parametrize("traced", [False, slow(True)])
+def test_a_model_that_is_given_its_cached_tokens_again_generates(request, monkeypatch, kind, traced):
+    request.getfixturevalue("only_dynamo") if traced else run_uncompiled(monkeypatch)
+    auto = transformers.AutoModelForCausalLM if kind == "xlm" else transformers.AutoModelForMaskedLM
+    model = build(kind, auto=auto, vocab_size=500, emb_dim=32, n_layers=1, n_heads=2, causal=True)
+    prompts = [prompt(7), prompt(7)]
+    want = generate(model, prompts, steps=3).logits
+    torch.testing.assert_close(generate(wrap(model), prompts, steps=3).logits, want)
+
+
+def test_continuous_batching_is_refused_before_it_starts():
+    model, ids = wrap(llama()), prompt(4)[None]
+    for start in (
+        lambda: model.generate_batch(ids.tolist(), max_new_tokens=2),
+        lambda: model.generate(ids, max_new_tokens=2, cache_implementation="paged"),
+        lambda: model.continuous_batching_context_manager().__enter__(),
+        copy.deepcopy(model).init_continuous_batching,
+    ):
+        with pytest.raises(ValueError, match="cannot serve continuous batching"):
+            start()
+    assert model.config._attn_implementation == "sdpa"
+    assert "init_continuous_batching" not in vars(unwrap(model))
+
+
+@pytest.mark.slow
+def test_a_manager_that_is_older_than_wrap_fails_its_requests():
+    model, sizes = llama(), {"num_blocks": 4, "max_batch_tokens": 16, "use_cuda_graph": False}
+    manager = model.init_continuous_batching(
+        transformers.GenerationConfig(max_new_tokens=2, eos_token_id=1), transformers.ContinuousBatchingConfig(**sizes)
+    )
+    if model.config._attn_implementation != "sdpa":
+        pytest.skip("this release has switched to an attention that wrap refuses")
+    wrap(model)
+    manager.start()
+    manager.add_request([3, 4, 5])
+    result = manager.get_result(timeout=60)
+    manager.stop(timeout=10)
+    assert "cannot serve continuous batching" in result.error
 
 
 def test_a_penalty_ignores_the_pads_of_a_prompt_that_is_given_as_embeddings(only_dynamo):

@@ -1,9 +1,15 @@
-"""Hugging Face models of one layer, with random weights."""
+"""Hugging Face models of one layer, with random weights, and what they are warned about."""
+
+import contextlib
+import re
+import warnings
 
 import tokenizers
 import torch
 import transformers
 from support import DEVICE
+
+from bi_compile import InvarianceWarning
 
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
@@ -25,6 +31,26 @@ def prompt(length):
 def padded(prompts, side="left"):
     ids = torch.nn.utils.rnn.pad_sequence(prompts, batch_first=True, padding_side=side)
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
+
+
+def run_uncompiled(monkeypatch):
+    """For tests of what `wrap` does around a graph, which Dynamo takes seconds to trace."""
+    monkeypatch.setattr("bi_compile.wrapping.compiler.Compiler._compile", lambda *_: lambda f, a, k: f(*a, **k))
+
+
+@contextlib.contextmanager
+def said(pattern=""):
+    """The warnings that match, as a user sees them: under Python's default filter, and not pytest's."""
+
+    def show(message, category, *_):
+        if category is InvarianceWarning and re.search(pattern, str(message)):
+            messages.append(str(message))
+
+    messages = []
+    with warnings.catch_warnings():
+        warnings.simplefilter("default")
+        warnings.showwarning = show
+        yield messages
 
 
 def tokenizer():

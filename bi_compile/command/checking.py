@@ -11,6 +11,7 @@ import torch
 
 from bi_compile.command import WrongCall, scoring
 from bi_compile.errors import InvarianceWarning
+from bi_compile.proof import chunked_scans
 from bi_compile.proof.batches import Batch
 from bi_compile.proof.explanation import explain
 from bi_compile.proof.fingerprints import fingerprint
@@ -77,6 +78,7 @@ def check_model(model: Any, batches: list[scoring.Inputs], scopes: Collection[Sc
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", InvarianceWarning)
+            warnings.filterwarnings("default", chunked_scans.REASON)  # the trials measure how much
             outcome.ours = _report(wrap(model), batches, scopes, step, is_ours=True)
     except Exception as error:
         with step("Listing what stands in the way"):

@@ -18,7 +18,7 @@ from bi_compile.options import Options
 from bi_compile.passes.audit import audit, batch_statistics, dtensor_findings
 from bi_compile.passes.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
-from bi_compile.proof import tracing
+from bi_compile.proof import chunked_scans, tracing
 from bi_compile.proof.verification import check_call, summary
 from bi_compile.wrapping import is_wrapped
 
@@ -43,7 +43,7 @@ class Remark(NamedTuple):
 class Explanation:
     """`outside_graphs` are the calls that breaks leave to stock kernels.
 
-    `warnings` are about random operators and batch statistics. `error` is what stopped the trace, if anything.
+    `warnings` are about random operators, batch statistics and chunked scans. `error` is what stopped the trace.
     """
 
     rewrites: list[Rewrite]
@@ -141,6 +141,8 @@ class _Tracer:
         self.warnings |= {
             Remark("BatchNorm mixes the samples of a batch", line): None for line in batch_statistics(module)
         }
+        if (scan := chunked_scans.find(module, inputs)) and scan.may_see_left_padding(inputs):
+            self.warnings[Remark(chunked_scans.REASON, scan.line)] = None
         findings = dtensor_findings(module)
         rewritten = rewritten_graph(module, inputs, Options.parse(None, None).attention)
         calls = rewritten_calls(rewritten)

@@ -1,14 +1,17 @@
 """Compiles a model in place, on every road into it."""
 
 import re
+import types
 from typing import Any, TypeVar
 
 from torch import nn
 
 from bi_compile import dynamo
-from bi_compile.wrapping import hugging_face
+from bi_compile.wrapping import hugging_face, other_libraries
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.entries import (
+    OWN_FORWARD,
+    RECORD,
     Call,
     Compiled,
     Entry,
@@ -17,10 +20,11 @@ from bi_compile.wrapping.entries import (
     GraphedDecoding,
     Loop,
     Processors,
+    Watch,
+    leads_to_us,
 )
 
 Module = TypeVar("Module", bound=nn.Module)
-_RECORD = "_bi_compile_wrapping"
 _LOOPS = ("generate", "encode", "predict")
 _FEATURES = re.compile(r"get_\w+_features")
 
@@ -36,68 +40,119 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     compiler = Compiler(**compile_arguments)
     dynamo.require_compilation()
     for module in model.modules():
-        hugging_face.check_supported(module)
-    unwrap(model)
+        hugging_face.check_supported(module, model)
     for module in filter(hugging_face.is_model, model.modules()):
         hugging_face.prepare_to_record(module, vars(module.config))
     hugging_face.replace_gradient_hooks(model)
-    vars(model)[_RECORD] = Wrapping(model, compiler)
+    compiler.owner = model
+    entries = _take_entries(model)  # other libraries may hold those of an earlier wrap, so they stay in use
+    for entry in entries:
+        entry.compiler = compiler
+    root = model
+    while _only_replicates(root):
+        root = root.module  # type: ignore[assignment]
+    for module in model.modules():
+        _cover(module, module is root, compiler)
+    vars(model)[RECORD] = Wrapping(model, compiler, [*dict.fromkeys(entries + _take_entries(model))])
     return model
 
 
 def unwrap(model: Module) -> Module:
     """Undo `wrap` in place, and return the model. One that is not wrapped is left as it is."""
     _check_is_module(model, "unwrap")
+    for entry in _take_entries(model):
+        entry.retire()
     for module in model.modules():
         attributes = vars(module)
-        attributes.pop(_RECORD, None)
-        for entry in [value for value in attributes.values() if isinstance(value, Entry)]:
-            del attributes[entry.name]
-            if entry.hidden is not None:
-                attributes[entry.name] = entry.hidden
+        for name, entry in [each for each in attributes.items() if type(each[1]) is Entry]:
+            is_in_place = entry.module is module and name in (entry.name, OWN_FORWARD)
+            if is_in_place and entry.hidden is None:
+                del attributes[name]
+            else:  # or another library has saved it here
+                attributes[name] = entry.method
     return model
 
 
 def is_wrapped(fn: object) -> bool:
     """For a model, one of its layers, or a method that `wrap` has replaced."""
     attributes = vars(fn).values() if isinstance(fn, nn.Module) else [fn]
-    return any(isinstance(each, Entry) for each in attributes)
+    return any(isinstance(each, Entry | Wrapping) and type(each) is not Entry for each in attributes)
 
 
 class Wrapping:
     """The entries put on one model. It is copied and pickled with the model, which so stays wrapped."""
 
-    def __init__(self, model: nn.Module, compiler: Compiler) -> None:
-        self.entries = [entry for module in model.modules() for entry in _entries(module, module is model, compiler)]
-        self.install()
+    def __init__(self, model: nn.Module, compiler: Compiler, entries: list[Entry]) -> None:
+        self.model, self.compiler, self.entries = model, compiler, entries
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A module leaves its compiled call out of its own state, and keeps the rest."""
+        calls = [each for each in self.entries if isinstance(each, Call) and vars(each.module).get(each.name) is each]
+        return vars(self) | {"entries": calls}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.install()  # a module leaves its compiled call out of its own state
-
-    def install(self) -> None:
+        if "model" not in state:  # 0.1.0 wrote all entries, and nothing else
+            self.model, self.compiler = self.entries[0].module, self.entries[0].compiler
+        self.compiler.owner = self.model
         for entry in self.entries:
-            vars(entry.module)[entry.name] = entry
+            if isinstance(entry, Call):
+                vars(entry.module)[entry.name] = entry
+
+    def for_copy(self, twin: nn.Module, replacements: dict[int, Entry]) -> "Wrapping":
+        return Wrapping(twin, self.compiler, [replacements.get(id(entry), entry) for entry in self.entries])
 
 
-def _entries(module: nn.Module, is_root: bool, compiler: Compiler) -> list[Entry]:
+def _take_entries(model: nn.Module) -> list[Entry]:
+    """Those of its modules, in place or covered by another library. Their records are removed."""
+    found, inside = [], set(map(id, model.modules()))
+    for module in model.modules():
+        record = vars(module).pop(RECORD, None)
+        found += [*vars(module).values(), *(record.entries if record else ())]
+    return [each for each in found if isinstance(each, Entry) and id(each.module) in inside]
+
+
+def _only_replicates(module: nn.Module) -> bool:
+    return type(module).forward is nn.DataParallel.forward
+
+
+def _cover(module: nn.Module, is_root: bool, compiler: Compiler) -> None:
+    attributes = vars(module)
     kinds: dict[str, type[Entry]] = {name: Loop for name in _LOOPS}
     if hugging_face.is_model(module):
         kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)}
         kinds |= {"generate": Generation, "_get_logits_processor": Processors, "get_compiled_call": GraphedDecoding}
         kinds["enable_input_require_grads"] = GradientHooks
-    if is_root or hugging_face.is_model(module):
-        kinds["forward"] = Compiled
-    entries = [
-        kind(module, name, vars(module).get(name), compiler)
-        for name, kind in kinds.items()
-        if callable(getattr(type(module), name, None))
-    ]
-    if "forward" not in kinds:
-        entries.append(Call(module, "_compiled_call_impl", None, compiler))
-    elif hugging_face.is_model(module):
-        entries[-1].inputs = hugging_face.Inputs(module)
-    return entries
+    for name, kind in kinds.items():
+        if callable(getattr(type(module), name, None)) and not isinstance(attributes.get(name), kind):
+            attributes[name] = kind(module, name, attributes.get(name), compiler)
+    if is_root or hugging_face.is_model(module) or OWN_FORWARD in attributes:
+        _cover_forward(module, compiler)
+    elif not _only_replicates(module):
+        if not isinstance(attributes.get("_compiled_call_impl"), Call):
+            attributes["_compiled_call_impl"] = Call(module, "_compiled_call_impl", None, compiler)
+        attributes["_compiled_call_impl"].add_companions()
+
+
+def _cover_forward(module: nn.Module, compiler: Compiler) -> None:
+    """Also where accelerate has saved it, so that the model is still wrapped when accelerate puts it back."""
+    attributes = vars(module)
+    if isinstance(attributes.get("_compiled_call_impl"), Call):
+        del attributes["_compiled_call_impl"]
+    own = attributes.get(OWN_FORWARD) or Compiled(module, "forward", None, compiler)
+    own.add_companions()
+    for name in (*filter(attributes.__contains__, other_libraries.SAVED_FORWARDS), "forward"):
+        present = attributes.get(name)
+        if present is None or (isinstance(present, types.MethodType) and present == own.method):
+            attributes[name] = own
+        elif not leads_to_us(present, module):
+            attributes[name] = Compiled(module, "forward", present, compiler)
+    inputs = hugging_face.Inputs(module) if hugging_face.is_model(module) else None
+    for entry in attributes.values():
+        if isinstance(entry, Compiled) and entry.name == "forward" and entry.module is module:
+            entry.inputs = inputs
+    if isinstance(watch := attributes["_compiled_call_impl"], Watch):
+        watch.report_to(compiler)
 
 
 def _check_is_module(model: object, function: str) -> None:

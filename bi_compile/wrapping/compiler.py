@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +11,15 @@ import torch
 from bi_compile import dynamo
 from bi_compile.backend import batch_invariant
 from bi_compile.options import Options
+from bi_compile.proof.remarks import wrapped_model
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
 
 
 class Compiler:
-    """torch.compile with one set of arguments."""
+    """torch.compile with one set of arguments, for one model."""
+
+    _model: "weakref.ref[Any] | None" = None
 
     def __init__(
         self,
@@ -32,14 +36,37 @@ class Compiler:
                 raise ValueError(f"wrap needs {name}={_FIXED[name]!r}: with {value!r} the guarantee would not hold.")
         self.options, self.dynamic = Options.parse(mode, options).spelled_out(), dynamic
 
+    @functools.cached_property
+    def watches(self) -> list["weakref.ref[Any]"]:
+        """Those on the `forward` methods of the model."""
+        return []
+
     def __getstate__(self) -> dict[str, Any]:
         return {"options": self.options, "dynamic": self.dynamic}
 
-    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool = False) -> Any:
+    @property
+    def owner(self) -> object:
+        """Whose warnings these are. A layer may outlive its model, and does not keep it."""
+        model = self._model and self._model()
+        return self if model is None else model
+
+    @owner.setter
+    def owner(self, model: object) -> None:
+        self._model = weakref.ref(model)
+
+    def run(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None = None
+    ) -> Any:
+        """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
         dynamo.require_compilation()
         if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
             function, args = _call_method, (function.__name__, *args)
-        return dynamo.call_beside_other_threads(self._graphed if cuda_graphs else self._plain, function, args, kwargs)
+        compiled = self._plain if cuda_graphs is None else self._graphed if cuda_graphs else self._ungraphed
+        token = wrapped_model.set(self.owner)
+        try:
+            return dynamo.call_beside_other_threads(compiled, function, args, kwargs)
+        finally:
+            wrapped_model.reset(token)
 
     @functools.cached_property
     def _plain(self) -> Callable[..., Any]:
@@ -48,6 +75,11 @@ class Compiler:
     @functools.cached_property
     def _graphed(self) -> Callable[..., Any]:
         return self._compile({"triton.cudagraphs": True} | self.options)
+
+    @functools.cached_property
+    def _ungraphed(self) -> Callable[..., Any]:
+        asked = self.options.get("triton.cudagraphs")
+        return self._compile(self.options | {"triton.cudagraphs": False}) if asked else self._plain
 
     def _compile(self, options: dict[str, Any]) -> Callable[..., Any]:
         return torch.compile(_call, backend=batch_invariant, fullgraph=True, dynamic=self.dynamic, options=options)

@@ -81,7 +81,8 @@ class CallByCall(Rerouting):
         if name in ("matmul", "__matmul__", "bmm", "einsum") and all(x.is_cuda and x.ndim > 2 for x in tensors):
             warn_once(
                 "A batched product runs between FSDP units. If it is attention written by hand, left padding changes "
-                "its bits. Apply fully_shard to whole layers, and not to their parts."
+                "its bits. Apply fully_shard to whole layers, and not to their parts.",
+                self.compiler.owner,
             )
         return self.compiler.run(func, args, kwargs)
 
@@ -89,7 +90,7 @@ class CallByCall(Rerouting):
         message = f"{what} cannot be compiled between FSDP units.\n" + (line and f"  {line}\n")
         if self.compiler.options.get("uncovered") != "warn":
             raise UncoveredOpError(message + "Move it into a submodule that holds no unit, or into a unit.")
-        warn_once(message + "It runs without the guarantee.")
+        warn_once(message + "It runs without the guarantee.", self.compiler.owner)
 
 
 def _callers() -> list[tuple[FrameType, int]]:

@@ -2,10 +2,11 @@
 
 import inspect
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from bi_compile import dynamo
 from bi_compile.errors import warn_once
@@ -23,8 +24,8 @@ def is_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
 
 
-def check_supported(module: nn.Module) -> None:
-    """Refuses by name what would void the guarantee."""
+def check_supported(module: nn.Module, model: nn.Module) -> None:
+    """Refuses by name what would void the guarantee, in a part of `model`."""
     kinds = getattr(module, "rope_type", None)
     for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
         if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
@@ -35,7 +36,8 @@ def check_supported(module: nn.Module) -> None:
     if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
         warn_once(
             f"With attn_temperature_tuning, the model counts left padding as positions, so a batch that is padded to "
-            f"{module.floor_scale} tokens or more is not invariant."
+            f"{module.floor_scale} tokens or more is not invariant.",
+            model,
         )
     check_switches(module)
 
@@ -50,6 +52,13 @@ def check_switches(module: nn.Module) -> None:
             raise ValueError(f"bi_compile cannot see into {switch[1:]}={chosen!r}. Call {remedy}.")
 
 
+def refuse_continuous_batching() -> NoReturn:
+    raise ValueError(
+        'A wrapped model cannot serve continuous batching (generate_batch, cache_implementation="paged"), which packs '
+        "its requests into one row of a paged cache. Call generate with a padded batch, or bi_compile.unwrap(model)."
+    )
+
+
 class Inputs:
     """Prepares the arguments of one model's `forward`."""
 
@@ -61,15 +70,22 @@ class Inputs:
         self.counts_positions = "position_ids" in parameters and _is_plain_decoder(model)
         self.first_position = int(any(type(part).__name__ == "PaliGemmaModel" for part in model.modules()))
 
+    @property
+    def takes_all_tokens(self) -> bool:
+        """XLM and its kin are given the cached tokens again, and without a mask they make one from `lengths`."""
+        return "lengths" in self.names
+
     def in_one_form(self, args: Any, kwargs: dict[str, Any]) -> Arguments:
         """Equivalent calls are spelled alike, so that they share a graph."""
         args, kwargs = self._by_name(args, kwargs)
         tokens, cache = _tokens(kwargs), _cache(kwargs)
+        if ".continuous_batching." in type(cache).__module__:  # from a manager that `wrap` did not see made
+            refuse_continuous_batching()
         if cache is not None and not getattr(cache, "is_compileable", True):
             for layer in _layers(cache):  # prefill leaves them in another layout than decode does
                 if isinstance(getattr(layer, "keys", None), Tensor):
                     layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
-        if self.counts_positions and tokens is not None and cache is not None:
+        if self.counts_positions and tokens is not None and cache is not None and not self.takes_all_tokens:
             if kwargs.get("attention_mask") is None and not cache.is_compileable:  # `generate` drops a mask of ones
                 size = (len(tokens), cache.get_seq_length() + tokens.shape[1])
                 kwargs["attention_mask"] = torch.ones(size, dtype=torch.long, device=tokens.device)
@@ -86,7 +102,8 @@ class Inputs:
         mask, tokens, cache = kwargs.get("attention_mask"), _tokens(kwargs), _cache(kwargs)
         if kwargs.get("position_ids") is not None or tokens is None or not isinstance(mask, Tensor) or mask.ndim != 2:
             return args, kwargs
-        places = torch.arange(tokens.shape[1], device=mask.device) + (0 if cache is None else cache.get_seq_length())
+        seen = 0 if cache is None or self.takes_all_tokens else cache.get_seq_length()
+        places = torch.arange(tokens.shape[1], device=mask.device) + seen
         positions = ((mask != 0).cumsum(1) - 1).clamp(min=0)[:, places] + self.first_position
         return args, {**kwargs, "position_ids": positions.to(tokens.device)}
 
@@ -120,8 +137,18 @@ def prepare_to_record(model: nn.Module, flags: dict[str, Any]) -> None:
     """transformers adds its hooks for hidden states and attentions on first use, under a lock that cannot be traced."""
     if any(value is True and name.lstrip("_").startswith("output_") for name, value in flags.items()):
         for part in filter(is_model, model.modules()):
-            if getattr(part, "_can_record_outputs", None):
+            if getattr(part, "_can_record_outputs", None) and not _records(part):
+                # It would hook an inner model again, which would then record everything twice.
+                layers = [layer for inner in filter(_records, part.modules()) for layer in inner.modules()]
+                hooks = [layer._forward_hooks.copy() for layer in layers]
                 sys.modules["transformers.utils.output_capturing"].maybe_install_capturing_hooks(part)
+                for layer, before in zip(layers, hooks, strict=True):
+                    for key in layer._forward_hooks.keys() - before.keys():
+                        del layer._forward_hooks[key]
+
+
+def _records(module: nn.Module) -> bool:
+    return vars(module).get("_output_capturing_hooks_installed", False)
 
 
 def replace_gradient_hooks(model: nn.Module) -> None:
@@ -150,6 +177,19 @@ def pin_cache(kwargs: dict[str, Any]) -> None:
             for tensor in state.values() if isinstance(state, dict) else [state]:
                 if isinstance(tensor, Tensor) and tensor.is_cuda:
                     dynamo.mark_static_address(tensor)
+
+
+def with_own_memory(output: Any, kwargs: dict[str, Any]) -> Any:
+    """The next replay of a CUDA graph overwrites its results. `generate` copies a step's logits, and keeps the rest.
+
+    Only its plain loop does: assisted decoding, which passes no `return_dict`, keeps the logits too.
+    """
+    is_step = kwargs.get("return_dict") and (_cache(kwargs) is not None or kwargs.get("cache_params") is not None)
+    for name, value in list(output.items()) if isinstance(output, dict) else ():
+        was_given = name.startswith("encoder_") and kwargs.get("encoder_outputs") is not None
+        if not was_given and isinstance(value, tuple | list if is_step else tuple | list | Tensor):
+            output[name] = tree_map_only(Tensor, torch.clone, value)
+    return output
 
 
 def _layers(cache: Any) -> list[Any]:

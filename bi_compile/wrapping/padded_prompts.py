@@ -35,7 +35,8 @@ def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) 
                 processors[place] = _PadsAsFirstToken(processor, pads[:, None])
     if any(counting.values()) and not mask.all():
         for name in filter(counting.get, counting):
-            warn_once(f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch.")
+            message = f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch."
+            warn_once(message, model)
     return processors
 
 

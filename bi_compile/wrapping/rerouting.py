@@ -1,7 +1,7 @@
 """Compiles the few calls that libraries make on a batch after the model: beam scores, normalization, activations."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,10 +34,12 @@ class Rerouting(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         if func is torch.multinomial and seeding.has_drawn():
             return seeding.take_tokens()
+        if func is torch.multinomial or func is Tensor.multinomial:
+            seeding.check_stock_draw()
         # After our draw, the probabilities for `multinomial` are not used, and so not worth a graph.
         unused = func is functional.softmax and seeding.has_drawn()
         if func in REROUTED and not unused and has_floats((args, kwargs)):
-            return self.compiler.run(func, args, kwargs or {})
+            return self.compiler.run(func, args, kwargs or {}, cuda_graphs=False)  # a loop keeps its results
         return func(*args, **(kwargs or {}))
 
 
@@ -45,8 +47,16 @@ def has_floats(args: Any) -> bool:
     return any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args))
 
 
-def rerouting(compiler: Compiler) -> contextlib.AbstractContextManager[Any]:
-    return contextlib.nullcontext() if isinstance(dynamo.function_mode(), Rerouting) else Rerouting(compiler)
+@contextlib.contextmanager
+def rerouting(compiler: Compiler, suspended: list[Any]) -> Iterator[None]:
+    """For one step of a loop. `suspended` holds the loop's own modes, which it has left open, until the next."""
+    with contextlib.nullcontext() if isinstance(dynamo.function_mode(), Rerouting) else Rerouting(compiler):
+        ours = dynamo.function_mode()
+        dynamo.push_function_modes(suspended)
+        try:
+            yield
+        finally:
+            suspended += dynamo.pop_function_modes(down_to=ours)
 
 
 def not_rerouting() -> contextlib.AbstractContextManager[Any]:

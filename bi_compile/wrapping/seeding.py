@@ -33,19 +33,27 @@ class Request:
     was_seen: bool = False
     tokens: Tensor | None = None  # drawn, until `generate` asks for them
 
+    def check_served(self) -> None:
+        if not self.was_seen or self.tokens is not None:
+            _refuse(_OTHER_LOOP)
+
 
 _request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
 
 
 @contextlib.contextmanager
-def seeded(seed: Any, assistant: Any) -> Iterator[None]:
-    token = _request.set(request := Request(seed, assistant))
+def seeded(request: Request) -> Iterator[None]:
+    token = _request.set(request)
     try:
         yield
     finally:
         _request.reset(token)
-    if not request.was_seen or request.tokens is not None:
-        _refuse(_OTHER_LOOP)
+
+
+def check_stock_draw() -> None:
+    """A loop that yields would hand out tokens that ignore the seed, long before its end."""
+    if (request := _request.get()) is not None:
+        request.check_served()
 
 
 def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:
@@ -58,7 +66,8 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
     if request is None:
         warn_once(
             "generate samples without a seed, so a row's tokens depend on its place in the batch. "
-            "Pass seed= to generate itself."
+            "Pass seed= to generate itself.",
+            model,
         )
         return processors
     if (mode := config.get_generation_mode(request.assistant).value) != "sample":

@@ -1,0 +1,58 @@
+"""Finds the recurrences that work in chunks: Mamba-2's, the gated delta rule, lightning attention, xLSTM's."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from bi_compile.passes.nodes import graphs
+from bi_compile.passes.origins import user_line
+
+REASON = "A chunked scan counts its chunks from the first pad, so left padding changes a row's bits"
+
+# Its operators are ordinary products and sums. What tells it apart are the names of its functions and variables.
+_NAMES = re.compile(r"chunk\w*(scan|delta|decay)(?![\w/]*\.py)|(decay|lstm)_chunk(?![\w/]*\.py)|block_decay")
+
+
+class Scan(NamedTuple):
+    line: str
+    masks: list[int] | None  # the places of the inputs that may mark padding; None if it cannot be told
+
+    def may_see_left_padding(self, inputs: Sequence[Any]) -> bool:
+        if self.masks is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+            return True
+        return not all(inputs[place][:, :1].all() for place in self.masks)
+
+
+def find(module: GraphModule, inputs: Sequence[Any]) -> Scan | None:
+    """In a Dynamo graph. None also if it is given no padding."""
+    traces: dict[str, Node] = {}
+    for node in (node for graph in graphs(module) for node in graph.nodes):
+        traces.setdefault(node.meta.get("stack_trace") or "", node)
+    for trace in filter(_NAMES.search, traces):
+        masks = _masks(module, inputs) if _takes_a_mask(traces[trace]) else None
+        return None if masks == [] else Scan(user_line(trace), masks)
+    return None
+
+
+def _takes_a_mask(node: Node) -> bool:
+    """Whether the innermost layer does. xLSTM's do not, so its graphs never hold the caller's mask."""
+    stack = node.meta.get("nn_module_stack", {}).values()  # transformers makes global layers of its functions
+    layers = [kind for path, kind in stack if hasattr(kind, "forward") and not path.startswith("G['__import_")]
+    return any("mask" in name for layer in layers[-1:] for name in inspect.signature(layer.forward).parameters)
+
+
+def _masks(module: GraphModule, inputs: Sequence[Any]) -> list[int] | None:
+    """By their names, or as tables of integers that are not known to be something else."""
+    places = []
+    for place, (node, x) in enumerate(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)):
+        if not isinstance(x, Tensor) or isinstance(x, nn.Parameter) or re.search("_ids|labels|_buffers_", node.name):
+            continue
+        if "mask" in node.name or (x.ndim == 2 and not x.is_floating_point()):
+            places.append(place)
+    flat = [place for place in places if inputs[place].ndim == 2]
+    return None if places and not flat else flat

@@ -1,0 +1,333 @@
+"""A wrapped model in the hands of others: copies and replicas, accelerate, a replaced `forward`, loops that yield."""
+
+import asyncio
+import base64
+import copy
+import functools
+import inspect
+import pickle
+import types
+import zlib
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
+from accelerate.state import AcceleratorState
+from support import DEVICE, assert_same_bits, changed, mixed
+from tiny_models import llama, padded, prompt, run_uncompiled, said
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.overrides import BaseTorchFunctionMode, _get_current_function_mode_stack
+
+from bi_compile import unwrap, wrap
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """Grows with each run of a graph of ours."""
+    runs = []
+
+    def compile_graph(module, *_):
+        return lambda *inputs: (runs.append(module), module(*inputs))[1]
+
+    monkeypatch.setattr("bi_compile.backend.compile_graph", compile_graph)
+    counters.clear()
+    return runs
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.scale = nn.Linear(8, 8, device=DEVICE), 1
+
+    def forward(self, x):
+        return self.layer(x) * self.scale
+
+    def encode(self, x):
+        return (x * self.scale).sum(1)
+
+
+def replica(module):
+    """As `torch.nn.parallel.replicate` makes one, which needs a GPU. Its weights are doubled."""
+    twin = module._replicate_for_data_parallel()
+    for name, child in module.named_children():
+        setattr(twin, name, replica(child))
+    for name, parameter in module._parameters.items():
+        setattr(twin, name, parameter if parameter is None else parameter * 2)
+    return twin
+
+
+def unpickled(model):
+    return pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model))))
+
+
+@pytest.mark.parametrize("wrapped", [
+    wrap,
+    lambda model: (wrap(model.layer), model)[1],
+    lambda model: wrap(nn.DataParallel(model)).module,
+    lambda model: unpickled(wrap(model)),
+], ids=["model", "layer", "parallel", "pickle"])  # fmt: skip
+def test_a_replica_runs_its_own_weights_in_one_graph(graphs, wrapped):
+    model, x = Scaled(), mixed(4, 8)
+    want, model = model(x) * 2, wrapped(model)
+    for _ in range(2):
+        twin = replica(model)
+        assert_same_bits([twin(x), twin.forward(x), twin.layer(x)], [want] * 3)
+    assert len(graphs) == 6
+    assert counters["stats"]["unique_graphs"] <= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("parallel", [
+    lambda model: nn.DataParallel(wrap(model), [0, 0]),
+    lambda model: wrap(nn.DataParallel(model, [0, 0]), mode="reduce-overhead"),
+], ids=["outside", "inside"])  # fmt: skip
+def test_data_parallel_has_the_bits_of_one_device(parallel):
+    model, x = nn.Sequential(nn.Linear(1000, 100), nn.LayerNorm(100)).to(DEVICE), mixed(30, 1000)
+    want, spread = wrap(copy.deepcopy(model))(x), parallel(model)
+    assert_same_bits(spread(x), want)
+    with torch.enable_grad():
+        result = spread(x)
+        result.square().sum().backward()
+    assert_same_bits(result, want)
+    assert model[0].weight.grad.any()
+    spread.replicate = lambda module, devices: [module, replica(module)]
+    assert changed(spread(x)[15:], want[15:]) > 0
+
+
+def test_a_shallow_copy_is_wrapped_and_runs_itself(graphs):
+    model, x = wrap(Scaled()), mixed(4, 8)
+    twin, layer = copy.copy(model), copy.copy(model.layer)
+    twin.scale = 2
+    assert twin.layer is model.layer
+    for each in (twin, copy.deepcopy(twin)):
+        assert_same_bits([each(x), each.encode(x)], [model(x) * 2, model.encode(x) * 2])
+    assert_same_bits(layer(x), model.layer(x))
+    assert len(graphs) == 10
+
+
+def test_a_pickle_of_one_layer_holds_nothing_of_ours():
+    assert b"bi_compile" not in pickle.dumps(wrap(Scaled()).layer)
+
+
+# wrap(nn.Sequential(nn.Softmax(1))), as release 0.1.0 pickled it.
+RELEASED = """
+eNp9U89rFDEUtmy7M23FUluLbJciIlJBBv8CPVRPwhTbgyd5ZCbZJnQmmSaZrj0U9LaHQA/Gf9S/wJfNbNftLg4MX17er+8lX36s//7TezT93MAqXfJM
+yqxWtK2YyUolLRGSae+2ztlVy6QVpPK//Juf/tYfu9RqdAt54SduGxqiSc0s0wadLoWiHY064xCkktCgJYzFKjMfGGb9nXd7UJDyckw0hUYz4EpdGu+2
+S1VVrLRCyWCdaso0ox9FaQOFM+925mkxhe+E7QMQBkZtVS26fe6ewEjppfjB4i6MheUQ8i5mEcMHEaQakxsDJUF+tIt5eh8zHyF6jpY9K3rsgrHEMqA4
+30L6s38dD2sPoFKE/i/icDlCmcUOKXQ3Hu5q7R3mLEmB4DVck3AV3iXnamRr8v1eCHxjwvu3nqf4b915/nhalu9G2Mv5flwdRHgeYRBhGOEowosILyO8
+ivAaafWoqP3ntbYwLumOE3kWAkpVN6Ji2ViTpkEtZqgvLXAWl55EF0Wix7zH3+duuCqh29DzDD3XeKKaKMBgbLayVNdBhd5tMK0V5mwSGyQ9PZk+dra4
+aF1CbySpReknbWH9WTjYvpBNa43PTeH2YU4EZkTwHaygh6y+zpYdK5fMZvyGg53yD279BKU4HfMtPqauBJ0KFETdVD7nnyIN/gX7M1O0RfYXDFqQkA==
+"""
+
+
+def test_a_pickle_of_the_first_release_is_wrapped_like_any_other(graphs):
+    model, x = pickle.loads(zlib.decompress(base64.b64decode(RELEASED))), mixed(4, 8)
+    twin = replica(model)
+    twin[0].dim = 0
+    assert_same_bits([model(x), model[0](x), twin(x)], [x.softmax(1), x.softmax(1), x.softmax(0)])
+    with said("has been replaced") as messages:
+        fuse_the_head(model, nn.Sequential.forward)(x)
+    assert (len(graphs), len(messages)) == (4, 1)
+
+
+@pytest.fixture
+def accelerator():
+    yield Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.mark.parametrize("steps", [
+    "wrap prepare wrap unwrap wrap restore unwrap",
+    "wrap prepare restore",
+    "wrap prepare unwrap restore wrap",
+    "prepare wrap wrap unwrap wrap restore",
+    "wrap hook wrap unwrap wrap unhook",
+    "hook wrap unhook unwrap",
+    "wrap hook prepare unwrap wrap restore unhook",
+])  # fmt: skip
+def test_accelerate_and_wrap_undo_only_their_own_work(graphs, accelerator, steps):
+    model, x, done = Scaled(), mixed(4, 8), set()
+    plain, attributes = model(x), set(vars(model))
+    with torch.autocast(DEVICE, torch.bfloat16):
+        cast = model(x).float()
+    actions = {
+        "wrap": wrap,
+        "unwrap": unwrap,
+        "prepare": accelerator.prepare,
+        "restore": functools.partial(accelerator.unwrap_model, keep_fp32_wrapper=False),
+        "hook": functools.partial(add_hook_to_module, hook=AlignDevicesHook(DEVICE)),
+        "unhook": remove_hook_from_module,
+    }
+    for step in steps.split():
+        actions[step](model)
+        done = (done | {step}) - {{"unwrap": "wrap", "restore": "prepare"}.get(step)}
+        graphs.clear()
+        with said() as messages:
+            assert_same_bits([model(x), model.forward(x)], [cast if "prepare" in done else plain] * 2, step)
+        assert (len(graphs), messages) == (2 * ("wrap" in done), []), step
+        assert list(inspect.signature(model.forward).parameters) == ["x"]
+    assert set(vars(unpickled(unwrap(model)))) - {"forward", "_is_accelerate_prepared"} == attributes
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, copy.copy, replica])
+def test_a_copy_of_a_prepared_model_runs_itself(graphs, accelerator, duplicate):
+    model, x = accelerator.prepare(wrap(Scaled())), mixed(4, 8)
+    twin = duplicate(model)
+    twin.scale = 0
+    assert model(x).any() and not twin(x).any()
+    assert len(graphs) == 2
+
+
+def test_a_method_that_another_library_holds_follows_wrap_and_unwrap(graphs):
+    model, x = wrap(Scaled()), mixed(4, 8)
+    forward, encode = model.forward, model.encode
+    model.encode = lambda x: encode(x)
+    wrap(model, dynamic=False)
+    forward(x), model.encode(x)
+    assert len(graphs) == 2
+    unwrap(model)
+    forward(x), model.encode(x)
+    assert len(graphs) == 2
+
+
+def fuse_the_head(model, head):
+    """As TRL does. The new method borrows the old one's signature."""
+
+    @functools.wraps(model.forward)
+    def forward(self, *args, **kwargs):
+        return head(self, *args, **kwargs)
+
+    model.forward = types.MethodType(forward, model)
+    return model
+
+
+class Doubling(ModelHook):
+    def post_forward(self, module, output):
+        return output * 2
+
+
+@pytest.mark.parametrize("road", [
+    lambda model: model, lambda model: model.forward, lambda model: torch.compile(model, backend="eager")
+], ids=["call", "forward", "stock"])  # fmt: skip
+@pytest.mark.parametrize("replace", [
+    lambda model: fuse_the_head(model, lambda self, x: self.layer(x).softmax(1)),
+    lambda model: add_hook_to_module(model, Doubling()),
+    lambda model: delattr(model, "forward"),
+], ids=["fused", "hook", "deleted"])  # fmt: skip
+def test_a_replaced_forward_is_named_until_the_next_wrap(graphs, replace, road):
+    x = mixed(4, 8)
+    for is_wrapped_again in (False, False, True):
+        replace(model := wrap(Scaled()))
+        with said("forward of a wrapped Scaled has been replaced") as messages:
+            run = road(wrap(model) if is_wrapped_again else model)
+            run(x), run(x)
+        assert len(messages) == (not is_wrapped_again)
+
+
+def test_a_forward_that_is_replaced_inside_the_graph_or_compiled_again_is_covered(graphs):
+    inner = wrap(Scaled())
+    model, x = wrap(nn.Sequential(inner)), mixed(4, 8)
+    fuse_the_head(inner, lambda self, x: self.layer(x).softmax(1))
+    model.forward = torch.compile(model.forward, backend="eager")
+    with said() as messages:
+        model(x)
+    assert not messages and "softmax" in graphs[0].code
+
+
+def test_generate_names_a_replaced_forward(monkeypatch):
+    run_uncompiled(monkeypatch)
+    model = fuse_the_head(wrap(llama()), transformers.LlamaForCausalLM.forward)
+    with said("LlamaForCausalLM has been replaced, by code from test_wrap_with_others") as messages:
+        model.generate(**padded([prompt(3)]), max_new_tokens=2)
+    assert len(messages) == 1
+
+
+class Streaming(nn.Module):
+    def generate(self, x):
+        try:
+            with BaseTorchFunctionMode():
+                yield
+            while True:
+                x = yield x.sum(1)
+        except KeyError:
+            return x.sum(1)
+        finally:
+            x.mean(1)
+
+    async def encode(self, x):
+        await asyncio.sleep(0)
+        return x.sum(1)
+
+    async def predict(self, x):
+        try:
+            while True:
+                await asyncio.sleep(0)
+                x = yield x.sum(1)
+        except KeyError:
+            yield x.sum(1)
+        finally:
+            x.mean(1)
+
+
+def test_each_step_of_a_generator_is_ours_and_nothing_between(graphs):
+    model, x = wrap(Streaming()), mixed(4, 8)
+    stream, left = model.generate(x), model.generate(x)
+    assert inspect.isgenerator(stream)
+    next(stream), next(left)
+    assert not _get_current_function_mode_stack()
+    assert_same_bits([next(stream), stream.send(x * 2)], [x.sum(1), x.sum(1) * 2])
+    assert len(graphs) == 2
+    with pytest.raises(StopIteration) as end:
+        stream.throw(KeyError())
+    assert_same_bits(end.value.value, x.sum(1) * 2)
+    left.close()
+    assert len(graphs) == 5 and not _get_current_function_mode_stack()
+
+
+def test_a_lazy_map_is_ours(graphs):
+    class Mapping(nn.Module):
+        def encode(self, rows):
+            return map(torch.sum, rows)
+
+    assert len(list(wrap(Mapping()).encode([mixed(3), mixed(3)]))) == len(graphs) == 2
+
+
+def test_each_step_of_a_coroutine_is_ours_and_no_other_task(graphs):
+    model, x = wrap(Streaming()), mixed(4, 8)
+
+    async def bystander():
+        return x.sum(1)
+
+    async def main():
+        assert_same_bits(*await asyncio.gather(model.encode(x), bystander()))
+        assert len(graphs) == 1
+        stream = model.predict(x)
+        results = [await anext(stream), await stream.asend(x * 2), await stream.athrow(KeyError())]
+        assert_same_bits(results, [x.sum(1), x.sum(1) * 2, x.sum(1) * 2])
+        await stream.aclose()
+        assert len(graphs) == 5
+
+    asyncio.run(main())
+
+
+def test_a_seed_serves_each_step_of_a_generate_that_yields(monkeypatch):
+    class Yielding(transformers.LlamaForCausalLM):
+        def generate(self, ids, draws_itself=False):
+            for _ in range(3):
+                if draws_itself:
+                    yield torch.multinomial(torch.ones(5), 1)
+                ids = super().generate(ids, max_new_tokens=1, do_sample=True)
+                yield ids[0, -1].item()
+
+    run_uncompiled(monkeypatch)
+    model, ids = wrap(Yielding(llama().config).to(DEVICE).eval()), prompt(4)[None]
+    plain = llama()
+    plain.load_state_dict(model.state_dict())
+    want = [wrap(plain).generate(ids, max_new_tokens=3, do_sample=True, seed=seed)[0, 4:].tolist() for seed in (1, 2)]
+    in_turns = zip(model.generate(ids, seed=1), model.generate(ids, seed=2), strict=True)
+    assert list(in_turns) == list(zip(*want, strict=True))
+    with pytest.raises(ValueError, match="other than transformers' own"):
+        next(model.generate(ids, draws_itself=True, seed=1))
