@@ -2,15 +2,29 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.checks import floats, require, shaped
 from bi_compile.kernels.library import accumulator_type, define, gpu, on_gpu
 from bi_compile.kernels.matmul import matmul
 
 Sizes = Sequence[int]
 PATCH_ELEMENTS = 2**24  # how many the CPU gathers at a time
+
+
+def _check(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any) -> None:
+    stride, padding, dilation, spacing, _tf32 = settings
+    floats(x, weight, bias)
+    require(x.ndim == weight.ndim == 5 and min(weight.shape[1:]) > 0, "shapes of 5 dimensions, and a filter with taps")
+    groups, rest = divmod(x.shape[4], weight.shape[4])
+    require(rest == 0 and groups > 0 and weight.shape[0] % groups == 0, "shapes whose channels form whole groups")
+    require(all(len(each) == 3 for each in (size, stride, padding, dilation, spacing)), "three of each setting")
+    require(min(*stride, *dilation, *spacing) > 0 and min(size) >= 0, "positive steps, and no negative size")
+    if bias is not None:
+        shaped("bias", bias, weight.shape[0])
 
 
 def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *_: object) -> Tensor:
@@ -95,4 +109,5 @@ convolution = define(
     _convolution,
     _empty_result,
     tags=(torch.Tag.needs_contiguous_strides,),  # a GPU reads a position's channels in one piece
+    check=_check,
 )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from bi_compile.kernels.checks import INDICES, alike, require, same_device, shaped, typed
 from bi_compile.kernels.library import define_in_aten
 
 GRID = 2.0**35  # grid points in the power of two just below the largest term
@@ -118,11 +119,28 @@ def divide(x: Tensor, count: Any) -> Tensor:
     return x / torch.full((), count, dtype=x.dtype, device=x.device)
 
 
+def _check_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> None:
+    typed("x", x, FORMATS)
+    require(len(dims) > 0 and all(0 <= dim < x.ndim for dim in dims), "dimensions of x, counted from 0")
+    require(terms in ("any", "squares", "weights"), "the terms any, squares or weights")
+
+
+def _check_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> None:
+    alike(x, like)
+    same_device(x, places)
+    typed("x", x, FORMATS)
+    typed("places", places, INDICES)
+    require(x.ndim == like.ndim == 1, "x and like to have shapes of 1 dimension")
+    shaped("places", places, *x.shape)
+
+
 def _empty_sum(x: Tensor, dims: Sequence[int], *_: object) -> Tensor:
     return x.new_empty([1 if dim in dims else size for dim, size in enumerate(x.shape)])
 
 
-exact_sum = define_in_aten("exact_sum(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _exact_sum, _empty_sum)
+exact_sum = define_in_aten(
+    "exact_sum(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _exact_sum, _empty_sum, check=_check_sum
+)
 exact_scatter_sum = define_in_aten(
-    "exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum
+    "exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum, check=_check_scatter_sum
 )

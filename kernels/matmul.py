@@ -6,7 +6,35 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels import cpu
+from bi_compile.kernels.checks import Unmet, broadcasts, floats, require, same_device, typed
 from bi_compile.kernels.library import define, gpu, on_gpu
+
+
+def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> None:
+    floats(a, b)
+    dtype, left, right = a.dtype, [*a.shape], b.shape
+    if out_dtype is not dtype and (out_dtype is not torch.float32 or dtype.itemsize != 2):
+        raise Unmet("out_dtype to be the operands' dtype, or float32 for 16-bit ones")
+    rank = len(left)
+    if rank != len(right) or not (rank == 2 or (rank == 3 and left[0] == right[0])) or left[-1] != right[-2]:
+        raise Unmet("the shapes [M, K] and [K, N], or [B, M, K] and [B, K, N]")
+    if bias is not None:
+        same_device(a, bias)
+        typed("bias", bias, (dtype, out_dtype))
+        left[-1] = right[-1]
+        broadcasts("bias", bias.shape, left)
+
+
+def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
+    floats(a, *matrices, *biases)
+    require(
+        2 <= len(matrices) <= 3 and len(biases) in (0, len(matrices)), "two or three matrices, and all biases or none"
+    )
+    depth = a.shape[1] if a.ndim == 2 else None
+    for place, b in enumerate(matrices):
+        shape = b.shape
+        if len(shape) != 2 or shape[0] != depth or (biases and biases[place].shape != (shape[1],)):
+            raise Unmet("the shapes [M, K] and [K, N], and [N] for a bias")
 
 
 def _empty_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
@@ -46,8 +74,14 @@ def _matmuls(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool
 
 
 matmul = define(
-    "matmul(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor", _matmul, _empty_product
+    "matmul(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor",
+    _matmul,
+    _empty_product,
+    check=check_product,
 )
 matmuls = define(
-    "matmuls(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]", _matmuls, _empty_products
+    "matmuls(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]",
+    _matmuls,
+    _empty_products,
+    check=_check_products,
 )

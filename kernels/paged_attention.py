@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.attention import empty_result
+from bi_compile.kernels.attention import check_attention, empty_result
+from bi_compile.kernels.checks import require, same_device, shaped, typed
 from bi_compile.kernels.library import define, define_in_aten
 
 HEAD_SIZES = (64, 128, 256)
@@ -58,6 +59,20 @@ def _page_table(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> list
     return [*table, packed.flatten(), (torch.arange(batch + 1, device=q.device) * packed.shape[1]).int()]
 
 
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, table: list[Tensor], causal: bool, _: object) -> None:
+    """FlashInfer builds a kernel for each dtype and head size, and the engine tries it before its first use."""
+    check_attention(q, k, v, mask, None, causal)
+    shaped("v", v, *k.shape)
+    require(mask is None or (mask.dtype == torch.bool and mask.shape[1] == 1), "one mask of dtype bool for all heads")
+    require(len(table) in (0, 2, 4), "a table of 0, 2 or 4 parts")
+    same_device(q, *table)
+    (batch, _, queries, _), keys = q.shape, k.shape[2]
+    sizes = batch + 1, batch * keys, batch * ((queries * keys + 7) // 8), batch + 1
+    for place, part in enumerate(table):
+        typed(f"table[{place}]", part, [torch.uint8 if place == 2 else torch.int32])
+        shaped(f"table[{place}]", part, sizes[place])
+
+
 def _paged_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, table: list[Tensor], causal: bool, scale: float | None
 ) -> Tensor:
@@ -82,5 +97,6 @@ paged_attention = define(
     "paged_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] table, bool causal, float? scale) -> Tensor",
     _paged_attention,
     empty_result,
+    check=_check,
 )
 refused_gradient = define("refused_gradient(Tensor gradient) -> Tensor", _refuse_gradient, lambda x: x.new_empty(()))

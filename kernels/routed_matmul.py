@@ -1,10 +1,25 @@
 """Matrix products in which each row has its own matrix, or each matrix its own stretch of K."""
 
+from functools import partial
+
 from torch import Tensor
 
 from bi_compile.kernels import cpu
+from bi_compile.kernels.checks import INDICES, floats, require, same_device, shaped, typed
 from bi_compile.kernels.library import define, gpu, on_gpu
 from bi_compile.kernels.matmul import matmul
+
+
+def _check(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> None:
+    """The values of `routes` need none: ends are cut off as a slice's are, and choices are an index."""
+    floats(a, b)
+    same_device(a, routes)
+    typed("routes", routes, INDICES)
+    ranks = (2, 2 if route == "ragged" else 3, 1)
+    require((a.ndim, b.ndim, routes.ndim) == ranks and a.shape[1] == b.shape[-2], "shapes that can be multiplied")
+    if route != "ragged":
+        shaped("routes", routes, b.shape[0] if route == "grouped" else a.shape[0])
+    require(route != "chosen" or b.shape[0] > 0 or a.shape[0] == 0, "a matrix to choose")
 
 
 def _empty_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
@@ -54,6 +69,6 @@ def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
 
 
 _SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
-grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product)
-ragged_matmul = define("ragged_matmul" + _SCHEMA, _ragged_matmul, _empty_products)
-chosen_matmul = define("chosen_matmul" + _SCHEMA, _chosen_matmul, _empty_product)
+grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product, check=partial(_check, "grouped"))
+ragged_matmul = define("ragged_matmul" + _SCHEMA, _ragged_matmul, _empty_products, check=partial(_check, "ragged"))
+chosen_matmul = define("chosen_matmul" + _SCHEMA, _chosen_matmul, _empty_product, check=partial(_check, "chosen"))

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.checks import require, same_device, shaped, typed
 from bi_compile.kernels.library import define
 
 INDEX_BITS = 24
@@ -28,6 +29,15 @@ class Settings(NamedTuple):
     temperature: Tensor
     top_p: Tensor
     min_p: Tensor
+
+
+def _check(logits: Tensor, *values: Tensor) -> None:
+    same_device(logits, *values)
+    require(logits.dtype.is_floating_point, "logits to have a floating-point dtype")
+    require(logits.ndim == 2 and 0 < logits.shape[1] <= 2**INDEX_BITS, "logits of shape [rows, 1 to 2**24 tokens]")
+    for place, (name, x) in enumerate(zip(Settings._fields, values, strict=True)):
+        typed(name, x, [torch.long if place < 3 else torch.float32])
+        shaped(name, x, logits.shape[0])
 
 
 def _empty_draw(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,4 +124,4 @@ def _kept(ranks: Tensor, weights: Tensor, cuts: Tensor, settings: Settings) -> T
 
 
 _PARAMETERS = ", ".join(f"Tensor {name}" for name in ("logits", *Settings._fields))
-draw = define(f"draw({_PARAMETERS}) -> (Tensor, Tensor)", _draw, _empty_draw)
+draw = define(f"draw({_PARAMETERS}) -> (Tensor, Tensor)", _draw, _empty_draw, check=_check)

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.checks import WIDE_FLOATS, alike, floats, require, shaped, typed
 from bi_compile.kernels.library import define, gpu
 
 LARGEST_SOLVE_IN_REGISTERS = 256
@@ -12,6 +13,12 @@ LARGEST_SOLVE_IN_REGISTERS = 256
 
 def _empty_like(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
+
+
+def _check_scan(x: Tensor, dim: int, kind: str) -> None:
+    floats(x)
+    require(0 <= dim < x.ndim, "one of the dimensions of x, counted from 0")
+    require(kind in ("cumsum", "cumprod", "logcumsumexp"), "the kind cumsum, cumprod or logcumsumexp")
 
 
 def _scan(x: Tensor, dim: int, kind: str) -> Tensor:
@@ -25,6 +32,13 @@ def _scan(x: Tensor, dim: int, kind: str) -> Tensor:
         gpu("scan").plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
         return out
     return out.copy_(getattr(torch, kind)(x.double(), dim))  # the CPU's kernels are this very loop
+
+
+def _check_substitution(b: Tensor, lower: Tensor, unit: bool) -> None:
+    alike(b, lower)
+    typed("b", b, WIDE_FLOATS)
+    require(b.ndim == 3, "b to have a shape of 3 dimensions")
+    shaped("lower", lower, b.shape[0], b.shape[1], b.shape[1])
 
 
 def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
@@ -44,5 +58,7 @@ def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
     return x.add_(0.0)
 
 
-scan = define("scan(Tensor x, int dim, str kind) -> Tensor", _scan, _empty_like)
-substitute = define("substitute(Tensor b, Tensor lower, bool unit) -> Tensor", _substitute, _empty_like)
+scan = define("scan(Tensor x, int dim, str kind) -> Tensor", _scan, _empty_like, check=_check_scan)
+substitute = define(
+    "substitute(Tensor b, Tensor lower, bool unit) -> Tensor", _substitute, _empty_like, check=_check_substitution
+)
