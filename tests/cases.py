@@ -1,5 +1,7 @@
 """The case table. Each entry takes a batch `x` [rows, 6, 40] and weights `w` [40, 40], and keeps rows first."""
 
+import functools
+
 import torch
 import torch.nn.functional as F
 
@@ -137,3 +139,74 @@ FAMILIES = {
     "scans and scatters": SCANS_AND_SCATTERS,
 }
 CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}
+
+
+def recurrent(layer, gates, x, w):
+    state = x[None, 0, :, :4].contiguous()
+    weights = [w[: 4 * gates], w[: 4 * gates, :4], w[0, : 4 * gates], w[1, : 4 * gates]]
+    initial = [state, state] if gates == 4 else state
+    return layer(x, initial, [each.contiguous() for each in weights], True, 1, 0.0, False, False, False)[0]
+
+
+def projections(w):
+    return w.repeat(3, 1), w[0].repeat(3), w, w[0]
+
+
+def eight_bits(w):
+    return w[:16, :32].to(torch.float8_e4m3fn), w[:32, :32].to(torch.float8_e4m3fn).t()
+
+
+def gradient(fn, x):
+    with torch.inference_mode(False), torch.enable_grad():
+        return fn(x.clone().requires_grad_()).sum().backward()
+
+
+# With the cases, these reach every rule. tests/bad_operands.py spoils their operands.
+aten, prims = torch.ops.aten, torch.ops.prims
+RARE_CALLS = {
+    "bmm": lambda x, w: torch.bmm(x, x.mT),
+    "vdot": lambda x, w: torch.vdot(w[0], w[1]),
+    "bilinear": lambda x, w: F.bilinear(w[:2, :3], w[:2, :4], x[:, :3, :4], w[0, :3]),
+    "chain_matmul": lambda x, w: torch.chain_matmul(x[0], w, w),
+    "scaled_mm": lambda x, w: torch._scaled_mm(*eight_bits(w), w[0, 0], w[1, 0], out_dtype=torch.bfloat16),
+    "grouped_mm": lambda x, w: torch._grouped_mm(
+        w[:8, :8].clone(), w[:16, :8].reshape(2, 8, 8), bins(x)[1:3].int() * 4
+    ),
+    "lstm": lambda x, w: recurrent(torch.lstm, 4, x, w),
+    "gru": lambda x, w: recurrent(torch.gru, 3, x, w),
+    "rnn": lambda x, w: [recurrent(layer, 1, x, w) for layer in (torch.rnn_tanh, torch.rnn_relu)],
+    "fused attention": lambda x, w: torch._native_multi_head_attention(x, x, x, 40, 4, *projections(w)),
+    "fused layer": lambda x, w: torch._transformer_encoder_layer_fwd(
+        x, 40, 4, *projections(w), False, False, 1e-5, *w[:4], w, w[0], w, w[1]
+    ),
+    "selections": lambda x, w: (x.kthvalue(2), x.nanmedian(1), x.sort(), x.sort(stable=True)),
+    "pointwise": lambda x, w: (x % w[0], x % 2, aten.remainder(2, x), x**2, 2**x),
+    "moments": lambda x, w: (torch.var_mean(x, 1), x.std(1), x.mean(), prims.sum(x, [1]), prims.var(x, [1], 1)),
+    "old norms": lambda x, w: [
+        aten.norm(x, 2, *dim, **to) for dim in ((), ([1], False)) for to in ({}, {"dtype": x.dtype})
+    ],
+    "scans": lambda x, w: (x.cumprod(1), x.prod(), aten._logcumsumexp(x, 1)),
+    "distances": lambda x, w: (F.pdist(w), torch.cdist(x, w, compute_mode="use_mm_for_euclid_dist")),
+    "put": lambda x, w: [w.put(bins(x), w[0], accumulate) for accumulate in (False, True)],
+    "index_put": lambda x, w: (w.index_put([bins(x)], w, True), aten._unsafe_index_put(w, [bins(x)], w, True)),
+    "masked index_put": lambda x, w: aten._unsafe_masked_index_put_accumulate(w[0], w[0] > 0, [bins(x)], w[1]),
+    "scatter": lambda x, w: [w[0].scatter(0, bins(x), source, reduce="add") for source in (w[1], 2.0)],
+    "bags": lambda x, w: aten.embedding_bag(w, bins(x), bins(x)[:3] * 5),
+    "pools": lambda x, w: [
+        gradient(pool, each)
+        for rank, each in ((2, image(x)), (3, image(x)[None]))
+        for pool in (
+            functools.partial(getattr(F, f"avg_pool{rank}d"), kernel_size=2),
+            functools.partial(getattr(F, f"max_pool{rank}d"), kernel_size=2),
+            functools.partial(getattr(F, f"adaptive_avg_pool{rank}d"), output_size=2),
+            functools.partial(getattr(F, f"adaptive_max_pool{rank}d"), output_size=2),
+            functools.partial(getattr(F, f"fractional_max_pool{rank}d"), kernel_size=2, output_size=2),
+        )
+    ],
+    "edges": lambda x, w: [
+        gradient(functools.partial(F.pad, pad=pad, mode="replicate"), each)
+        for each, pad in ((x, (1, 1)), (image(x), (1,) * 6))
+    ],
+    "smooth": lambda x, w: gradient(lambda x: F.interpolate(x, (3, 4), mode="bicubic", antialias=True), image(x)),
+    "nll_loss": lambda x, w: gradient(lambda x: F.nll_loss(x, bins(x), w[0].clone()), w),
+}

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
+from bi_compile.kernels.checks import floats, require, typed
 from bi_compile.passes.engines import FlashInferAttention, goes_to_flashinfer
 from bi_compile.passes.precision import widened
 from bi_compile.passes.sharding import attend_locally, is_distributed
@@ -33,6 +34,10 @@ def scaled_dot_product_attention(
     if is_distributed(q):
         settings: Any = {"dropout_p": dropout_p, "is_causal": is_causal, "scale": scale, "enable_gqa": enable_gqa}
         return attend_locally(functools.partial(scaled_dot_product_attention, **settings), q, k, v, attn_mask)
+    floats(q, k, v)
+    require(min(q.ndim, k.ndim, v.ndim) >= 2, "shapes of at least 2 dimensions")
+    if attn_mask is not None:
+        typed("attn_mask", attn_mask, (torch.bool, torch.float32, q.dtype))
     rank = max(x.ndim for x in (q, k, v))
     if rank == 3 and not enable_gqa:
         mask = attn_mask.unsqueeze(-3) if attn_mask is not None and attn_mask.ndim > 2 else attn_mask

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from bi_compile.kernels.checks import alike, require, shaped
 from bi_compile.passes.table import intercepts
 
 aten = torch.ops.aten
@@ -46,6 +48,7 @@ def einsum(equation: str, operands: Sequence[Tensor], *, path: Sequence[int] | N
 
 @intercepts(aten.tensordot.default)
 def tensordot(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]) -> Tensor:
+    alike(a, b)
     shared = {b_dim % b.ndim: a_dim % a.ndim for a_dim, b_dim in zip(a_dims, b_dims, strict=True)}
     left: list[Label] = [*range(a.ndim)]
     right: list[Label] = [shared.get(dim, a.ndim + dim) for dim in range(b.ndim)]
@@ -55,6 +58,12 @@ def tensordot(a: Tensor, b: Tensor, a_dims: Sequence[int], b_dims: Sequence[int]
 
 @intercepts(aten.bilinear.default)
 def bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    alike(a, b, weight, bias)
+    require(weight.ndim == 3, "a weight of 3 dimensions")
+    shaped("input1", a, *a.shape[:-1], weight.shape[1])
+    shaped("input2", b, *a.shape[:-1], weight.shape[2])
+    if bias is not None:
+        shaped("bias", bias, weight.shape[0])
     result = einsum("...i,oij,...j->...o", [a, weight, b]).contiguous()
     return result if bias is None else result + bias
 
@@ -101,6 +110,8 @@ def _pair(a: Term, b: Term, needed: set[Label]) -> Term:
     depth = torch.broadcast_shapes(left.shape[split:], right.shape[len(batch) : other_split])
     height, width = left.shape[len(batch) : split], right.shape[other_split:]
     left_batch, right_batch = left.shape[: len(batch)], right.shape[: len(batch)]
+    if left.dtype != right.dtype and guard_or_false(math.prod(depth) == 1):  # eager multiplies these, and so promotes
+        left, right = (x.to(torch.result_type(left, right)) for x in (left, right))
     left = left.expand(*left_batch, *height, *depth).reshape(*left_batch, math.prod(height), math.prod(depth))
     right = right.expand(*right_batch, *depth, *width).reshape(*right_batch, math.prod(depth), math.prod(width))
     product = left @ right

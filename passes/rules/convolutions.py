@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 
+from bi_compile.kernels.checks import alike, floats, require
 from bi_compile.kernels.convolution import convolution as convolve
 from bi_compile.kernels.convolution import patches
 from bi_compile.passes.precision import uses_tf32
@@ -29,8 +30,11 @@ def convolution(
     groups: int,
 ) -> Tensor:
     """A transposed convolution is a plain one, with a flipped filter, over an input spaced out with zeros."""
+    alike(x, weight, bias)
     if not x.is_floating_point():
         return NotImplemented
+    require(x.ndim == weight.ndim and groups > 0 and min(padding) >= 0, "one rank, groups, and no negative padding")
+    require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups), "the weight's input channels")
     rank, memory_format = x.ndim - 2, _memory_format(x, weight)
     stride, dilation = _three(stride, rank, 1), _three(dilation, rank, 1)
     padding, output_padding = _three(padding, rank, 0), _three(output_padding, rank, 0)
@@ -62,6 +66,7 @@ def convolution_backward(
     groups: int,
     wanted: Sequence[bool],
 ) -> tuple[Tensor | None, ...]:
+    floats(gradient, x, weight)
     rank = x.ndim - 2
     steps, pads, gaps = _three(stride, rank, 1), _three(padding, rank, 0), _three(dilation, rank, 1)
     of_x = of_weight = None

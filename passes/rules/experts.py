@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.routed_matmul import grouped_matmul, ragged_matmul
 from bi_compile.passes.precision import uses_tf32
@@ -22,6 +23,9 @@ def grouped_mm(
         return NotImplemented
     if offs is None:
         return aten.bmm(a, b)
+    offs = offs.to(a.device)  # eager's loop over the groups takes them from any device
+    if a.ndim == b.ndim == 2 and guard_or_false(a.shape[1] != b.shape[0]):  # only the offsets have to lie in both
+        a, b = a[:, : b.shape[0]], b[: a.shape[1]]
     if a.ndim == 2:
         return (ragged_matmul if b.ndim == 2 else grouped_matmul)(a, b, offs, uses_tf32(a))
     return grouped_matmul(b.t(), a.mT, offs, uses_tf32(a)).t().contiguous()

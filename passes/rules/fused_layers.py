@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bi_compile.kernels.checks import require, shaped, typed
+from bi_compile.kernels.library import accumulator_type
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.passes.rules.products import linear, matmul
 from bi_compile.passes.table import rewrites
@@ -21,6 +23,9 @@ def multi_head_attention(
     mask: Tensor | None = None, need_weights: bool = True, average_attn_weights: bool = True,
     mask_type: int | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
+    require(query.ndim == 3, "a query of 3 dimensions")
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        shaped(name, x, *query.shape[:2], embed_dim)
     parts = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
     q, k, v = (linear(*part).unflatten(2, (heads, -1)).transpose(1, 2) for part in parts)
     if mask is not None:
@@ -51,6 +56,8 @@ def encoder_layer(
         return linear(functional.gelu(hidden) if use_gelu else hidden.relu(), down_weight, down_bias)
 
     for block, *affine in ((attend, norm_weight_1, norm_bias_1), (feed_forward, norm_weight_2, norm_bias_2)):
+        for each in affine:
+            typed("a norm's weight and bias", each, (x.dtype, accumulator_type(x.dtype)))
         if norm_first:
             x = x + block(aten.native_layer_norm(x, [embed_dim], *affine, eps)[0])
         else:

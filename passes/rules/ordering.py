@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.checks import require
 from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten
@@ -13,9 +14,14 @@ def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | N
     return NotImplemented if stable else aten.sort.stable(x, stable=True, dim=dim, descending=descending)
 
 
+def _sorted_numbers(x: Tensor, dim: int, descending: bool = False) -> tuple[Tensor, Tensor]:
+    require(x.dtype != torch.bool, "a dtype other than bool")
+    return sort(x, dim, descending)
+
+
 @rewrites(aten.topk.default)
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    values, indices = sort(x, dim, largest)
+    values, indices = _sorted_numbers(x, dim, largest)
     if x.ndim == 0:
         return values, indices
     return values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()
@@ -23,7 +29,8 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
 
 @rewrites(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    values, indices = sort(x, dim)
+    values, indices = _sorted_numbers(x, dim)
+    require((k >= 1) & (k <= (x.shape[dim] if x.ndim else 1)), "k from 1 to the size of the dimension")
     return _at(values, indices, torch.full_like(indices, k - 1), dim, keepdim)
 
 
@@ -31,12 +38,12 @@ def kthvalue(x: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[T
 def median(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """NaNs are sorted last, and the first of them is the result."""
     numbers, size = (x == x).sum(dim, keepdim=True), x.shape[dim] if x.ndim else 1
-    return _at(*sort(x, dim), torch.where(numbers < size, numbers, (size - 1) // 2), dim, keepdim)
+    return _at(*_sorted_numbers(x, dim), torch.where(numbers < size, numbers, (size - 1) // 2), dim, keepdim)
 
 
 @rewrites(aten.nanmedian.dim)
 def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> tuple[Tensor, Tensor]:
-    return _at(*sort(x, dim), ((x == x).sum(dim, keepdim=True) - 1).clamp(min=0) // 2, dim, keepdim)
+    return _at(*_sorted_numbers(x, dim), ((x == x).sum(dim, keepdim=True) - 1).clamp(min=0) // 2, dim, keepdim)
 
 
 @rewrites(aten.mode.default)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from bi_compile.kernels.checks import typed
 from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten
@@ -62,4 +63,6 @@ def complex_product(a: Tensor, b: Tensor) -> Tensor:
 
 @rewrites(aten.polar.default)
 def polar(magnitude: Tensor, angle: Tensor) -> Tensor:
+    typed("abs", magnitude, (torch.float16, torch.float32, torch.float64))
+    typed("angle", angle, [magnitude.dtype])
     return torch.view_as_complex(torch.stack([magnitude * angle.cos(), magnitude * angle.sin()], -1).contiguous())

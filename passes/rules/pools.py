@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
+from bi_compile.kernels.checks import alike, floats, require
 from bi_compile.passes.precision import widened
 from bi_compile.passes.table import Rule, rewrites
 
@@ -60,6 +61,9 @@ def _pooling_windows(
     windows, lengths = [], []
     settings = ([*each] * (len(sizes) // len(each)) for each in (kernel_size, stride or kernel_size, padding))
     for size, span, step, pad in zip(sizes, *settings, strict=True):
+        require(
+            span > 0 and step > 0 and 0 <= pad <= span // 2, "a window, a stride, and padding up to half the window"
+        )
         count = (size + 2 * pad - span + (step - 1 if ceil_mode else 0)) // step + 1
         if ceil_mode and (count - 1) * step >= size + pad:
             count -= 1
@@ -67,6 +71,7 @@ def _pooling_windows(
         windows.append(Windows(start, start + span, span, (span + step - 1) // step))
         margin = pad if count_include_pad else 0
         lengths.append((start + span).clamp(max=size + margin) - start.clamp(min=-margin))
+    require(divisor_override != 0, "a divisor other than 0")
     volumes = _volumes(lengths)
     return windows, volumes if divisor_override is None else torch.full_like(volumes, divisor_override)
 
@@ -81,11 +86,14 @@ def _adaptive_windows(sizes: Sizes, device: torch.device, counts: Sizes) -> tupl
 
 
 def _averages(x: Tensor, windows: Sequence[Windows], volumes: Tensor) -> Tensor:
+    floats(x)
+    require(x.ndim - len(windows) in (1, 2), "channels, and at most a batch, before the pooled dimensions")
     return in_form_of(x, _window_sums(x, windows) / volumes)
 
 
 def _gradient_of_averages(gradient: Tensor, x: Tensor, windows: Sequence[Windows], volumes: Tensor) -> Tensor:
     """The windows that hold a position are neighbours, and so a window themselves."""
+    alike(gradient, x)
     holders = []
     for size, each in zip(x.shape[-len(windows) :], windows, strict=True):
         positions = torch.arange(size, device=x.device)
@@ -119,6 +127,7 @@ def _adaptive_average_pool_backward(rank: int, gradient: Tensor, x: Tensor) -> T
 
 def _max_pool_backward(rank: int, gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
     """Each kind of max pool has the places of its maxima as its last argument."""
+    alike(gradient, x)
     total = torch.zeros_like(x).flatten(-rank).scatter_add(-1, settings[-1].flatten(-rank), gradient.flatten(-rank))
     return in_form_of(x, total.view(x.shape))
 

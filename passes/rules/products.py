@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
+from bi_compile.kernels.checks import alike, broadcasts, require, same_device, typed
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.kernels.matmul import matmul as chain
 from bi_compile.passes.nodes import as_linear_layer
@@ -28,9 +29,13 @@ def addmm(
     alpha: float = 1,
 ) -> Tensor:
     """As in BLAS, a term whose factor is 0 is not read, so its NaNs do not spread."""
+    out_dtype, tf32 = out_dtype or a.dtype, uses_tf32(a)
+    alike(a, b)
+    if bias is not None:
+        same_device(a, bias)
+        typed("the bias", bias, (a.dtype, out_dtype))
     if not a.is_floating_point():
         return NotImplemented
-    out_dtype, tf32 = out_dtype or a.dtype, uses_tf32(a)
     if beta == 0:
         bias = None
     if alpha == 1 and (bias is None or beta == 1):
@@ -40,7 +45,10 @@ def addmm(
         total = a.new_zeros((*a.shape[:-1], b.shape[-1]), dtype=wide)
     else:
         total = chain(a, b, None, wide, tf32) * alpha
-    return (total if bias is None else total + bias.to(wide) * beta).to(out_dtype)
+    if bias is None:
+        return total.to(out_dtype)
+    broadcasts("the bias", bias.shape, total.shape)
+    return (total + bias.to(wide) * beta).to(out_dtype)
 
 
 @rewrites(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype)
@@ -51,6 +59,7 @@ def mm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
 @rewrites(aten.addbmm.default)
 def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """The batches lie end to end along K."""
+    require(a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0], "two batches of as many matrices")
     return aten.addmm(bias, a.transpose(0, 1).flatten(1), b.flatten(0, 1), beta=beta, alpha=alpha)
 
 
@@ -67,6 +76,7 @@ def mv(matrix: Tensor, vector: Tensor) -> Tensor:
 
 @rewrites(aten.dot.default, aten.vdot.default)
 def dot(a: Tensor, b: Tensor) -> Tensor:
+    alike(a, b)
     if not a.is_floating_point():
         return NotImplemented
     return mv(a.unsqueeze(0), b).squeeze(0)
@@ -84,6 +94,7 @@ def scaled_mm(
     use_fast_accum: bool = False,
 ) -> Tensor:
     """With one scale for a tensor or for each line. bfloat16 holds every 8-bit float, and its tiles agree."""
+    require(all(x.is_floating_point() and x.itemsize == 1 for x in (a, b)), "matrices of an 8-bit floating-point dtype")
     per_line = all(s.ndim < 2 or s.shape[inner] == 1 for s, inner in ((scale_a, 1), (scale_b, 0)))
     if not per_line or scale_a.dtype != torch.float32 or scale_result is not None:
         return NotImplemented
@@ -116,6 +127,8 @@ def scaled_mm_by_recipe(
 
 @intercepts(aten.linear.default)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if bias is not None and bias.dtype != x.dtype and x.ndim != 2 and not (bias.ndim == 1 and x.is_contiguous()):
+        bias = bias.to(x.dtype)  # here eager adds it in a step of its own, which takes any dtype
     with as_linear_layer():
         return _affine(x, weight, bias)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from bi_compile.kernels.checks import require
 from bi_compile.passes.table import intercepts
 
 aten = torch.ops.aten
@@ -39,6 +40,8 @@ def _unrolled(
 ) -> tuple[Tensor, ...]:
     """Each layer and direction has two weights, then two biases if any, then an LSTM's projection if any."""
     initial, directions = [initial] if isinstance(initial, Tensor) else initial, 1 + bidirectional
+    require(all(each.ndim == 3 for each in (x, *initial)), "an input and states of 3 dimensions")
+    require(all(each.shape[0] == layers * directions for each in initial), "a state for each layer and direction")
     x, count, finals = x.transpose(0, 1) if batch_first else x, len(weights) // (layers * directions), []
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, train) if layer else x, []

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from bi_compile.kernels.checks import floats, require
 from bi_compile.kernels.exact_sum import divide, exact_sum
 from bi_compile.passes.precision import widened
 from bi_compile.passes.table import intercepts, rewrites
@@ -17,7 +19,9 @@ Dims = Sequence[int] | None
 
 def chosen_dims(x: Tensor, dims: Dims) -> list[int]:
     """No dimensions means all of them."""
-    return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
+    chosen = sorted(canonicalize_dim(x.ndim, dim) for dim in dims or ())
+    require(len(set(chosen)) == len(chosen), "no dimension twice")
+    return chosen if chosen and x.ndim else list(range(x.ndim))
 
 
 def _count(x: Tensor, dims: list[int]) -> int:
@@ -61,6 +65,7 @@ def primitive_sum(x: Tensor, dims: Dims, *, output_dtype: torch.dtype | None = N
 
 def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root: bool) -> tuple[Tensor, Tensor]:
     """Two passes: the mean, then the squares around it."""
+    floats(x)
     wide, dims = widened(x), chosen_dims(x, dim)
     center = total_of(wide, dims, mean=True)
     deviation = wide - center
@@ -107,6 +112,8 @@ def primitive_var(x: Tensor, dims: Dims, correction: float | None = 1, *, output
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
+    require(x.is_floating_point() or x.is_complex(), "a floating-point or complex dtype")
+    require(dtype is None or torch.promote_types(x.dtype, dtype) == dtype, "a dtype that does not narrow the input")
     magnitude, dims = x.to(dtype or x.dtype).abs(), chosen_dims(x, dim)
     wide = widened(magnitude)
     if ord in (math.inf, -math.inf):
@@ -130,6 +137,7 @@ def norm(
 
 
 def _softmax(x: Tensor, dim: int, half_to_float: bool, log: bool) -> Tensor:
+    floats(x)
     dtype, dims = torch.float32 if half_to_float else x.dtype, chosen_dims(x, [dim])
     if guard_or_false(x.numel() == 0):
         return x.new_empty(x.shape, dtype=dtype)
@@ -154,6 +162,9 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 @intercepts(aten.cdist.default)
 def cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
     """PyTorch's default takes differences up to 25 rows, and a matrix product for more."""
+    floats(a, b)
+    require(min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-1], "matrices with as many columns")
+    require(p >= 0, "a p that is not negative")
     if p == 2 and compute_mode == 1:
         return aten._euclidean_dist(a, b)
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
@@ -161,5 +172,7 @@ def cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -
 
 @intercepts(aten.pdist.default)
 def pdist(x: Tensor, p: float = 2) -> Tensor:
+    floats(x)
+    require(x.ndim == 2 and p >= 0, "a matrix, and a p that is not negative")
     first, second = torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
     return torch.linalg.vector_norm(x[first] - x[second], p, -1)

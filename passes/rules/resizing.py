@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.checks import floats, require
 from bi_compile.passes.inductor.lowerings import stored
 from bi_compile.passes.precision import widened
 from bi_compile.passes.rules.pools import in_form_of
@@ -45,6 +46,7 @@ def _antialiased(
 ) -> Tensor:
     if not x.is_floating_point():
         return NotImplemented
+    require(x.ndim == 4, "a shape of 4 dimensions")
     result = widened(x)
     for count, factor in ((output_size[1], scales_w), (output_size[0], scales_h)):
         result = linear(result, _weights(weigh, result.shape[-1], count, align_corners, factor, result)).mT
@@ -60,6 +62,7 @@ def _antialiased_backward(
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Tensor:
+    floats(gradient)
     result = widened(gradient)
     for size, factor in ((input_size[-1], scales_w), (input_size[-2], scales_h)):
         result = linear(result, _weights(weigh, size, result.shape[-1], align_corners, factor, result).t()).mT

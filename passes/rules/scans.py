@@ -5,6 +5,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.scan import scan, substitute
@@ -17,8 +18,8 @@ aten = torch.ops.aten
 def _running(kind: str, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     if not (dtype or x.dtype).is_floating_point:
         return getattr(aten, kind)(x.to(dtype), dim, dtype=dtype) if x.is_floating_point() else NotImplemented
-    x = x.to(dtype or x.dtype)
-    return scan(x, dim % x.ndim, kind) if x.ndim else x.clone()
+    x, dim = x.to(dtype or x.dtype), canonicalize_dim(x.ndim, dim)
+    return scan(x, dim, kind) if x.ndim else x.clone()
 
 
 rewrites(aten.cumsum.default)(functools.partial(_running, "cumsum"))
@@ -40,9 +41,10 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: tor
 
 @rewrites(aten.linalg_solve_triangular.default)
 def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
-    """Every form is a forward substitution, transposed or read backwards."""
+    """Every form is a forward substitution, transposed or read backwards. As in eager, `b` takes the type of `a`."""
     if not a.is_floating_point():
         return NotImplemented
+    b = b.to(a.dtype)
     if not left:
         return solve_triangular(a.mT, b.mT, upper=not upper, unitriangular=unitriangular).mT
     if upper:

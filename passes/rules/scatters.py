@@ -4,20 +4,29 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch._decomp import decompositions
+from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
+from bi_compile.kernels.checks import INDICES, alike, floats, require, same_device, shaped, typed
 from bi_compile.kernels.exact_sum import exact_scatter_sum
+from bi_compile.kernels.indices import in_range, refuse
 from bi_compile.kernels.library import accumulator_type
 from bi_compile.passes.nodes import usual_size
 from bi_compile.passes.precision import widened
 from bi_compile.passes.table import intercepts, rewrites
 
 aten = torch.ops.aten
+MASKS = (torch.bool, torch.uint8)
 
 
 def _places(x: Tensor) -> Tensor:
     """Each element's number. Indexing this as the operator indexes `x` tells where each term goes."""
     return torch.arange(x.numel(), device=x.device).view(x.shape)
+
+
+def _size(x: Tensor, dim: int) -> int:
+    return x.shape[dim] if x.ndim else 1
 
 
 def _added(x: Tensor, places: Tensor, terms: Tensor) -> Tensor:
@@ -48,6 +57,7 @@ def _row_sums(old: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
 
 @rewrites(aten.embedding_dense_backward.default)
 def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
+    typed("indices", ids, INDICES)
     ids, size = ids.flatten().long(), gradient.shape[-1]
     terms = widened(gradient).reshape(ids.shape[0], size)
     if scale_grad_by_freq:
@@ -57,6 +67,7 @@ def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: i
 
 @rewrites(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
 def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]) -> Tensor:
+    alike(gradient, x)
     total = widened(gradient)
     for dim, before in zip((-1, -2, -3), padding[::2], strict=False):
         sources = (torch.arange(total.shape[dim], device=x.device) - before).clamp(0, x.shape[dim] - 1)
@@ -68,9 +79,21 @@ def replication_pad_backward(gradient: Tensor, x: Tensor, padding: Sequence[int]
 def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
     if not accumulate or not x.is_floating_point():
         return NotImplemented
-    if all(index is None or index.dtype in (torch.bool, torch.uint8) for index in indices):  # no place comes twice
+    alike(x, values if values.ndim else values.to(x.device))
+    if all(index is None or index.dtype in MASKS for index in indices):  # no place comes twice
         return aten.index_put(x, indices, aten.index(x, indices) + values)
-    return _added(x, aten.index(_places(x), indices), values)
+    return _added(x, aten.index(_places(x), _inside(x, indices)), values)
+
+
+def _inside(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
+    checked, dim = [], 0
+    for index in indices:
+        if index is None or index.dtype in MASKS:
+            checked.append(index)
+        else:
+            checked.append(in_range("index_put", index, x.shape[dim], from_end=True))
+        dim += index.ndim if index is not None and index.dtype in MASKS else 1
+    return checked
 
 
 @rewrites(aten._unsafe_masked_index_put_accumulate.default)
@@ -81,13 +104,25 @@ def masked_index_put(x: Tensor, mask: Tensor, indices: Sequence[Tensor | None], 
 
 @rewrites(aten.put.default)
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    alike(x, source)
+    same_device(x, index)
+    typed("index", index, [torch.long])
+    require(index.numel() == source.numel(), "as many elements in the index as in the source")
+    index = in_range("put", index, x.numel(), from_end=True)
     return aten.index_put(x.flatten(), [index.flatten()], source.flatten(), accumulate).view(x.shape)
 
 
 @rewrites(aten.index_add.default)
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+    alike(x, source)
+    same_device(x, index)
+    dim = canonicalize_dim(x.ndim, dim)
+    require(index.ndim <= 1 and index.numel() == _size(source, dim), "a vector of one index for each slice of source")
+    if x.ndim and source.ndim:
+        shaped("source", source, *x.shape[:dim], source.shape[dim], *x.shape[dim + 1 :])
+    index = in_range("index_add", index, _size(x, dim))
     if not x.is_floating_point():
-        return NotImplemented
+        return decompositions.index_add(x, dim, index, source, alpha=bool(alpha) if x.dtype == torch.bool else alpha)
     return _added(x, _places(x).index_select(dim, index), source if alpha == 1 else widened(source) * alpha)
 
 
@@ -95,9 +130,26 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
 def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if not x.is_floating_point():
         return NotImplemented
+    return _scattered(x, dim, _checked("scatter_add", x, dim, index, source), source)
+
+
+def _checked(operator: str, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """The index of a scatter."""
+    alike(x, source)
+    same_device(x, index)
+    if index.numel() == 0:
+        return index.long()
+    require(max(x.ndim, 1) == max(index.ndim, 1) == max(source.ndim, 1), "tensors of one rank")
+    for axis, size in enumerate(index.shape):
+        require(size <= _size(source, axis), "an index no larger than the source")
+    return in_range(operator, index, _size(x, dim))
+
+
+def _scattered(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     if index.numel() == 0:
         return x.clone()
-    used = source[tuple(slice(size) for size in index.shape)] if source.ndim else source
+    used = source[tuple(slice(size) for size in index.shape or [1])] if source.ndim else source
+    used = used.reshape(index.shape)
     if x.ndim and statically_known_true(sym_eq(index.shape, x.narrow(dim, 0, 1).shape)):
         hit = x.gather(dim, index)  # one term for each line, as in the gradient of a chosen token's logit
         return aten.copy(
@@ -111,6 +163,20 @@ def _one_hot(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return index == torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
 
 
+@rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
+def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
+    """PyTorch's own decomposition, behind eager's checks."""
+    floats(x, weight)
+    same_device(x, target)
+    typed("target", target, (torch.long, torch.uint8))
+    dim, counted = min(1, x.ndim - 1), target.long() != ignored
+    shaped("target", target.squeeze() if x.ndim == 1 else target, *x.shape[:dim], *x.shape[dim + 1 :])
+    if weight is not None:
+        shaped("weight", weight, x.shape[dim])
+    classes = in_range("nll_loss", torch.where(counted, target.long(), 0), x.shape[dim])
+    return decompositions.nll_loss2d_forward(x, torch.where(counted, classes, ignored), weight, reduction, ignored)
+
+
 @rewrites(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def nll_loss_backward(
     gradient: Tensor,
@@ -122,6 +188,8 @@ def nll_loss_backward(
     total_weight: Tensor,
 ) -> Tensor:
     """Reductions 0, 1 and 2 are none, mean and sum."""
+    alike(gradient, x, weight, total_weight if reduction == 1 else None)
+    typed("target", target, (torch.long, torch.uint8))
     dim, counted = min(1, x.ndim - 1), target != ignored
     terms = gradient / total_weight if reduction == 1 else gradient
     terms = terms if weight is None else terms * weight[torch.where(counted, target, 0).long()]
@@ -137,8 +205,9 @@ def scatter_reduce(
 ) -> Tensor:
     if not x.is_floating_point() or reduce not in ("sum", "mean"):
         return NotImplemented
+    index = _checked("scatter_reduce", x, dim, index, source)
     counts = torch.zeros_like(x, dtype=torch.long).scatter_add(dim, index, torch.ones_like(index, dtype=torch.long))
-    total = scatter_add(widened(x if include_self else torch.where(counts > 0, 0, x)), dim, index, source)
+    total = _scattered(widened(x if include_self else torch.where(counts > 0, 0, x)), dim, index, source)
     return (total / (counts + include_self).clamp(min=1) if reduce == "mean" else total).to(x.dtype)
 
 
@@ -161,7 +230,17 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> tuple[Tensor, ...]:
     """Modes 0, 1 and 2 are sum, mean and max. The other results serve only PyTorch's own backward."""
-    count = offsets.shape[0] - int(include_last_offset)
+    floats(weight, per_sample_weights)
+    same_device(weight, indices, offsets)
+    require(not offsets.is_floating_point() and offsets.ndim == 1, "a vector of integers as offsets")
+    if per_sample_weights is not None:
+        require(mode == 0, "per_sample_weights only with a sum")
+        shaped("per_sample_weights", per_sample_weights, *indices.shape)
+    if offsets.is_cpu:
+        late = (torch.arange(offsets.shape[0], device=offsets.device) == 0) & (offsets != 0)
+        bad = late | (offsets < 0) | (offsets > indices.shape[0])
+        offsets = refuse(offsets, bad, "embedding_bag: offsets must start at 0 and stay within the indices")
+    indices, count = in_range("embedding_bag", indices, weight.shape[0]), offsets.shape[0] - int(include_last_offset)
     bags = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0], device=indices.device), right=True) - 1
     if padding_idx is not None:
         bags = torch.where(indices == padding_idx % weight.shape[0], count, bags)  # a spare bag, which is dropped
