@@ -23,6 +23,10 @@ hypothesis.settings.load_profile("quick")
 pytest.register_assert_rewrite("support")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--record", action="store_true", help="add this machine's golden hashes")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection goes through all that torch and transformers have imported
 
