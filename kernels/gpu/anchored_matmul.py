@@ -10,7 +10,7 @@ from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
 from bi_compile.kernels.gpu.launcher import Launcher
 from bi_compile.kernels.gpu.matmul import batch_strides
 from bi_compile.kernels.gpu.matmul_tiles import reference_tile
-from bi_compile.kernels.gpu.routed_matmul import chain
+from bi_compile.kernels.gpu.routed_matmul import product_from
 
 
 @triton.jit(do_not_specialize=["M", "starts_batch", "starts_m"])
@@ -35,7 +35,7 @@ def realign_rows(  # type: ignore[no-untyped-def]
     while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows whose groups fall alike
         first = tl.min(tl.where(pending, anchors, K))
         active = pending & ((anchors - first) % PERIOD == 0)
-        total = chain(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
+        total = product_from(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
         plain = tl.load(out, active & (n < N), 0.0)
         tl.store(out, total, active & (n < N) & (plain == plain))
         pending &= ~active

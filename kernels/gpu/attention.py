@@ -1,6 +1,7 @@
 """Launches attention and its backward pass."""
 
 import math
+from collections import namedtuple
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,9 @@ from bi_compile.kernels.gpu.launcher import Launcher, scratch
 from bi_compile.kernels.library import accumulator_type, gpu
 
 CACHED_BYTES = 2**24  # of keys and values that are read at one time, and so stay in the L2 cache
+Strides = namedtuple(
+    "Strides", "q_batch q_head q_row k_batch k_head k_key v_batch v_head v_key mask_batch mask_head mask_row mask_key"
+)
 
 
 def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
@@ -143,12 +147,13 @@ def _operands(call: Call) -> tuple[Any, ...]:
     return call.q, call.k, call.v, call.mask, call.summary, call.seeds, call.threshold, call.scale
 
 
-def _strides(call: Call) -> tuple[int, ...]:
-    heads = (*call.q.stride()[:3], *call.k.stride()[:3], *call.v.stride()[:3])
+def _strides(call: Call) -> tuple[Any, ...]:
+    """The Strides, and those of the summary. Triton would specialize a kernel on these if they were in a tuple."""
+    heads, rows = (*call.q.stride()[:3], *call.k.stride()[:3], *call.v.stride()[:3]), call.q.shape[:3]
     if call.mask is None or call.summary is None:
-        return heads + (0,) * 7
-    rows = call.q.shape[:3]
-    return heads + call.mask.expand(*rows, call.k.shape[2]).stride() + call.summary.expand(*rows, 4).stride()[:3]
+        return Strides(*heads, 0, 0, 0, 0), 0, 0, 0
+    mask = call.mask.expand(*rows, call.k.shape[2])
+    return Strides(*heads, *mask.stride()), *call.summary.expand(*rows, 4).stride()[:3]
 
 
 def _options(call: Call) -> dict[str, Any]:

@@ -21,6 +21,13 @@ _DYNAMIC = ["threshold", "L", "S", "heads", "summary_batch", "summary_head", "su
 
 
 @triton.jit
+def _heads(q, k, v, strides, batch, head, GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
+    k += batch * strides.k_batch + head // GROUP * strides.k_head
+    v += batch * strides.v_batch + head // GROUP * strides.v_head
+    return q + (batch * strides.q_batch + head * strides.q_head), k, v
+
+
+@triton.jit
 def _columns(SIZE: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
     return tl.arange(0, BLOCK)[None, :] + (tl.program_id(1) * BLOCK if SIZE > BLOCK else 0)
 
@@ -73,9 +80,7 @@ def _summaries(summary, stride, rows, L, S, CAUSAL: tl.constexpr):  # type: igno
 @triton.jit(do_not_specialize=_DYNAMIC)
 def query_gradients(  # type: ignore[no-untyped-def]
     of_q, of_bias, gradient, log_totals, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
-    L, S, heads, gradient_batch, gradient_head, gradient_row,
-    q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
-    mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
+    L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
     STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
     READS_MASK: tl.constexpr,
@@ -89,16 +94,15 @@ def query_gradients(  # type: ignore[no-untyped-def]
     pending = log_total != INF
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
-        mask += batch * mask_batch + head * mask_head + rows.to(tl.int64)[:, None] * mask_row
+        mask += batch * strides.mask_batch + head * strides.mask_head + rows.to(tl.int64)[:, None] * strides.mask_row
     first, end, plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
     if mask is not None and (tl.min(tl.where(pending, plain, 1)) == 0) != READS_MASK:
         return
+    q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
     projection = tl.load(projections + pair * L + rows, pending, 0.0)[:, None]
     gradient += batch * gradient_batch + head * gradient_head
-    queries = _lines(q + batch * q_batch + head * q_head, q_row, rows, pending, DIM, DIM_BLOCK)
+    queries = _lines(q, strides.q_row, rows, pending, DIM, DIM_BLOCK)
     upstream = _lines(gradient, gradient_row, rows, pending, VALUE_DIM, VALUE_BLOCK)
-    k += batch * k_batch + head // GROUP * k_head
-    v += batch * v_batch + head // GROUP * v_head
     factor = in_base_two(scale, accumulator)
 
     total = tl.zeros((ROWS, DIM_BLOCK), accumulator)
@@ -111,13 +115,13 @@ def query_gradients(  # type: ignore[no-untyped-def]
         for tile in range(low - (low - origin) % STEP, high, STEP):
             places = tile + tl.arange(0, STEP)
             read = (places >= low) & (places < high)
-            keys = _lines(k, k_key, places, read, DIM, DIM_BLOCK)
-            values = _lines(v, v_key, places, read, VALUE_DIM, VALUE_BLOCK)
+            keys = _lines(k, strides.k_key, places, read, DIM, DIM_BLOCK)
+            values = _lines(v, strides.v_key, places, read, VALUE_DIM, VALUE_BLOCK)
             scores = _inner_products(queries, keys, DIM, PRECISION) * factor
             of_weights = _inner_products(upstream, values, VALUE_DIM, PRECISION)
             wanted = active[:, None] & read[None, :]
             if READS_MASK:
-                scores = biased(scores, tl.load(mask + places.to(tl.int64)[None, :] * mask_key, wanted, -INF))
+                scores = biased(scores, tl.load(mask + places.to(tl.int64)[None, :] * strides.mask_key, wanted, -INF))
             elif (tile < shared_low) | (tile + STEP > shared_high):
                 scores = tl.where((places[None, :] >= first[:, None]) & (places[None, :] < end[:, None]), scores, -INF)
             if seeds is not None:
@@ -158,9 +162,7 @@ def _survey(  # type: ignore[no-untyped-def]
 @triton.jit(do_not_specialize=_DYNAMIC)
 def key_gradients(  # type: ignore[no-untyped-def]
     of_k, of_v, gradient, log_totals, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
-    L, S, heads, gradient_batch, gradient_head, gradient_row,
-    q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
-    mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
+    L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
     STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
     READS_MASK: tl.constexpr,
@@ -173,15 +175,15 @@ def key_gradients(  # type: ignore[no-untyped-def]
     log_totals += pair * L
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
-        mask += batch * mask_batch + head * mask_head + places.to(tl.int64)[:, None] * mask_key
+        mask += batch * strides.mask_batch + head * strides.mask_head + places.to(tl.int64)[:, None] * strides.mask_key
     _, _, _, chosen, all_plain = _survey(
         log_totals, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL
     )
     if mask is not None and (all_plain == 0) != READS_MASK:
         return
-    keys = _lines(k + batch * k_batch + head // GROUP * k_head, k_key, places, places < S, DIM, DIM_BLOCK)
-    values = _lines(v + batch * v_batch + head // GROUP * v_head, v_key, places, places < S, VALUE_DIM, VALUE_BLOCK)
-    q += batch * q_batch + head * q_head
+    q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
+    keys = _lines(k, strides.k_key, places, places < S, DIM, DIM_BLOCK)
+    values = _lines(v, strides.v_key, places, places < S, VALUE_DIM, VALUE_BLOCK)
     gradient += batch * gradient_batch + head * gradient_head
     factor = in_base_two(scale, accumulator)
     narrow: tl.constexpr = q.dtype.element_ty
@@ -194,7 +196,7 @@ def key_gradients(  # type: ignore[no-untyped-def]
         for tile in range(low - (low - origin) % STEP, high, STEP):
             rows = tile + tl.arange(0, STEP)
             read = (rows >= low) & (rows < high)
-            queries = _lines(q, q_row, rows, read, DIM, DIM_BLOCK)
+            queries = _lines(q, strides.q_row, rows, read, DIM, DIM_BLOCK)
             upstream = _lines(gradient, gradient_row, rows, read, VALUE_DIM, VALUE_BLOCK)
             log_total = tl.load(log_totals + rows, read, INF)[None, :]
             projection = tl.load(projections + pair * L + rows, read, 0.0)[None, :]
@@ -205,7 +207,7 @@ def key_gradients(  # type: ignore[no-untyped-def]
             of_weights = _inner_products(values, upstream, VALUE_DIM, PRECISION)
             if READS_MASK:
                 wanted = (places < S)[:, None] & read[None, :]
-                scores = biased(scores, tl.load(mask + rows.to(tl.int64)[None, :] * mask_row, wanted, -INF))
+                scores = biased(scores, tl.load(mask + rows.to(tl.int64)[None, :] * strides.mask_row, wanted, -INF))
             weights = tl.where(seen, tl.exp2(scores - log_total), 0.0)
             used = weights
             if seeds is not None:

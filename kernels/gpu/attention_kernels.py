@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from bi_compile.kernels.gpu.attention_rows import NEVER, locate, survey, survey_unmasked, visible
-from bi_compile.kernels.gpu.attention_steps import INF, in_base_two, log_total_of, merged, normalized, sweep
+from bi_compile.kernels.gpu.attention_steps import INF, Blocks, Heads, in_base_two, log_total_of, merged, normalized, sweep
 from bi_compile.kernels.gpu.launch import wait_for_operands
 
 MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
@@ -37,23 +37,13 @@ def _store(  # type: ignore[no-untyped-def]
     tl.store(results[0] + place[:, None] * VALUE_DIM + columns, mixed, done[:, None] & (columns < VALUE_DIM))
 
 
-@triton.jit(
-    do_not_specialize=[
-        "threshold",
-        "tiles",
-        "band",
-        "L",
-        "S",
-        "key_heads",
-        "summary_batch",
-        "summary_head",
-        "summary_row",
-    ]
-)
+_SIZES = ["threshold", "tiles", "band", "L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"]
+
+
+@triton.jit(do_not_specialize=_SIZES)
 def attend(  # type: ignore[no-untyped-def]
     out, log_totals, statistics, left, k_tiles, v_tiles, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
-    tiles, band, L, S, key_heads, q_batch, q_head, q_row, k_batch, k_head, k_key, v_batch, v_head, v_key,
-    mask_batch, mask_head, mask_row, mask_key, summary_batch, summary_head, summary_row,
+    tiles, band, L, S, key_heads, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, REPEATS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
     ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr, EARLY: tl.constexpr,
@@ -67,6 +57,7 @@ def attend(  # type: ignore[no-untyped-def]
     """
     wait_for_operands(EARLY)
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
+    BLOCKS: tl.constexpr = Blocks(DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
     factor = in_base_two(scale, accumulator)
     dims, columns = tl.arange(0, DIM_BLOCK), (tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK))[None, :]
     row_tiles, turns = tl.cdiv(L * GROUP, ROWS), 1
@@ -87,12 +78,14 @@ def attend(  # type: ignore[no-untyped-def]
         position, member = (rows // GROUP).to(tl.int64), (rows % GROUP).to(tl.int64)
         batch, head, key_head = batch.to(tl.int64), key_head.to(tl.int64) * GROUP, source[1].to(tl.int64)
 
-        q_rows = q + (batch * q_batch + head * q_head) + (member * q_head + position * q_row)[:, None] + dims[None, :]
-        keys, values = k + batch * k_batch + key_head * k_head, v + batch * v_batch + key_head * v_head + columns
-        queries = tl.load(q_rows, dims[None, :] < DIM, 0.0)
-        heads = queries, q_rows, keys, values, k_key, v_key, columns < VALUE_DIM, source[0], source[1]
+        q_rows = q + (batch * strides.q_batch + head * strides.q_head)
+        q_rows = q_rows + (member * strides.q_head + position * strides.q_row)[:, None] + dims[None, :]
+        keys = k + batch * strides.k_batch + key_head * strides.k_head
+        values = v + batch * strides.v_batch + key_head * strides.v_head + columns
+        queries, steps = tl.load(q_rows, dims[None, :] < DIM, 0.0), (strides.k_key, strides.v_key)
         place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
+        heads = Heads(queries, q_rows, keys, values, *steps, columns < VALUE_DIM, *source, dropout, factor)
         if statistics is not None:
             place = place * tl.num_programs(1) + tl.program_id(1)
         head += member
@@ -107,9 +100,7 @@ def attend(  # type: ignore[no-untyped-def]
                 origin, simple, ranges = survey(first, end, plain, anchor, rows >= 0)
             if simple:
                 tiled = None if k_tiles is None else (k_tiles, v_tiles)
-                state = sweep(
-                    heads, tiled, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
-                )
+                state = sweep(heads, tiled, None, origin, ranges, BLOCKS)
                 _store((out, log_totals, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
                 if left is not None:
                     check = tl.sum(tl.sum(state[2], 1))
@@ -129,15 +120,11 @@ def attend(  # type: ignore[no-untyped-def]
                     active &= end == tl.max(tl.where(active, end, 0))
                 origin, simple, ranges = survey(first, end, plain, anchor, active)
                 if mask is None or (TAKES == "all" and simple):
-                    state = sweep(
-                        heads, None, None, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
-                    )
+                    state = sweep(heads, None, None, origin, ranges, BLOCKS)
                 else:
-                    lines = mask + (batch * mask_batch + head * mask_head + position * mask_row)[:, None], mask_key
-                    state = sweep(
-                        heads, None, lines, dropout, origin, ranges, factor, DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION
-                    )
-                exposed = (state[1] > 0) & ((first > ranges[2]) | (end < ranges[3]))
+                    starts = batch * strides.mask_batch + head * strides.mask_head + position * strides.mask_row
+                    state = sweep(heads, None, (mask + starts[:, None], strides.mask_key), origin, ranges, BLOCKS)
+                exposed = (state[1] > 0) & ((first > ranges.low) | (end < ranges.high))
                 spoiled = active & exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)
                 _store((out, log_totals, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
                 strict |= tl.max(spoiled.to(tl.int32))

@@ -1,9 +1,13 @@
 """Which rows a tile of attention holds, and which keys they see."""
 
+from collections import namedtuple
+
 import triton
 import triton.language as tl
 
 NEVER = tl.constexpr(2**31 - 1)
+# Each row's visible keys, then the keys that any row of a tile sees, and those that all of them see.
+Ranges = namedtuple("Ranges", "first end low high shared_low shared_high")
 
 
 @triton.jit
@@ -40,7 +44,7 @@ def visible(summary, offsets, position, S, causal):  # type: ignore[no-untyped-d
 def survey_unmasked(first, end, top, bottom, S, causal):  # type: ignore[no-untyped-def]
     """`survey` of the positions from `top` to `bottom`, without its reduction."""
     high, shared_high = tl.where(causal, tl.minimum(bottom + 1, S), S), tl.where(causal, tl.minimum(top + 1, S), S)
-    return top * 0, top >= 0, (first, end, top * 0, high, top * 0, shared_high)
+    return top * 0, top >= 0, Ranges(first, end, top * 0, high, top * 0, shared_high)
 
 
 @triton.jit
@@ -51,15 +55,12 @@ def _widest(a, b, c, d, e, f, g, other_a, other_b, other_c, other_d, other_e, ot
 
 @triton.jit
 def survey(first, end, plain, anchor, active):  # type: ignore[no-untyped-def]
-    """Of the active rows: their lowest anchor, whether it is the only one and all are plain, and `sweep`'s ranges."""
+    """Of the active rows: their lowest anchor, whether it is the only one and all are plain, and their Ranges."""
     seeing = active & (first < end)
     anchors = tl.where(seeing, anchor, NEVER)
     lows = anchors, tl.where(active, plain, 1), tl.where(active, first, NEVER), tl.where(active, end, NEVER)
     highs = tl.where(seeing, anchor, 0), tl.where(active, end, 0), tl.where(active, first, 0)
     found = tl.reduce(lows + highs, 0, _widest)
     origin, all_plain, low, shared_high, last_anchor, high, shared_low = found
-    return (
-        tl.minimum(origin, low),
-        (all_plain > 0) & (last_anchor <= origin),
-        (first, end, low, high, shared_low, shared_high),
-    )
+    ranges = Ranges(first, end, low, high, shared_low, shared_high)
+    return tl.minimum(origin, low), (all_plain > 0) & (last_anchor <= origin), ranges

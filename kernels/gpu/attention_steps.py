@@ -1,5 +1,7 @@
 """The arithmetic of attention_kernels.py, step by step."""
 
+from collections import namedtuple
+
 import triton
 import triton.language as tl
 
@@ -8,6 +10,11 @@ from bi_compile.kernels import mask_summary
 MASKED = tl.constexpr(mask_summary.MASKED)
 LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
+
+# The first block of a tile's queries, pointers to its q, k and v, and which columns of v exist. `dropout` is None, or
+# the rows' seeds with a threshold. `scale` is for base 2.
+Heads = namedtuple("Heads", "queries q k v k_key v_key in_value batch key_head dropout scale")
+Blocks = namedtuple("Blocks", "dim keys segment one_segment precision")  # constants
 
 
 @triton.jit
@@ -56,13 +63,13 @@ def in_base_two(scale, accumulator: tl.constexpr):  # type: ignore[no-untyped-de
 
 
 @triton.jit
-def _segment(  # type: ignore[no-untyped-def]
-    heads, tiled, mask, dropout, start, stop, ranges, scale,
-    DIM: tl.constexpr, KEYS: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # type: ignore[no-untyped-def]
     """The online softmax over the tiles from key `start` to `stop`."""
-    queries, q, k, v, k_key, v_key, in_value, batch, key_head = heads
+    queries, q, k, v, k_key, v_key, in_value, batch, key_head, dropout, scale = heads
     first, end, low, high, shared_low, shared_high = ranges
+    DIM: tl.constexpr = BLOCKS.dim
+    KEYS: tl.constexpr = BLOCKS.keys
+    PRECISION: tl.constexpr = BLOCKS.precision
     ROWS: tl.constexpr = queries.shape[0]
     DIM_BLOCK: tl.constexpr = queries.shape[1]
     dims = tl.arange(0, DIM_BLOCK)
@@ -106,29 +113,23 @@ def _segment(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def sweep(  # type: ignore[no-untyped-def]
-    heads, tiled, mask, dropout, origin, ranges, scale,
-    DIM: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr, ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    """The peaks, denominators and numerators of rows whose anchor is `origin`, or of their segment program_id(1).
+def sweep(heads, tiled, mask, origin, ranges, BLOCKS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The softmax state of the rows whose anchor is `origin`, or that of their segment program_id(1).
 
-    `heads` is the queries' first block, pointers to q, k and v, two strides, which columns of v exist, the batch row
-    and the key head. `tiled` is None or descriptors of k and v, through which whole tiles are read, padding and all.
-    `mask` is None or pointers to its rows with a stride, and `dropout` is None or seeds with a threshold.
-    `ranges` are each row's visible keys, then the keys that any row sees, and those that all see.
+    `tiled` is None or descriptors of k and v, through which whole tiles are read, padding and all.
+    `mask` is None or pointers to its rows with a stride.
     """
-    low, high = ranges[2], ranges[3]
-    first_tile = low - (low - origin) % KEYS
-    if ONE_SEGMENT:
+    SEGMENT: tl.constexpr = BLOCKS.segment
+    first_tile = ranges.low - (ranges.low - origin) % BLOCKS.keys
+    if BLOCKS.one_segment:
         segment = origin + tl.program_id(1) * SEGMENT
-        start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
-        peak, total, mixed = _segment(heads, tiled, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
+        start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, ranges.high)
+        peak, total, mixed = _segment(heads, tiled, mask, start, stop, ranges, BLOCKS)
     else:
-        ROWS: tl.constexpr = heads[0].shape[0]
-        peak, total = tl.full((ROWS,), -INF, scale.dtype), tl.zeros((ROWS,), scale.dtype)
-        mixed = tl.zeros((ROWS, heads[6].shape[1]), scale.dtype)
-        for segment in range(low - (low - origin) % SEGMENT, high, SEGMENT):
-            start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, high)
-            part = _segment(heads, tiled, mask, dropout, start, stop, ranges, scale, DIM, KEYS, PRECISION)
-            peak, total, mixed = merged(peak, total, mixed, *part)
+        ROWS: tl.constexpr = heads.queries.shape[0]
+        peak, total = tl.full((ROWS,), -INF, heads.scale.dtype), tl.zeros((ROWS,), heads.scale.dtype)
+        mixed = tl.zeros((ROWS, heads.in_value.shape[1]), heads.scale.dtype)
+        for segment in range(ranges.low - (ranges.low - origin) % SEGMENT, ranges.high, SEGMENT):
+            start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, ranges.high)
+            peak, total, mixed = merged(peak, total, mixed, *_segment(heads, tiled, mask, start, stop, ranges, BLOCKS))
     return peak, total, mixed

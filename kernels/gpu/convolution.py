@@ -1,5 +1,7 @@
 """Convolution as an implicit matrix product: its rows are output positions, read from the input as they are needed."""
 
+from collections import namedtuple
+
 import torch
 import triton
 import triton.language as tl
@@ -8,9 +10,12 @@ from torch import Tensor
 from bi_compile.kernels.convolution import is_depthwise
 from bi_compile.kernels.gpu.chip import Chip
 from bi_compile.kernels.gpu.fitting import first_to_fit
+from bi_compile.kernels.gpu.k_loop import k_loop
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.gpu.launcher import Launcher
 from bi_compile.kernels.gpu.matmul import matmul_into
+
+Image = namedtuple("Image", "samples rows positions sizes strides geometry taps wide")  # as a tile's rows see it
 
 
 @triton.jit
@@ -21,10 +26,42 @@ def _source(position, tap, size, GEOMETRY: tl.constexpr, AXIS: tl.constexpr):  #
     return place // spacing, (place >= 0) & (place < size * spacing) & (place % spacing == 0)
 
 
+@triton.jit
+def _gather(image, tap, channel, wanted):  # type: ignore[no-untyped-def]
+    at_d, has_d = _source(image.positions[0], tap // (image.taps[2] * image.taps[1]), image.sizes[0], image.geometry, 0)
+    at_h, has_h = _source(image.positions[1], tap // image.taps[2] % image.taps[1], image.sizes[1], image.geometry, 1)
+    at_w, has_w = _source(image.positions[2], tap % image.taps[2], image.sizes[2], image.geometry, 2)
+    if image.wide:
+        at_d, at_h, at_w, channel = at_d.to(tl.int64), at_h.to(tl.int64), at_w.to(tl.int64), channel.to(tl.int64)
+    place = at_d * image.strides[0] + at_h * image.strides[1] + at_w * image.strides[2] + channel * image.strides[3]
+    return tl.load(image.samples + place, image.rows & has_d & has_h & has_w & wanted, 0.0)
+
+
+@triton.jit
+def _load_patches(operand, cursor, step):  # type: ignore[no-untyped-def]
+    """`operand` is an Image, the places of one step, the group's first channel, its number of channels, and K."""
+    places, first = operand[1], operand[2]
+    CHANNELS: tl.constexpr = operand[3]
+    DEPTH: tl.constexpr = places.shape[1]
+    if CHANNELS % DEPTH == 0:  # one tap for the whole step, so each row is one dense read
+        tap, channel, wanted = step // (CHANNELS // DEPTH), first + step % (CHANNELS // DEPTH) * DEPTH + places, True
+    else:
+        k = step * DEPTH + places
+        tap, channel, wanted = k // CHANNELS, first + k % CHANNELS, k < operand[4]
+    return _gather(operand[0], tap, channel, wanted), cursor
+
+
+@triton.jit
+def _load_filters(operand, cursor, step):  # type: ignore[no-untyped-def]
+    filters, exists, places, K = operand
+    k = step * places.shape[0] + places
+    return tl.load(filters + k, exists & (k < K), 0.0), cursor
+
+
 @triton.jit(do_not_specialize=["M", "steps"])
 def convolve(  # type: ignore[no-untyped-def]
     out, x, weight, bias, M, steps, out_d, out_h, out_w, in_d, in_h, in_w, x_batch, x_d, x_h, x_w, x_channel,
-    GEOMETRY: tl.constexpr, TAPS_D: tl.constexpr, TAPS_H: tl.constexpr, TAPS_W: tl.constexpr, GROUPS: tl.constexpr,
+    GEOMETRY: tl.constexpr, TAPS: tl.constexpr, GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTHWISE: tl.constexpr, WIDE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
@@ -32,7 +69,7 @@ def convolve(  # type: ignore[no-untyped-def]
 
     WIDE counts positions in 64 bits.
     """
-    K: tl.constexpr = TAPS_D * TAPS_H * TAPS_W * CHANNELS
+    K: tl.constexpr = TAPS[0] * TAPS[1] * TAPS[2] * CHANNELS
     WIDTH: tl.constexpr = GROUPS * OUTPUTS if DEPTHWISE else OUTPUTS
     column_tiles: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     tile, group = tl.program_id(0), 0
@@ -50,29 +87,17 @@ def convolve(  # type: ignore[no-untyped-def]
     x += (line // out_w // out_h // out_d).to(tl.int64) * x_batch
     accumulator: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     total = tl.zeros((ROWS, COLUMNS), accumulator)
-    for step in range(steps):
-        if DEPTHWISE:
-            tap, channel, wanted = step, n // OUTPUTS, column < WIDTH
-        elif CHANNELS % DEPTH == 0:  # one tap for the whole step, so each row is one dense read
-            k = step * DEPTH + tl.arange(0, DEPTH)
-            tap, wanted = step // (CHANNELS // DEPTH), True
-            channel = group * CHANNELS + step % (CHANNELS // DEPTH) * DEPTH + tl.arange(0, DEPTH)[None, :]
-        else:
-            k = step * DEPTH + tl.arange(0, DEPTH)
-            tap, wanted = k[None, :] // CHANNELS, k[None, :] < K
-            channel = group * CHANNELS + k[None, :] % CHANNELS
-        at_d, has_d = _source(d, tap // (TAPS_W * TAPS_H), in_d, GEOMETRY, 0)
-        at_h, has_h = _source(h, tap // TAPS_W % TAPS_H, in_h, GEOMETRY, 1)
-        at_w, has_w = _source(w, tap % TAPS_W, in_w, GEOMETRY, 2)
-        if WIDE:
-            at_d, at_h, at_w, channel = at_d.to(tl.int64), at_h.to(tl.int64), at_w.to(tl.int64), channel.to(tl.int64)
-        place = at_d * x_d + at_h * x_h + at_w * x_w + channel * x_channel
-        values = tl.load(x + place, (m < M) & has_d & has_h & has_w & wanted, 0.0)
-        if DEPTHWISE:
-            total += values.to(accumulator) * tl.load(weight + n * K + step, wanted, 0.0).to(accumulator)
-        else:
-            factors = tl.load(weight + n * K + k[:, None], (column < WIDTH) & (k[:, None] < K), 0.0)
-            total = tl.dot(values, factors, total, input_precision=PRECISION, out_dtype=accumulator)
+    positions, sizes, strides, k = (d, h, w), (in_d, in_h, in_w), (x_d, x_h, x_w, x_channel), tl.arange(0, DEPTH)
+    if DEPTHWISE:
+        for tap in range(steps):
+            values = _gather(Image(x, m < M, positions, sizes, strides, GEOMETRY, TAPS, WIDE), tap, n // OUTPUTS, column < WIDTH)
+            total += values.to(accumulator) * tl.load(weight + n * K + tap, column < WIDTH, 0.0).to(accumulator)
+    else:
+        total = k_loop(
+            total, steps, _load_patches,
+            (Image(x, m < M, positions, sizes, strides, GEOMETRY, TAPS, WIDE), k[None, :], group * CHANNELS, CHANNELS, K), (),
+            _load_filters, (weight + n * K, column < WIDTH, k[:, None], K), (), PRECISION,
+        )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + n, column < WIDTH).to(accumulator)
     tl.store(out + m * (GROUPS * OUTPUTS) + n, total + 0.0, (m < M) & (column < WIDTH))
@@ -103,7 +128,8 @@ def plan(
     rows = 32 if depthwise or x.dtype == torch.float64 else 128 if plentiful else 64
     depth = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32
     tensors, extent = (out, x, weight, bias), sum(size * step for size, step in zip(x.shape, x.stride(), strict=True))
-    options = dict(zip(("TAPS_D", "TAPS_H", "TAPS_W"), weight.shape[1:4], strict=True)) | {
+    options = {
+        "TAPS": tuple(weight.shape[1:4]),
         "GEOMETRY": geometry,
         "GROUPS": groups,
         "CHANNELS": channels,

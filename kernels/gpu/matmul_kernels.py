@@ -8,6 +8,7 @@ Free:     every field of Tile, but for the exceptions that matmul_tiles.py state
 import triton
 import triton.language as tl
 
+from bi_compile.kernels.gpu.k_loop import k_loop, load_by_tma, strided_product
 from bi_compile.kernels.gpu.launch import wait_for_operands
 
 GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
@@ -46,29 +47,8 @@ def _one_tile(  # type: ignore[no-untyped-def]
         tl.extra.cuda.gdc_launch_dependents()
     m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
-    k = tl.arange(0, DEPTH)
-    accumulator: tl.constexpr = tl.float64 if a.dtype.element_ty == tl.float64 else tl.float32
-    if SWAPPED:
-        m, n, k_in_a, k_in_b = m[None, :], n[:, None], k[:, None], k[None, :]
-        total = tl.zeros((COLUMNS, ROWS), accumulator)
-    else:
-        m, n, k_in_a, k_in_b = m[:, None], n[None, :], k[None, :], k[:, None]
-        total = tl.zeros((ROWS, COLUMNS), accumulator)
-
-    a += m * a_m + k_in_a.to(tl.int64) * a_k
-    b += n * b_n + k_in_b.to(tl.int64) * b_k
-    left = K
-    for _ in range(steps):
-        a_tile = tl.load(a, (m < M) & (k_in_a < left), 0.0)
-        b_tile = tl.load(b, (n < N) & (k_in_b < left), 0.0)
-        if SWAPPED:
-            total = tl.dot(b_tile, a_tile, total, input_precision=PRECISION, out_dtype=accumulator)
-        else:
-            total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION, out_dtype=accumulator)
-        a += DEPTH * tl.cast(a_k, tl.int64)
-        b += DEPTH * tl.cast(b_k, tl.int64)
-        left -= DEPTH
-
+    m, n = (m[None, :], n[:, None]) if SWAPPED else (m[:, None], n[None, :])
+    total = strided_product(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH, PRECISION, SWAPPED)
     total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
     tl.store(out + m * N + n, total, (m < M) & (n < N))
 
@@ -131,11 +111,11 @@ def tma_matmul(  # type: ignore[no-untyped-def]
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
         row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
         row, column = row_tile * ROWS, column_tile * COLUMNS
-        total = tl.zeros((ROWS, COLUMNS), tl.float32)
-        for step in range(steps):
-            a_tile = a.load([step * DEPTH, row]).T if A_TRANSPOSED else a.load([row, step * DEPTH])
-            b_tile = b.load([column, step * DEPTH]).T if B_TRANSPOSED else b.load([step * DEPTH, column])
-            total = tl.dot(a_tile, b_tile, total, input_precision=PRECISION)
+        total = k_loop(
+            tl.zeros((ROWS, COLUMNS), tl.float32), steps,
+            load_by_tma, (a, row, 0 if A_TRANSPOSED else 1, A_TRANSPOSED), (),
+            load_by_tma, (b, column, 1 if B_TRANSPOSED else 0, B_TRANSPOSED), (), PRECISION,
+        )  # fmt: skip
 
         finished += tl.num_programs(0)
         row_tile, column_tile = _tile_origin(finished, M, N, ROWS, COLUMNS)

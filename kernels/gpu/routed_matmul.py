@@ -6,24 +6,19 @@ from torch import Tensor
 
 from bi_compile.kernels.gpu.chip import Chip
 from bi_compile.kernels.gpu.fitting import first_to_fit
+from bi_compile.kernels.gpu.k_loop import strided_product
 from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.gpu.launcher import Launcher
 from bi_compile.kernels.gpu.matmul_tiles import Tile, reference_tile, routed_tile
 
 
 @triton.jit
-def chain(  # type: ignore[no-untyped-def]
+def product_from(  # type: ignore[no-untyped-def]
     a, b, a_k, b_k, rows, columns, first, K, DEPTH: tl.constexpr, PRECISION: tl.constexpr
 ):
-    """`a` points at rows and `b` at columns, of which the masks `rows` and `columns` exist."""
-    accumulator: tl.constexpr = tl.float64 if a.dtype.element_ty == tl.float64 else tl.float32
-    total = tl.zeros((a.shape[0], b.shape[1]), accumulator)
-    for start in range(first, K, DEPTH):
-        k = start + tl.arange(0, DEPTH)
-        left = tl.load(a + k[None, :].to(tl.int64) * a_k, rows & (k[None, :] < K), 0.0)
-        right = tl.load(b + k[:, None].to(tl.int64) * b_k, columns & (k[:, None] < K), 0.0)
-        total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=accumulator)
-    return total + 0.0
+    """`strided_product` over k from `first` to K."""
+    a, b, depth = a + tl.cast(first, tl.int64) * a_k, b + tl.cast(first, tl.int64) * b_k, K - first
+    return strided_product(a, b, a_k, b_k, rows, columns, depth, tl.cdiv(depth, DEPTH), DEPTH, PRECISION) + 0.0
 
 
 @triton.jit(do_not_specialize=["M", "matrices"])
@@ -57,10 +52,10 @@ def routed_matmul(  # type: ignore[no-untyped-def]
     if ROUTE == "ragged":
         first = tl.maximum(tl.load(routes + matrix - 1, matrix > 0, 0), 0).to(tl.int32)
         last = tl.minimum(tl.load(routes + matrix), K).to(tl.int32)
-        total = chain(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
+        total = product_from(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
         tl.store(out + (matrix * M + m) * N + n, total, (m < end) & (n < N))
     else:
-        total = chain(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        total = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
         tl.store(out + m * N + n, total, (m < end) & (n < N))
 
 

@@ -1,0 +1,59 @@
+"""The loop over K of every product on a GPU, and the two usual ways to load its operands.
+
+A loader is called as `load(operand, cursor, step)`. It returns that step's tile, and the cursor for the next step.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def k_loop(  # type: ignore[no-untyped-def]
+    acc, steps, load_a: tl.constexpr, a, a_cursor, load_b: tl.constexpr, b, b_cursor,
+    PRECISION: tl.constexpr, SWAPPED: tl.constexpr = False,
+):  # fmt: skip
+    """acc + a @ b, or if SWAPPED acc + b @ a. One accumulator for each output, k ascending, never split."""
+    for step in range(steps):
+        a_tile, a_cursor = load_a(a, a_cursor, step)
+        b_tile, b_cursor = load_b(b, b_cursor, step)
+        if SWAPPED:
+            acc = tl.dot(b_tile, a_tile, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+        else:
+            acc = tl.dot(a_tile, b_tile, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+    return acc
+
+
+@triton.jit
+def _load_strided(operand, cursor, _):  # type: ignore[no-untyped-def]
+    exists, k, k_stride = operand
+    pointers, remaining = cursor
+    tile = tl.load(pointers, exists & (k < remaining), 0.0)
+    return tile, (pointers + k.numel * tl.cast(k_stride, tl.int64), remaining - k.numel)
+
+
+@triton.jit
+def strided_product(  # type: ignore[no-untyped-def]
+    a, b, a_k, b_k, rows, columns, K, steps, DEPTH: tl.constexpr, PRECISION: tl.constexpr, SWAPPED: tl.constexpr = False
+):
+    """`a` points at rows and `b` at columns, of which the masks `rows` and `columns` say which exist."""
+    dtype: tl.constexpr = tl.float64 if a.dtype.element_ty == tl.float64 else tl.float32
+    k = tl.arange(0, DEPTH)
+    if SWAPPED:
+        k_in_a, k_in_b, acc = k[:, None], k[None, :], tl.zeros((b.shape[0], a.shape[1]), dtype)
+    else:
+        k_in_a, k_in_b, acc = k[None, :], k[:, None], tl.zeros((a.shape[0], b.shape[1]), dtype)
+    a, b = a + k_in_a.to(tl.int64) * a_k, b + k_in_b.to(tl.int64) * b_k
+    remaining = K  # a variable, even where K is a constant
+    return k_loop(
+        acc, steps, _load_strided, (rows, k_in_a, a_k), (a, remaining),
+        _load_strided, (columns, k_in_b, b_k), (b, remaining), PRECISION, SWAPPED,
+    )  # fmt: skip
+
+
+@triton.jit
+def load_by_tma(operand, cursor, step):  # type: ignore[no-untyped-def]
+    """`operand` is a descriptor, the first line, the descriptor's axis of K, and whether to transpose the tile."""
+    descriptor, line = operand[0], operand[1]
+    k = step * descriptor.block_shape[operand[2]]
+    tile = descriptor.load([line, k] if operand[2] == 1 else [k, line])
+    return tile.T if operand[3] else tile, cursor
