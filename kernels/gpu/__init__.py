@@ -1,1 +1,0 @@
-"""Triton kernels. Only CUDA tensors lead here, so that the rest of the package works without Triton."""

@@ -1,1 +1,0 @@
-"""Drives Inductor, and pins its settings and its code generation."""
