@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks import peer
 from benchmarks.timing import Row, Step, captured, microseconds
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul.op import matmul
 
 WEIGHTS = [(1024, 4096), (4096, 4096), (6144, 4096), (14336, 4096), (4096, 14336), (128256, 4096)]
 ROWS = [1, 16, 64, 256, 1024, 4096]

@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.gemm import cold_weights, over
 from benchmarks.timing import captured, microseconds
-from bi_compile.kernels.gpu.chip import chip_of
-from bi_compile.kernels.gpu.matmul import describe, plan
-from bi_compile.kernels.gpu.matmul_tiles import Tile, choose_tile, tiles
+from bi_compile.kernels.matmul.gpu import describe, plan
+from bi_compile.kernels.matmul.schedule import Tile, choose_tile, tiles
+from bi_compile.kernels.runtime.chip import chip_of
 
 
 def main() -> None:

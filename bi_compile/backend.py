@@ -9,13 +9,13 @@ import torch
 from torch.fx import GraphModule
 
 from bi_compile import declarations, dynamo
+from bi_compile.checking import chunked_scans
+from bi_compile.checking.remarks import Remarks
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
-from bi_compile.kernels.paged_attention import EngineError
+from bi_compile.kernels.attention.flashinfer_op import EngineError
 from bi_compile.options import Options
-from bi_compile.passes.audit import Finding, batch_statistics
+from bi_compile.passes.audit.findings import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
-from bi_compile.proof import chunked_scans
-from bi_compile.proof.remarks import Remarks
 
 TESTED_RELEASES = ("2.11", "2.14", "2.16")
 _BREAK = "The graph breaks here"

@@ -6,8 +6,8 @@ import torch
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
-from bi_compile.passes.audit import kernel_name
-from bi_compile.passes.operators import name_of
+from bi_compile.passes.audit.classify import name_of
+from bi_compile.passes.audit.findings import kernel_name
 
 Operator = TypeVar("Operator")
 

@@ -16,7 +16,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import GraphModule
 
-from bi_compile.passes.origins import user_line
+from bi_compile.passes.audit.origins import user_line
 
 _LIMITS = ("recompile_limit", "accumulated_recompile_limit")
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'

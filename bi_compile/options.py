@@ -6,8 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from bi_compile.passes.engines import ENGINES
 from bi_compile.passes.inductor import settings
+from bi_compile.passes.rules.engines import ENGINES
 
 _TUNED = {"max_autotune": True, "coordinate_descent_tuning": True}
 MODES: dict[str, dict[str, Any]] = {

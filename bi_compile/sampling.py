@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from bi_compile.kernels.sampling import INDEX_BITS, Settings, draw
+from bi_compile.kernels.sampling.op import INDEX_BITS, Settings, draw
 
 Integers = int | Sequence[int] | Tensor
 Numbers = float | Sequence[float] | Tensor

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bi_compile.proof.batches import BatchDims
-from bi_compile.proof.verification import verify
+from bi_compile.checking.batches import BatchDims
+from bi_compile.checking.verification import verify
 
 __all__ = ["assert_batch_invariant"]
 

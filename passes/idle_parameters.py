@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
+
+from bi_compile.kernels.runtime.private.core import has_gradient_hooks, tree_leaves, was_written
 
 Reaches = dict[int, frozenset[int]]  # from the place of an input to those of the results that depend on it
 
@@ -26,17 +27,13 @@ def sparing_idle_parameters(module: GraphModule) -> Callable[[Callable[..., Any]
         nodes: set[Any] = {x.grad_fn for x in made.values()}
         if len(nodes) == 1 and (node := nodes.pop()).name() == "CompiledFunctionBackward":
             edges = {id(getattr(edge, "variable", None)): slot for slot, (edge, _) in enumerate(node.next_functions)}
-            leaves = [i for i in reaches if id(inputs[i]) in edges and not _has_hooks(inputs[i])]
+            # Autograd would call a parameter's hooks with None.
+            leaves = [i for i in reaches if id(inputs[i]) in edges and not has_gradient_hooks(inputs[i])]
             slots = {edges[id(inputs[i])]: reaches[i] for i in leaves}
             node.register_hook(functools.partial(_drop, slots, {x.output_nr: place for place, x in made.items()}))
         return results
 
     return lambda compiled: functools.partial(call, compiled) if reaches else compiled
-
-
-def _has_hooks(parameter: Tensor) -> bool:
-    """Autograd would call them with None."""
-    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def _drop(slots: Reaches, places: dict[int, int], of_inputs: Sequence[Any], of_results: Sequence[Any]) -> Any:
@@ -71,4 +68,4 @@ def _examples(nodes: object) -> list[Tensor]:
 
 
 def _was_changed(x: Tensor) -> bool:
-    return x.requires_grad and not x.is_leaf and x._version > 0
+    return x.requires_grad and not x.is_leaf and was_written(x)

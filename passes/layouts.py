@@ -1,9 +1,9 @@
 """Keeps the memory order that Dynamo saw, for the operators whose rules choose their own."""
 
 import torch
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
 from torch.fx import GraphModule
 
+from bi_compile.kernels.runtime.private.core import memory_order
 from bi_compile.passes.nodes import graphs
 
 _REORDERED = {"scaled_dot_product_attention", "einsum"}
@@ -17,7 +17,7 @@ def keep_traced_layouts(module: GraphModule) -> None:
             name = getattr(node.target, "__name__", "").partition(".")[0]
             if node.op != "call_function" or name not in _REORDERED or not isinstance(example, torch.Tensor):
                 continue
-            order, _ = compute_elementwise_output_logical_to_physical_perm(example)
+            order, _ = memory_order(example)
             users = list(node.users)
             with graph.inserting_before(node.next):
                 ordered = graph.call_method("permute", (node, order))

@@ -1,14 +1,16 @@
 """Reading and adding the nodes of an ATen graph."""
 
-from collections.abc import Hashable, Iterator
+import sys
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
 
 from torch import SymInt, Tensor
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.traceback import annotate
-from torch.utils._pytree import tree_leaves
+
+from bi_compile.kernels.runtime.private.core import detect_fake_mode, schema, tree_leaves
 
 # What tells Inductor and the user where a node came from.
 _ORIGIN = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "source_fn_stack", "custom")
@@ -24,7 +26,43 @@ def tensors(*nodes: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value(nodes)) if isinstance(leaf, Tensor)]
 
 
-def usual_size(size: Any) -> int:
+def by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> SimpleNamespace:
+    """The arguments of a call under the names in the operator's schema, with its defaults."""
+    parameters = schema(operator).arguments
+    given = dict(zip((each.name for each in parameters), args, strict=False))
+    return SimpleNamespace(**{each.name: each.default_value for each in parameters} | given | dict(kwargs))
+
+
+def named(node: Any) -> SimpleNamespace:
+    return by_name(node.target, node.args, node.kwargs)
+
+
+def flex_arguments(args: Sequence[Any]) -> SimpleNamespace:
+    """A higher-order operator has no schema."""
+    _q, _k, _v, score_mod, block_mask, _scale, kernel_options, *_ = args
+    return SimpleNamespace(score_mod=score_mod, mask_mod=block_mask[-1], kernel_options=kernel_options)
+
+
+def set_arguments(node: Any, **arguments: Any) -> None:
+    """For those that the node gives by position."""
+    names = [each.name for each in schema(node.target).arguments]
+    for name, argument in arguments.items():
+        node.update_arg(names.index(name), argument)
+
+
+def calls(graph: Graph, *operators: Any) -> list[Node]:
+    return [node for node in graph.nodes if node.target in operators]
+
+
+def all_nodes(module: GraphModule) -> Iterator[Node]:
+    return (node for graph in graphs(module) for node in graph.nodes)
+
+
+def is_distributed(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def size_hint(size: Any) -> int:
     """A size as it was when traced, or 0 if it follows the data. It adds no guard, so only speed may depend on it."""
     return size if isinstance(size, int) else size.node.hint or 0
 

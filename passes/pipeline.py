@@ -1,4 +1,4 @@
-"""From a Dynamo graph to compiled code: intercept, rewrite, audit, finish, and hand over to Inductor."""
+"""From a Dynamo graph to compiled code: intercept, rewrite, audit, run our passes, and hand over to Inductor."""
 
 import dataclasses
 import functools
@@ -7,20 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 from torch.nn import Parameter
 
-from bi_compile.kernels import library
-from bi_compile.kernels.caches import use_private_caches
-from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
+from bi_compile.kernels.runtime.caches import use_private_caches
+from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
+from bi_compile.kernels.runtime.private.inductor import CustomGraphPass
 from bi_compile.passes import rules
-from bi_compile.passes.anchoring import anchor_products
-from bi_compile.passes.arithmetic import hide_constants, round_every_result, spell_out_conversions, unsign_extreme_zeros
-from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
-from bi_compile.passes.audit import Finding, audit, dtensor_findings
-from bi_compile.passes.engines import tracing_for
-from bi_compile.passes.flex import leave_modifiers_wide, rewrite_flex_attention, stays_wide
+from bi_compile.passes.audit.findings import Finding, audit, dtensor_findings
+from bi_compile.passes.audit.origins import mark_calls
 from bi_compile.passes.idle_parameters import sparing_idle_parameters
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.inductor.inlining import inline_kernels
@@ -28,12 +23,32 @@ from bi_compile.passes.inductor.math_library import foreign_math_library, kernel
 from bi_compile.passes.inductor.notices import skip_cuda_notice
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
-from bi_compile.passes.merged_products import group_sibling_products, read_experts_in_place
-from bi_compile.passes.origins import mark_calls
-from bi_compile.passes.overwrites import let_the_last_write_win
-from bi_compile.passes.precision import tf32_allowed
-from bi_compile.passes.rehearsal import rehearse
-from bi_compile.passes.savings import mark_sums_of_squares, read_what_is_stored, store_costly_broadcasts
+from bi_compile.passes.numerics import rounding
+from bi_compile.passes.numerics.anchoring import anchor_products
+from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
+from bi_compile.passes.optimize import attention_inputs, materialize, merged_products
+from bi_compile.passes.optimize.precompile import precompile
+from bi_compile.passes.rules.engines import tracing_for
+from bi_compile.passes.rules.flex import rewrite_flex_attention
+from bi_compile.passes.rules.precision import tf32_allowed
+
+# These only save time. Any of them may be left out, and no bit changes.
+JOINT_OPTIMIZATIONS = [attention_inputs.undo_repeated_heads]
+OPTIMIZATIONS = [
+    attention_inputs.share_mask_summaries,
+    attention_inputs.share_page_tables,
+    merged_products.read_experts_in_place,
+    merged_products.group_sibling_products,
+    Graph.eliminate_dead_code,
+    precompile,
+    materialize.mark_sums_of_squares,
+    materialize.realize_costly_broadcasts,
+    materialize.reuse_realized_inputs,
+    inline_kernels,
+]
+# These fix the bits. The second group comes last, so that it also covers the nodes that an optimization adds.
+FIRST_NUMERICS = [let_the_last_write_win, rounding.unsign_extreme_zeros]
+LAST_NUMERICS = [rounding.spell_out_conversions, rounding.round_every_result, rounding.prevent_constant_folding]
 
 
 def compile_graph(
@@ -49,7 +64,7 @@ def compile_graph(
     def is_clean(rewritten: GraphModule) -> bool:
         findings = audit(rewritten, declared)
         report(findings)
-        leave_modifiers_wide(rewritten)
+        rounding.leave_modifiers_wide(rewritten)
         return not findings
 
     report(dtensor_findings(module))
@@ -61,7 +76,7 @@ def compile_graph(
     parameters = [place for place, x in enumerate(inputs) if isinstance(x, Parameter)]
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
     key = source_digest(), engine, sorted(declared), parameters, machine
-    pinned = pinned_settings(Joint(key, frozenset(parameters)), Finish(key))
+    pinned = pinned_settings(Joint(key, frozenset(parameters)), PostGrad(key))
     with tracing_for(engine):
         return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean))
 
@@ -88,7 +103,7 @@ class _Passes(CustomGraphPass):
 
     def uuid(self) -> str:
         """Keeps our cache entries apart from all others."""
-        return repr(self.inputs_of_the_rules)
+        return repr((self.inputs_of_the_rules, [each.__name__ for each in (*JOINT_OPTIMIZATIONS, *OPTIMIZATIONS)]))
 
 
 @dataclasses.dataclass
@@ -98,39 +113,25 @@ class Joint(_Passes):
     parameters: frozenset[int] = frozenset()  # their places among the inputs
 
     def __call__(self, graph: Graph) -> None:
-        undo_repeated_heads(graph)
+        for step in JOINT_OPTIMIZATIONS:
+            step(graph)
         anchor_products(graph, self.parameters)
 
 
-class Finish(_Passes):
+class PostGrad(_Passes):
     """The passes between the audit and code generation."""
 
     def __call__(self, graph: Graph) -> None:
         driver.note_last_pass()
-        if stays_wide(graph):
-            hide_constants(graph)
-            return
-        share_mask_summaries(graph)
-        share_page_tables(graph)
-        read_experts_in_place(graph)
-        group_sibling_products(graph)
-        graph.eliminate_dead_code()
-        rehearse(graph)
-        let_the_last_write_win(graph)
-        mark_sums_of_squares(graph)
-        store_costly_broadcasts(graph)
-        read_what_is_stored(graph)
-        unsign_extreme_zeros(graph)
-        inline_kernels(graph)
-        spell_out_conversions(graph)
-        round_every_result(graph)
-        hide_constants(graph)
+        steps: Any = [*FIRST_NUMERICS, *OPTIMIZATIONS, *LAST_NUMERICS]
+        for step in [rounding.prevent_constant_folding] if rounding.stays_wide(graph) else steps:
+            step(graph)
 
 
 @functools.cache
 def source_digest() -> str:
     digest = hashlib.sha256()
-    for folder in (Path(__file__).parent, Path(library.__file__).parent):
+    for folder in (Path(__file__).parents[1] / name for name in ("passes", "kernels")):
         for path in sorted(folder.resolve().rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

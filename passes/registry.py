@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload
 
-from bi_compile.kernels.checks import Unmet, naming_operands
+from bi_compile.kernels.runtime.checks import Unmet, naming_operands
+from bi_compile.kernels.runtime.private.core import OpOverload, schema
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
@@ -37,7 +37,7 @@ def _in_the_name_of(operator: OpOverload, rule: Rule) -> Rule:
         try:
             return rule(*args, **kwargs)
         except Unmet as unmet:
-            raise naming_operands(operator._schema, unmet, args) from None
+            raise naming_operands(schema(operator), unmet, args) from None
 
     return apply
 

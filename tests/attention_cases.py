@@ -3,8 +3,8 @@
 import torch
 from support import mixed
 
-from bi_compile.kernels.attention_call import DRAWS, Call
-from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.attention.call import DRAWS, Call, Operands
+from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 
 
 def heads(length, dtype, device, batch=1, dim=32, value_dim=None):
@@ -39,24 +39,26 @@ def triton_call(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
     """As on a GPU, on any device."""
     if mask is not None and mask.dtype == torch.bool:
         mask = additive_mask(mask, q.dtype)
-    return Call.of(q, k, v, mask, None if mask is None else summarize_mask(mask), is_causal, None, seeds, dropout)
+    return Call.of(
+        Operands(q, k, v, mask, None if mask is None else summarize_mask(mask), is_causal, None, seeds, dropout)
+    )
 
 
 def triton_forward(call, schedule=None, processors=None):
-    from bi_compile.kernels.gpu import attention as gpu
-    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+    from bi_compile.kernels.attention import gpu
+    from bi_compile.kernels.runtime.chip import HOPPER, chip_of
 
     batch, count, length, _ = call.q.shape
     out = call.q.new_full((batch, length, count, call.v.shape[3]), torch.nan)
-    log_totals = out[..., 0].to(torch.promote_types(out.dtype, torch.float32), copy=True).contiguous()
+    lse = out[..., 0].to(torch.promote_types(out.dtype, torch.float32), copy=True).contiguous()
     if schedule is None and out.is_cuda:
-        gpu.attention_into(out, log_totals, call)
+        gpu.attention_into(out, lse, call)
     else:
         chip = chip_of(out.device) if out.is_cuda else HOPPER._replace(processors=1)
         chip = chip._replace(processors=processors or chip.processors)
-        for launch in gpu.plan(out, log_totals, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1), chip):
+        for launch in gpu.plan(out, lse, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1), chip):
             launch.run(out.device)
-    return out, log_totals
+    return out, lse
 
 
 def kept(seeds, keys, dropout):

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from bi_compile.passes.inductor import driver
-from bi_compile.passes.table import INTERCEPTS, REWRITES, present
+from bi_compile.passes.registry import INTERCEPTS, REWRITES, present
 
 RULES = {op: rule for op, rule in present(REWRITES | INTERCEPTS).items() if op.namespace in ("aten", "prims")}
 CALLS = 3  # of each operator, that differ in their operands' ranks

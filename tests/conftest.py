@@ -99,8 +99,8 @@ def only_dynamo(monkeypatch):
 @pytest.fixture
 def install_flashinfer(monkeypatch):
     """Puts a module in FlashInfer's place, and lets it serve CPU tensors too."""
-    from bi_compile.kernels import paged_attention
-    from bi_compile.kernels.gpu import flashinfer_engine as engine
+    from bi_compile.kernels.attention import flashinfer_engine as engine
+    from bi_compile.kernels.attention import flashinfer_op as flashinfer_attention
 
     def forget():
         engine.package.cache_clear()
@@ -108,11 +108,11 @@ def install_flashinfer(monkeypatch):
         engine._plans.clear()
         engine._captured.clear()
 
-    def obstacle(q, v, stock=paged_attention.obstacle):
+    def obstacle(q, v, stock=flashinfer_attention.obstacle):
         return stock(types.SimpleNamespace(is_cuda=True, dtype=q.dtype, shape=q.shape), v)
 
     forget()
-    monkeypatch.setattr(paged_attention, "obstacle", obstacle)
+    monkeypatch.setattr(flashinfer_attention, "obstacle", obstacle)
     with torch._inductor.config.patch(fx_graph_cache=False):
         yield lambda module: monkeypatch.setitem(sys.modules, "flashinfer", module)
     forget()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from bi_compile.kernels.attention import attention
+from bi_compile.kernels.attention.op import attention
 
 _CACHE = tempfile.TemporaryDirectory()
 

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from bi_compile.passes.audit import audit
+from bi_compile.passes.audit.findings import audit
 from bi_compile.passes.inductor import driver
 
 SAMPLES = 8  # of each operator, chosen with a fixed seed

@@ -23,7 +23,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import bi_compile
-from bi_compile.kernels.exact_sum import exact_sum
+from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.tensor_parallel import _PAIRED
 
 PADDING = 21

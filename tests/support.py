@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from bi_compile.passes.audit import audit
+from bi_compile.passes.audit.findings import audit
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.pipeline import prepare
 

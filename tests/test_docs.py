@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 import bi_compile  # noqa: F401
-from bi_compile.passes.operators import name_of
-from bi_compile.passes.table import INTERCEPTS, REWRITES
+from bi_compile.passes.audit.classify import name_of
+from bi_compile.passes.registry import INTERCEPTS, REWRITES
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 
 from bi_compile import InvarianceWarning, backend, explain, wrap
-from bi_compile.passes.audit import audit
+from bi_compile.passes.audit.findings import audit
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from bi_compile import dynamo
-from bi_compile.proof import tracing
-from bi_compile.proof.batches import Batch
-from bi_compile.proof.results import Comparison, snapshot
-from bi_compile.proof.trials import Trial
+from bi_compile.checking import tracing
+from bi_compile.checking.batches import Batch
+from bi_compile.checking.results import Comparison, snapshot
+from bi_compile.checking.trials import Trial
 
 Calls = dict[tuple[str, int], tuple[Any, Any]]  # by name and number, in the order in which they returned
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from bi_compile.passes.audit.origins import user_line
 from bi_compile.passes.nodes import graphs
-from bi_compile.passes.origins import user_line
 
 REASON = "A chunked scan counts its chunks from the first pad, so left padding changes a row's bits"
 

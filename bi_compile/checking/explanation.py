@@ -14,12 +14,12 @@ from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
 from bi_compile import declarations, dynamo
+from bi_compile.checking import chunked_scans, tracing
+from bi_compile.checking.verification import check_call, summary
 from bi_compile.options import Options
-from bi_compile.passes.audit import audit, batch_statistics, dtensor_findings
-from bi_compile.passes.origins import NO_LINE, rewritten_calls
+from bi_compile.passes.audit.findings import audit, batch_statistics, dtensor_findings
+from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
-from bi_compile.proof import chunked_scans, tracing
-from bi_compile.proof.verification import check_call, summary
 from bi_compile.wrapping import is_wrapped
 
 

@@ -5,10 +5,10 @@ import platform
 
 import torch
 
-from bi_compile.kernels.library import ARITHMETIC
+from bi_compile.kernels.runtime.library import ARITHMETIC
 from bi_compile.options import Options
 from bi_compile.passes.inductor.math_library import foreign_math_library
-from bi_compile.passes.precision import tf32_allowed
+from bi_compile.passes.rules.precision import tf32_allowed
 
 
 def fingerprint(device: torch.device | str | None = None, *, attention: str | None = None) -> dict[str, object]:

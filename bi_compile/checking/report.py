@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from bi_compile.proof.results import Difference
+from bi_compile.checking.results import Difference
 
 
 @dataclasses.dataclass(frozen=True)

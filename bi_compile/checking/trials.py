@@ -4,8 +4,8 @@ import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from bi_compile.proof.batches import MASK, Batch
-from bi_compile.proof.results import Selection
+from bi_compile.checking.batches import MASK, Batch
+from bi_compile.checking.results import Selection
 
 MOST_TRIALS = 64
 ADDED_PADS = 13  # a multiple of no tile or vector

@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from bi_compile.proof import blame
-from bi_compile.proof.batches import Batch, BatchDims
-from bi_compile.proof.report import Axis, Report
-from bi_compile.proof.results import Comparison, Difference, snapshot
-from bi_compile.proof.trials import AXES, Inconclusive, NotApplicable, Trial
+from bi_compile.checking import blame
+from bi_compile.checking.batches import Batch, BatchDims
+from bi_compile.checking.report import Axis, Report
+from bi_compile.checking.results import Comparison, Difference, snapshot
+from bi_compile.checking.trials import AXES, Inconclusive, NotApplicable, Trial
 
 
 def verify(

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
+from bi_compile.checking import chunked_scans
+from bi_compile.checking.batches import Batch
+from bi_compile.checking.explanation import explain
+from bi_compile.checking.fingerprints import fingerprint
+from bi_compile.checking.report import Axis, Report
+from bi_compile.checking.results import Difference
+from bi_compile.checking.trials import NotApplicable
+from bi_compile.checking.verification import Verifier, summary
 from bi_compile.command import WrongCall, scoring
 from bi_compile.errors import InvarianceWarning
-from bi_compile.proof import chunked_scans
-from bi_compile.proof.batches import Batch
-from bi_compile.proof.explanation import explain
-from bi_compile.proof.fingerprints import fingerprint
-from bi_compile.proof.report import Axis, Report
-from bi_compile.proof.results import Difference
-from bi_compile.proof.trials import NotApplicable
-from bi_compile.proof.verification import Verifier, summary
 from bi_compile.wrapping import unwrap, wrap
 
 Step = Callable[[str], contextlib.AbstractContextManager[None]]

@@ -10,9 +10,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from bi_compile.checking.verification import summary
 from bi_compile.command import WrongCall
 from bi_compile.options import Options
-from bi_compile.proof.verification import summary
 
 _DEPTHS = (
     *("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"),

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.proof import tracing
-from bi_compile.proof.results import Comparison, Difference, Selection, difference, snapshot
-from bi_compile.proof.trials import NotApplicable
+from bi_compile.checking import tracing
+from bi_compile.checking.results import Comparison, Difference, Selection, difference, snapshot
+from bi_compile.checking.trials import NotApplicable
 from bi_compile.wrapping import hugging_face, wrap
 
 Inputs = dict[str, Tensor]

@@ -10,8 +10,8 @@ import torch
 
 from bi_compile import dynamo
 from bi_compile.backend import batch_invariant
+from bi_compile.checking.remarks import wrapped_model
 from bi_compile.options import Options
-from bi_compile.proof.remarks import wrapped_model
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
 

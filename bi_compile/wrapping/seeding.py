@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.errors import warn_once
-from bi_compile.kernels.sampling import draw, filtered
+from bi_compile.kernels.sampling.op import draw, filtered
 from bi_compile.sampling import for_each_row, settings_for
 
 _WARPERS = {

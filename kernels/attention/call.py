@@ -1,53 +1,59 @@
-"""The operands of attention, in the form that the kernels of both devices read."""
+"""The operands of attention, for the kernels of both devices."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import on_gpu
-from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.runtime.library import on_gpu
 
 DRAWS = 2**24  # a weight's draw is a whole number below this, hashed from its query's seed and its key's place
 
 
+class Operands(NamedTuple):
+    """The arguments that every attention operator begins with."""
+
+    q: Tensor  # [B, H, L, D]
+    k: Tensor  # [B, Hkv, S, D], where Hkv divides H
+    v: Tensor  # [B, Hkv, S, Dv]
+    mask: Tensor | None  # boolean or additive, [B or 1, H or 1, L or 1, S]; it excludes `causal`
+    summary: Tensor | None  # `summarize_mask(mask)`, where the caller has it already
+    causal: bool
+    scale: float | None
+    seeds: Tensor | None = None  # int32, one for each query. With them, weights are dropped, and no other is scaled up
+    dropout: float = 0.0
+
+
 class Call(NamedTuple):
+    """The operands as the kernels read them. The first six are the tensors."""
+
     q: Tensor
     k: Tensor
     v: Tensor
     mask: Tensor | None  # on a GPU, additive
     summary: Tensor | None  # on a GPU, there with the mask
+    seeds: Tensor | None
     causal: bool
     scale: float
-    seeds: Tensor | None = None
-    threshold: int = 0  # a weight is dropped if its draw is below this
+    threshold: int  # a weight is dropped if its draw is below this
 
     @classmethod
-    def of(
-        cls,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        mask: Tensor | None,
-        summary: Tensor | None,
-        causal: bool,
-        scale: float | None,
-        seeds: Tensor | None,
-        dropout: float,
-    ) -> "Call":
+    def of(cls, operands: Operands) -> "Call":
+        q, k, v, mask, summary, causal, scale, seeds, dropout = operands
         if on_gpu(q) and mask is not None and summary is None:
             mask = additive_mask(mask, q.dtype) if mask.dtype == torch.bool else mask
             summary = summarize_mask(mask)
         q, k, v = map(with_dense_heads, (q, k, v))
         scale, seeds = q.shape[-1] ** -0.5 if scale is None else scale, None if seeds is None else seeds.contiguous()
-        return cls(q, k, v, mask, summary, causal, scale, seeds, round(dropout * DRAWS))
+        return cls(q, k, v, mask, summary, seeds, causal, scale, round(dropout * DRAWS))
 
 
 class Upstream(NamedTuple):
     """What the backward pass knows about each query. See `attention_backward`."""
 
     gradient: Tensor
-    log_totals: Tensor
+    lse: Tensor
     projections: Tensor
 
 

@@ -1,7 +1,7 @@
 // What attention and its backward pass share.
 #pragma once
 
-#include "panel.h"
+#include "../matmul/panel.h"
 
 // Call in attention_call.py. Its tensors come first in the list that a kernel is given.
 struct Call {

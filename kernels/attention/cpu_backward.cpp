@@ -4,14 +4,14 @@
 //           What is masked, and a query that takes no part, adds an exact zero.
 // Rounding: once, to the output type.
 // Free:     the blocks, the vector width and the threads.
-#include "attention.h"
+#include "cpu.h"
 
 namespace {
 
 constexpr int64_t BLOCK_ROWS = 48;
 
 struct Problem : Call {
-  const Tensor &of_q, &of_k, &of_v, &of_scores, &gradient, &log_totals, &projections;
+  const Tensor &of_q, &of_k, &of_v, &of_scores, &gradient, &lse, &projections;
 };
 
 // One head of one batch row.
@@ -27,14 +27,14 @@ class Head {
   T *bias, *weights, *of_scores;                        // for one block of queries on it
 
   static int64_t pitch_of(const Problem& p) { return ceil_div(std::max(p.q.size[3], p.v.size[3]), W) * W; }
-  T log_total(int64_t row) const { return *p.log_totals.at<T>(0, batch, head, row); }
+  T row_lse(int64_t row) const { return *p.lse.at<T>(0, batch, head, row); }
 
   // 0 times NaN is NaN, so a query that takes no part is read as zeros.
   void read_rows(T* to, const Tensor& from, int64_t size) const {
     for (int64_t row = 0; row < L; row++) {
       for (int64_t at = 0; at < size; at += N) {
         auto values = widen<T>(from.at<S>(batch, head, row, at), 1, size - at);
-        store(to + row * pitch + at, log_total(row) == INFINITY ? Vector<T>{} : values);
+        store(to + row * pitch + at, row_lse(row) == INFINITY ? Vector<T>{} : values);
       }
     }
   }
@@ -56,7 +56,7 @@ class Head {
     bool any = false;
     for (int64_t row = first; row < first + rows; row++) {
       T* line = bias + (row - first) * W;
-      int64_t end = log_total(row) == INFINITY ? 0 : p.causal ? std::clamp<int64_t>(row + 1 - key, 0, keys) : keys;
+      int64_t end = row_lse(row) == INFINITY ? 0 : p.causal ? std::clamp<int64_t>(row + 1 - key, 0, keys) : keys;
       std::fill_n(line, end, T(0));
       for (int64_t lane = 0; p.mask.data && lane < end; lane += N) {
         with_mask_storage<T>(p.mask, [&](auto storage) {
@@ -81,7 +81,7 @@ class Head {
         if (p.seeds.data) {
           keep = kept<T>(Words<T>{} + *p.seeds.at<uint32_t>(0, batch, head, row), lanes + uint32_t(lane), p.threshold);
         }
-        auto weight = exp_negative(fused(load<T>(weights + at), splat<T>(p.scale), addend) - log_total(row));
+        auto weight = exp_negative(fused(load<T>(weights + at), splat<T>(p.scale), addend) - row_lse(row));
         auto of_score = weight * (load<T>(of_scores + at) * keep - *p.projections.at<T>(0, batch, head, row));
         of_score = addend <= T(p.masked) ? Vector<T>{} : of_score;
         store(weights + at, addend <= T(p.masked) ? Vector<T>{} : weight * keep);
@@ -96,13 +96,13 @@ class Head {
 
   void add_block(int64_t first, int64_t rows) {
     const T *q = queries + first * pitch, *gradient = gradients + first * pitch;
-    chain(weights, Scalars<T>{q, pitch, 1}, k_columns, rows, dim, false);
-    chain(of_scores, Scalars<T>{gradient, pitch, 1}, v_columns, rows, value_dim, false);
+    k_loop(weights, Scalars<T>{q, pitch, 1}, k_columns, rows, dim, false);
+    k_loop(of_scores, Scalars<T>{gradient, pitch, 1}, v_columns, rows, value_dim, false);
     differentiate(first, rows);
-    chain(of_v, Scalars<T>{gradient, 1, pitch}, weights, value_dim, rows, true);
-    chain(of_k, Scalars<T>{q, 1, pitch}, of_scores, dim, rows, true);
+    k_loop(of_v, Scalars<T>{gradient, 1, pitch}, weights, value_dim, rows, true);
+    k_loop(of_k, Scalars<T>{q, 1, pitch}, of_scores, dim, rows, true);
     for (int64_t column = 0; column < dim; column += W) {
-      chain(of_q + column * L + first * W, Scalars<T>{of_scores, W, 1}, k_rows + column * W, rows, keys, true);
+      k_loop(of_q + column * L + first * W, Scalars<T>{of_scores, W, 1}, k_rows + column * W, rows, keys, true);
     }
   }
 
@@ -167,7 +167,7 @@ bool differentiate(const Problem& p, int64_t threads) {
 }  // namespace
 
 // After the call's tensors come those of Problem. Returns false if memory ran out.
-extern "C" bool attention_backward(const Tensor* t, int64_t threads, bool causal, double scale, double masked,
+extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked,
                                    uint32_t threshold) {
   const Tensor* more = t + Call::TENSORS;
   Call call = {t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold};

@@ -5,14 +5,14 @@
 //           adds an exact zero. So it cannot matter where the visible keys lie.
 // Rounding: once, to the output type, after the division.
 // Free:     which queries share a panel, the vector width and the threads.
-#include "attention.h"
+#include "cpu.h"
 
 namespace {
 
 constexpr int64_t BLOCK_KEYS = 96;
 
 struct Problem : Call {
-  const Tensor &out, &log_totals;
+  const Tensor &out, &lse;
 };
 
 // The queries of one panel: consecutive (position, head) pairs among the heads that share a key head.
@@ -22,7 +22,7 @@ class Queries {
   const Problem& p;
   const int64_t group = p.q.size[1] / p.k.size[1], dim = p.q.size[3], value_dim = p.v.size[3];
   int64_t batch, key_head, row, rows, first = 0, end = 0;
-  T *queries, *sums, *spare, *weights, totals[W], highest[W];
+  T *queries, *sums, *spare, *weights, denominators[W], row_max[W];
 
   int64_t position(int64_t lane) const { return (row + lane) / group; }
   int64_t head(int64_t lane) const { return key_head * group + (row + lane) % group; }
@@ -65,35 +65,35 @@ class Queries {
     while (first < end && unseen(end - 1)) end--;
   }
 
-  // Turns the mask in `weights` into scores, and those into weights that are not yet divided by `totals`.
+  // Turns the mask in `weights` into scores, and those into weights that are not yet divided by `denominators`.
   void weigh() {
     gather(queries, [&](int64_t lane) { return p.q.at<S>(batch, head(lane), position(lane)); }, p.q.stride[3], dim);
     const auto hidden = splat<T>(-INFINITY), scale = splat<T>(p.scale);
-    Vector<T> peaks[PANEL_VECTORS];
-    std::fill_n(peaks, PANEL_VECTORS, hidden);
+    Vector<T> maxima[PANEL_VECTORS];
+    std::fill_n(maxima, PANEL_VECTORS, hidden);
     for (int64_t key = first; key < end; key += BLOCK_KEYS) {
       int64_t count = std::min(BLOCK_KEYS, end - key);
       auto keys = as_scalars(spare, p.k.at<S>(batch, key_head, key), p.k.stride[2], p.k.stride[3], count, dim);
-      chain(sums, keys, queries, count, dim, false);
+      k_loop(sums, keys, queries, count, dim, false);
       for (int64_t at = 0; at < count * W; at += W) {
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
           auto bias = load<T>(weights + key * W + at + v * N);
           auto score = bias <= T(p.masked) ? hidden : fused(load<T>(sums + at + v * N), scale, bias);
-          peaks[v] = score > peaks[v] ? score : peaks[v];
+          maxima[v] = score > maxima[v] ? score : maxima[v];
           store(weights + key * W + at + v * N, score);
         }
       }
     }
     for (int64_t lane = 0; lane < rows; lane += N) {
-      Vector<T> total = {};
+      Vector<T> denominator = {};
       for (T* at = weights + first * W + lane; at < weights + end * W; at += W) {
         auto score = load<T>(at);
-        auto weight = score == hidden ? splat<T>(-0.0) : exp_negative(score - peaks[lane / N]);
-        total += weight;
+        auto weight = score == hidden ? splat<T>(-0.0) : exp_negative(score - maxima[lane / N]);
+        denominator += weight;
         store(at, weight);
       }
-      store(totals + lane, total);
-      store(highest + lane, peaks[lane / N]);
+      store(denominators + lane, denominator);
+      store(row_max + lane, maxima[lane / N]);
     }
   }
 
@@ -110,23 +110,23 @@ class Queries {
     }
   }
 
-  void write_log_totals() const {
+  void write_lse() const {
     for (int64_t i = 0; i < rows; i++) {
-      *p.log_totals.at<T>(0, batch, position(i), head(i)) = totals[i] == 0 ? INFINITY : highest[i] + std::log(totals[i]);
+      *p.lse.at<T>(0, batch, position(i), head(i)) = denominators[i] == 0 ? INFINITY : row_max[i] + std::log(denominators[i]);
     }
   }
 
-  void mix_values() {
+  void sum_values() {
     std::fill(sums, sums + padded(value_dim) * W, T(0));
     for (int64_t key = first; key < end; key += BLOCK_KEYS) {
       int64_t count = std::min(BLOCK_KEYS, end - key);
       auto values = as_scalars(spare, p.v.at<S>(batch, key_head, key), p.v.stride[2], p.v.stride[3], count, value_dim);
-      chain(sums, Scalars<T>{values.data, 1, values.row_stride}, weights + key * W, value_dim, count, true);
+      k_loop(sums, Scalars<T>{values.data, 1, values.row_stride}, weights + key * W, value_dim, count, true);
     }
   }
 
   // 0 times inf or NaN is NaN. This is the same chain without the masked keys, whose weight is -0.
-  Vector<T> mix_visible_values(int64_t lane, int64_t column) const {
+  Vector<T> sum_visible_values(int64_t lane, int64_t column) const {
     Vector<T> sum = {};
     for (int64_t key = first; key < end; key++) {
       T weight = weights[key * W + lane];
@@ -145,8 +145,8 @@ class Queries {
         UNROLL for (int i = 0; i < N; i++) spoiled = block[i] == block[i] ? spoiled : splat<T>(1);
         transpose<T>(block);
         for (int64_t i = lane; i < std::min(lane + N, rows); i++) {
-          auto sum = spoiled[i - lane] ? mix_visible_values(i, column) : block[i - lane];
-          auto result = totals[i] == 0 ? Vector<T>{} : sum / totals[i] + T(0);
+          auto sum = spoiled[i - lane] ? sum_visible_values(i, column) : block[i - lane];
+          auto result = denominators[i] == 0 ? Vector<T>{} : sum / denominators[i] + T(0);
           narrow_into<T>(p.out.at<S>(batch, position(i), head(i), column), result, value_dim - column);
         }
       }
@@ -169,9 +169,9 @@ class Queries {
     read_mask();
     weigh();
     if (p.seeds.data) drop_weights();
-    mix_values();
+    sum_values();
     write();
-    if (p.log_totals.data) write_log_totals();
+    if (p.lse.data) write_lse();
   }
 };
 
@@ -187,8 +187,8 @@ bool attend(const Problem& p, int64_t threads) {
 
 }  // namespace
 
-// After the call's tensors come out and log_totals. Returns false if memory ran out.
-extern "C" bool attention(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold) {
+// After the call's tensors come out and lse. Returns false if memory ran out.
+extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold) {
   const Tensor* more = t + Call::TENSORS;
   Problem p = {{t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold}, more[0], more[1]};
   return with_types(p.q.dtype, [&](auto wide, auto stored) { return attend<decltype(wide), decltype(stored)>(p, threads); });

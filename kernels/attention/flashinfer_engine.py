@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.attention import attention
-from bi_compile.kernels.caches import fault_of
-from bi_compile.kernels.paged_attention import EngineError, page_table
+from bi_compile.kernels.attention.flashinfer_op import EngineError, page_table
+from bi_compile.kernels.attention.op import attention
+from bi_compile.kernels.runtime.caches import fault_of
 
 OLDEST, FIRST_UNKNOWN = (0, 7, 8), (0, 8)
 IDLE_PLANS = 32

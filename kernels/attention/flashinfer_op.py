@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.attention import check_attention, empty_result
-from bi_compile.kernels.checks import require, same_device, shaped, typed
-from bi_compile.kernels.library import define, define_in_aten
+from bi_compile.kernels.attention.op import check_attention, empty_result
+from bi_compile.kernels.runtime.checks import require, same_device, shaped, typed
+from bi_compile.kernels.runtime.library import define, define_in_aten
 
 HEAD_SIZES = (64, 128, 256)
 
@@ -80,7 +80,7 @@ def _paged_attention(
 
     Order: FlashInfer's FA2 kernel with one query tile for every size, and no split of the keys.
     """
-    from bi_compile.kernels.gpu import flashinfer_engine
+    from bi_compile.kernels.attention import flashinfer_engine
 
     out = empty_result(q, k, v)
     if out.numel():
@@ -93,8 +93,9 @@ def _refuse_gradient(*_: Tensor) -> NoReturn:
 
 
 page_table = define_in_aten("page_table(Tensor q, Tensor k, Tensor? mask, bool causal) -> Tensor[]", _page_table)
-paged_attention = define(
-    "paged_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] table, bool causal, float? scale) -> Tensor",
+flashinfer_attention = define(
+    "flashinfer_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] table, bool causal, "
+    "float? scale) -> Tensor",
     _paged_attention,
     empty_result,
     check=_check,

@@ -1,9 +1,20 @@
-"""The key blocks that a FlexAttention mask lists, in the order and the layout that its template must be given."""
+"""What the template of FlexAttention must be given: its options, and its key blocks in one order and layout."""
 
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import define
+from bi_compile.kernels.runtime.library import define
+
+# The decoding template splits the keys by the batch size, and the others here choose between two codes by shape.
+PINNED = {
+    "BACKEND": "TRITON",
+    "IS_DIVISIBLE": False,
+    "PRESCALE_QK": False,
+    "ROWS_GUARANTEED_SAFE": False,
+    "BLOCKS_ARE_CONTIGUOUS": False,
+    "USE_TMA": False,
+    "num_warps": 4,
+}
 
 
 def in_use(counts: Tensor, indices: Tensor) -> Tensor:
@@ -20,10 +31,10 @@ def _merge_block_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Ten
 
     This is not left to Inductor, because the template reads the strides of dimensions of size 1.
     """
-    never, (total, listed) = torch.iinfo(torch.int32).max, _empty_lists(counts, indices)
+    never, (denominator, listed) = torch.iinfo(torch.int32).max, _empty_lists(counts, indices)
     lists = [torch.where(in_use(count, each), each, never) for count, each in zip(counts, indices, strict=True)]
     ordered = torch.cat(lists, -1).sort().values
-    return total.copy_(sum(counts[1:], counts[0])), listed.copy_(ordered.masked_fill_(ordered == never, 0))
+    return denominator.copy_(sum(counts[1:], counts[0])), listed.copy_(ordered.masked_fill_(ordered == never, 0))
 
 
 merge_block_lists = define(

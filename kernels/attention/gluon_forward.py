@@ -11,13 +11,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from bi_compile.kernels.gpu import attention_schedules
-from bi_compile.kernels.gpu.attention_rows import locate, number_of, survey, survey_unmasked, visible
-from bi_compile.kernels.gpu.attention_steps import INF, log_total_of, merged, normalized, shift
-from bi_compile.kernels.gpu.launch import wait_for_operands
+from bi_compile.kernels.attention import schedule
+from bi_compile.kernels.attention.triton_rows import locate, number_of, survey, survey_unmasked, visible
+from bi_compile.kernels.attention.triton_softmax import INF, lse_of, merged, normalized, shift
+from bi_compile.kernels.runtime.launch import wait_for_operands
 
 ROWS = gl.constexpr(64)  # of each warp group
-SEGMENT = gl.constexpr(attention_schedules.SEGMENT)
+SEGMENT = gl.constexpr(schedule.SEGMENT)
 
 Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
 Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
@@ -110,19 +110,19 @@ def _start_scores(queries, buffers, step):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _start_mixing(weights, buffers, step, mixed, goes_on):  # type: ignore[no-untyped-def]
+def _start_mixing(weights, buffers, step, acc, goes_on):  # type: ignore[no-untyped-def]
     values = _matrix(buffers.v.index(step % buffers.v.shape[0]))
-    return hopper.warpgroup_mma(weights, values, mixed, use_acc=goes_on, is_async=True)
+    return hopper.warpgroup_mma(weights, values, acc, use_acc=goes_on, is_async=True)
 
 
 @gluon.jit
-def _weigh(scores, peak, tile, job, first, end):  # type: ignore[no-untyped-def]
+def _weigh(scores, row_max, tile, job, first, end):  # type: ignore[no-untyped-def]
     if (tile < job.shared_low) | (tile + scores.shape[1] > job.shared_high):
         keys = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
         fixed, start = keys & ~6, tile + (keys & 6)  # bits 1 and 2 are the thread's, so `fixed` needs no registers
         scores = gl.where((fixed >= first[:, None] - start) & (fixed < end[:, None] - start), scores, -INF)
-    next_peak = gl.maximum(peak, gl.max(scores, 1))
-    return gl.exp2(scores - shift(next_peak)[:, None]), next_peak, gl.exp2(peak - shift(next_peak))
+    next_max = gl.maximum(row_max, gl.max(scores, 1))
+    return gl.exp2(scores - shift(next_max)[:, None]), next_max, gl.exp2(row_max - shift(next_max))
 
 
 @gluon.jit
@@ -131,9 +131,9 @@ def _rows_of(matrix, vector):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _merge(state, peak, totals, mixed):  # type: ignore[no-untyped-def]
-    """The columns of `totals` are all equal."""
-    return merged(*state, _rows_of(mixed, peak), _rows_of(mixed, gl.max(totals, 1)), mixed)
+def _merge(state, row_max, denominators, acc):  # type: ignore[no-untyped-def]
+    """The columns of `denominators` are all equal."""
+    return merged(*state, _rows_of(acc, row_max), _rows_of(acc, gl.max(denominators, 1)), acc)
 
 
 @gluon.jit
@@ -141,64 +141,67 @@ def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: igno
     """Over one key tile or more."""
     KEYS: gl.constexpr = buffers.k.shape[3]
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, _accumulator(KEYS), 2)
-    totals, mixed = gl.full((ROWS, 8), 0, gl.float32, _accumulator(8)), gl.zeros_like(state[2])
+    denominators, acc = gl.full((ROWS, 8), 0, gl.float32, _accumulator(8)), gl.zeros_like(state[2])
     scores = hopper.warpgroup_mma_wait(0, [_start_scores(queries, buffers, step)])
-    peak = gl.full((ROWS,), -INF, gl.float32, first.type.layout)
-    wide, peak, _ = _weigh(scores * scale, peak, job.first_tile, job, first, end)
+    row_max = gl.full((ROWS,), -INF, gl.float32, first.type.layout)
+    wide, row_max, _ = _weigh(scores * scale, row_max, job.first_tile, job, first, end)
     weights, goes_on = gl.convert_layout(wide.to(queries.dtype), OPERAND), False
     for tile in range(job.first_tile + KEYS, job.high, KEYS):
         pending = _start_scores(queries, buffers, step + 1)
-        counting = hopper.warpgroup_mma(weights, buffers.ones, totals, use_acc=goes_on, is_async=True)
-        mixing = _start_mixing(weights, buffers, step, mixed, goes_on)
+        counting = hopper.warpgroup_mma(weights, buffers.ones, denominators, use_acc=goes_on, is_async=True)
+        mixing = _start_mixing(weights, buffers, step, acc, goes_on)
         starts_segment = (tile - job.origin) % SEGMENT == 0
         scores = hopper.warpgroup_mma_wait(2, [pending]) * scale
-        wide, next_peak, decay = _weigh(scores, gl.where(starts_segment, -INF, peak), tile, job, first, end)
+        wide, next_max, decay = _weigh(scores, gl.where(starts_segment, -INF, row_max), tile, job, first, end)
         if starts_segment:  # each branch has its own wait, or the assembler would move it before the weights
-            totals, mixed, weights, wide = hopper.warpgroup_mma_wait(0, [counting, mixing, weights, wide])
-            state = _merge(state, peak, totals, mixed)
+            denominators, acc, weights, wide = hopper.warpgroup_mma_wait(0, [counting, mixing, weights, wide])
+            state = _merge(state, row_max, denominators, acc)
         else:
-            mixed, totals, weights, wide = hopper.warpgroup_mma_wait(0, [mixing, counting, weights, wide])
-            totals, mixed = totals * _rows_of(totals, decay)[:, None], mixed * _rows_of(mixed, decay)[:, None]
+            acc, denominators, weights, wide = hopper.warpgroup_mma_wait(0, [mixing, counting, weights, wide])
+            denominators, acc = (
+                denominators * _rows_of(denominators, decay)[:, None],
+                acc * _rows_of(acc, decay)[:, None],
+            )
         _release(buffers.tile_ring, step)
         goes_on = ~starts_segment
-        weights, peak, step = gl.convert_layout(wide.to(queries.dtype), OPERAND), next_peak, step + 1
-    counting = hopper.warpgroup_mma(weights, buffers.ones, totals, use_acc=goes_on, is_async=True)
-    mixing = _start_mixing(weights, buffers, step, mixed, goes_on)
-    totals, mixed, weights = hopper.warpgroup_mma_wait(0, [counting, mixing, weights])
+        weights, row_max, step = gl.convert_layout(wide.to(queries.dtype), OPERAND), next_max, step + 1
+    counting = hopper.warpgroup_mma(weights, buffers.ones, denominators, use_acc=goes_on, is_async=True)
+    mixing = _start_mixing(weights, buffers, step, acc, goes_on)
+    denominators, acc, weights = hopper.warpgroup_mma_wait(0, [counting, mixing, weights])
     _release(buffers.tile_ring, step)
-    return _merge(state, peak, totals, mixed), step + 1
+    return _merge(state, row_max, denominators, acc), step + 1
 
 
 @gluon.jit
-def _compute(work, summary, buffers, out, log_totals, left, HALF: gl.constexpr):  # type: ignore[no-untyped-def]
+def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # type: ignore[no-untyped-def]
     GROUP: gl.constexpr = out.block_shape[2]
     SCORES: gl.constexpr = _accumulator(buffers.k.shape[3])
-    MIXED: gl.constexpr = _accumulator(out.block_shape[3])
+    ACC: gl.constexpr = _accumulator(out.block_shape[3])
     step = 0
     for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job, count = Job(*_job(work, summary, buffers, turn)), turn // gl.num_programs(0)
         top = job.top + HALF * ROWS
         rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
         first, end, _, _ = _visible(work, summary, job.batch, job.head, rows, GROUP)
-        peak = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, MIXED))
-        state = peak, gl.zeros_like(peak), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, MIXED)
+        row_max = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, ACC))
+        state = row_max, gl.zeros_like(row_max), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, ACC)
         queries = _matrix(buffers.q.index(2 * _await(buffers.query_ring, count) + HALF))
         if job.first_tile < job.high:
             state, step = _sweep(queries, buffers, step, state, job, first, end, work.scale)
         tma.store_wait(0)
         _release(buffers.query_ring, count)
 
-        peak, total, mixed = state
-        _matrix(buffers.results.index(HALF)).store(normalized(total, mixed).to(out.dtype))
+        row_max, denominator, acc = state
+        _matrix(buffers.results.index(HALF)).store(normalized(denominator, acc).to(out.dtype))
         hopper.fence_async_shared()
         gl.thread_barrier()
         tma.async_copy_shared_to_global(out, [job.batch, top // GROUP, job.head, 0], buffers.results.index(HALF))
-        if log_totals is not None:
-            rows_of_total = _rows_of(mixed, rows)
+        if lse is not None:
+            rows_of_total = _rows_of(acc, rows)
             place = (job.batch.to(gl.int64) * work.L + rows_of_total // GROUP) * (work.groups * GROUP) + job.head
             inside = rows_of_total < work.L * GROUP
-            gl.store(log_totals + place + rows_of_total % GROUP, log_total_of(peak, total), inside)
-        check = gl.sum(gl.sum(mixed, 1), 0)
+            gl.store(lse + place + rows_of_total % GROUP, lse_of(row_max, denominator), inside)
+        check = gl.sum(gl.sum(acc, 1), 0)
         flag = left + number_of(job.pair, top // ROWS, work.pairs, gl.cdiv(work.L * GROUP, ROWS), work.band)
         gl.store(flag, (~job.simple | (check != check)).to(gl.int32), top < work.L * GROUP)
     tma.store_wait(0)
@@ -225,7 +228,7 @@ _SIZES = ["pairs", "band", "L", "S", "groups", "repeats", "summary_batch", "summ
 
 @gluon.jit(do_not_specialize=_SIZES)
 def attend_overlapped(  # type: ignore[no-untyped-def]
-    out, log_totals, left, q, k, v, summary, scale: gl.float64, causal, pairs, band, L, S, groups, repeats,
+    out, lse, left, q, k, v, summary, scale: gl.float64, causal, pairs, band, L, S, groups, repeats,
     summary_batch, summary_head, summary_row, STAGES: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`out` and `q` are descriptors of [B, L, H, size], and `k` and `v` of [B, heads, S, size].
@@ -242,8 +245,8 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
     wait_for_operands(EARLY)
     gl.warp_specialize(
         [
-            (_compute, (work, summary, buffers, out, log_totals, left, 0)),
-            (_compute, (work, summary, buffers, out, log_totals, left, 1)),
+            (_compute, (work, summary, buffers, out, lse, left, 0)),
+            (_compute, (work, summary, buffers, out, lse, left, 1)),
             (_fetch, (work, summary, buffers, q, k, v)),
         ],
         [4, 1],

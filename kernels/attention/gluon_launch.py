@@ -5,12 +5,12 @@ from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from bi_compile.kernels.attention_call import Call
-from bi_compile.kernels.gpu.attention_overlapped import ROWS, attend_overlapped
-from bi_compile.kernels.gpu.attention_schedules import Arithmetic
-from bi_compile.kernels.gpu.attention_steps import LOG2_E
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, starting, tma_strides
+from bi_compile.kernels.attention.call import Call
+from bi_compile.kernels.attention.gluon_forward import ROWS, attend_overlapped
+from bi_compile.kernels.attention.schedule import Arithmetic
+from bi_compile.kernels.attention.triton_softmax import LOG2_E
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting, tma_strides
 
 
 def suits(out: Tensor, call: Call) -> bool:
@@ -20,7 +20,7 @@ def suits(out: Tensor, call: Call) -> bool:
 
 def plan(
     out: Tensor,
-    log_totals: Tensor | None,
+    lse: Tensor | None,
     left: Tensor,
     call: Call,
     group: int,
@@ -35,7 +35,7 @@ def plan(
         _descriptor(call.k, (0, 1, 2, 3), [1, 1, blocks.keys, blocks.dim]),
         _descriptor(call.v, (0, 1, 2, 3), [1, 1, blocks.keys, blocks.value_dim]),
     )
-    results = _descriptor(out, (0, 1, 2, 3), [1, positions, group, blocks.value_dim]), log_totals, left
+    results = _descriptor(out, (0, 1, 2, 3), [1, positions, group, blocks.value_dim]), lse, left
     sizes = pairs, band, L, S, H // group, H // group // key_heads
     arguments = (*results, *descriptors, call.summary, call.scale * LOG2_E.value, call.causal, *sizes, *summary_strides)
     options = {"STAGES": 4, "num_warps": 4, "maxnreg": 168, "enable_fp_fusion": False}

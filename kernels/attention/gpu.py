@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bi_compile.kernels.attention_call import Call, Upstream
-from bi_compile.kernels.gpu.attention_gradient_kernels import key_gradients, query_gradients
-from bi_compile.kernels.gpu.attention_kernels import MOST_TURNS, attend, merge_segments
-from bi_compile.kernels.gpu.attention_schedules import (
+from bi_compile.kernels.attention.call import Call, Upstream
+from bi_compile.kernels.attention.schedule import (
     SEGMENT,
     Arithmetic,
     GradientBlocks,
@@ -22,11 +20,13 @@ from bi_compile.kernels.gpu.attention_schedules import (
     gradient_blocks,
     heights,
 )
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting, tma_strides
-from bi_compile.kernels.gpu.launcher import Launcher, scratch
-from bi_compile.kernels.library import accumulator_type, gpu
+from bi_compile.kernels.attention.triton_backward import key_gradients, query_gradients
+from bi_compile.kernels.attention.triton_forward import MOST_TURNS, attend, merge_segments
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting, tma_strides
+from bi_compile.kernels.runtime.launcher import Launcher, scratch
+from bi_compile.kernels.runtime.library import accumulator_type
 
 CACHED_BYTES = 2**24  # of keys and values that are read at one time, and so stay in the L2 cache
 Strides = namedtuple(
@@ -34,28 +34,19 @@ Strides = namedtuple(
 )
 
 
-def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
-    _forward((out, log_totals, *_tensors(call)), call.causal, call.scale, call.threshold)
-
-
-def _tensors(call: Call) -> tuple[Tensor | None, ...]:
-    return call.q, call.k, call.v, call.mask, call.summary, call.seeds
-
-
-def _call(q: Tensor, k: Tensor, v: Tensor, mask: Any, summary: Any, seeds: Any, *settings: Any) -> Call:
-    causal, scale, threshold = settings
-    return Call(q, k, v, mask, summary, causal, scale, seeds, threshold)
+def attention_into(out: Tensor, lse: Tensor | None, call: Call) -> None:
+    _forward((out, lse, *call[:6]), *call[6:])
 
 
 @Launcher
-def _forward(chip: Chip, out: Tensor, log_totals: Tensor | None, *rest: Any) -> list[Launch]:
-    call = _call(*rest)
+def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[Launch]:
+    call = Call(*rest)
     (B, H, L, _), (_, key_heads, S, _) = call.q.shape, call.v.shape
     schedule = choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
-    return first_to_fit((plan(out, log_totals, call, each, chip) for each in fallbacks(chip, schedule)), chip)
+    return first_to_fit((plan(out, lse, call, each, chip) for each in fallbacks(chip, schedule)), chip)
 
 
-def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule, chip: Chip) -> list[Launch]:
+def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: Schedule, chip: Chip) -> list[Launch]:
     """`out` is [B, L, H, Dv] and dense."""
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
     arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
@@ -64,7 +55,9 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
         segments = ceil_div(S, SEGMENT)
         parts = scratch(out, (B * L * H, segments, value_dim), accumulator_type(out.dtype))
         statistics = scratch(out, (B * L * H, segments, 2), parts.dtype)
-    overlapped = schedule.overlapped and gpu("attention_overlapped_plan").suits(out, call)
+    if schedule.overlapped:
+        from bi_compile.kernels.attention import gluon_launch
+    overlapped = schedule.overlapped and gluon_launch.suits(out, call)
     group = math.gcd(H // key_heads, schedule.rows) if overlapped else H // key_heads  # heads that share a tile
     repeats, pairs = H // key_heads // group, B * H // group
     tiles, others = pairs * ceil_div(L * group, schedule.rows), (segments, ceil_div(value_dim, arithmetic.value_dim))
@@ -76,7 +69,7 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
         shares = {"simple": tiles, "rest": max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))}
     cached = CACHED_BYTES * (1 + overlapped) // (S * (dim + value_dim) * out.itemsize) * repeats
     band = ceil_div(pairs, ceil_div(pairs, max(cached, 1)))
-    results = parts, log_totals, statistics, left
+    results = parts, lse, statistics, left
     operands = *_operands(call), tiles, band, L, S, H // group, *_strides(call)
     start = starting(chip.overlaps_launches)
     blocks = {"ROWS": schedule.rows, "DIM_BLOCK": arithmetic.dim, "VALUE_BLOCK": arithmetic.value_dim}
@@ -85,9 +78,7 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
     options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
     if overlapped:
         del shares["simple"]
-        launches.append(
-            gpu("attention_overlapped_plan").plan(out, log_totals, left, call, group, band, _strides(call)[-3:], chip)
-        )
+        launches.append(gluon_launch.plan(out, lse, left, call, group, band, _strides(call)[-3:], chip))
     for share, programs in shares.items():
         quick = share == "simple" and schedule.rows > 16 and out.itemsize == 2 and chip.has_tma
         tiled = _descriptors(call, arithmetic) if quick else (None, None)
@@ -97,7 +88,7 @@ def plan(out: Tensor, log_totals: Tensor | None, call: Call, schedule: Schedule,
         )
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
-        merged = (out, log_totals, parts, statistics, B * L * H, segments)
+        merged = (out, lse, parts, statistics, B * L * H, segments)
         launches.append(Launch(merge_segments, (B * L * H, ceil_div(value_dim, 128)), merged, options | start))
     return launches
 
@@ -113,12 +104,12 @@ def _descriptors(call: Call, arithmetic: Arithmetic) -> tuple[Any, Any]:
 
 
 def gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:
-    _backward((*gradients, of_scores, *upstream, *_tensors(call)), call.causal, call.scale, call.threshold)
+    _backward((*gradients, of_scores, *upstream, *call[:6]), *call[6:])
 
 
 @Launcher
 def _backward(chip: Chip, *operands: Any) -> list[Launch]:
-    kernels = plan_gradients(operands[:3], operands[3], Upstream(*operands[4:7]), _call(*operands[7:]), chip)
+    kernels = plan_gradients(operands[:3], operands[3], Upstream(*operands[4:7]), Call(*operands[7:]), chip)
     return [launch for plans in kernels for launch in first_to_fit(plans, chip)]
 
 
@@ -144,7 +135,7 @@ def plan_gradients(
 
 
 def _operands(call: Call) -> tuple[Any, ...]:
-    return call.q, call.k, call.v, call.mask, call.summary, call.seeds, call.threshold, call.scale
+    return *call[:6], call.threshold, call.scale
 
 
 def _strides(call: Call) -> tuple[Any, ...]:

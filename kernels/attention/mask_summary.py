@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import define_in_aten
+from bi_compile.kernels.runtime.library import define_in_aten
 
 # Models hide a key with -inf, finfo.min, -1e9 or -10000, and bfloat16 stores the last as -9984.
 MASKED = -9984.0

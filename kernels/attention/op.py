@@ -1,15 +1,17 @@
 """Attention in which a query's result depends on the keys that it sees, and on nothing else."""
 
+import ctypes
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from bi_compile.kernels import cpu
-from bi_compile.kernels.attention_call import Call, Upstream, with_dense_heads
-from bi_compile.kernels.checks import Unmet, floats, require, same_device, shaped, typed
-from bi_compile.kernels.library import accumulator_type, define, gpu, on_gpu
+from bi_compile.kernels.attention.call import Call, Operands, Upstream, with_dense_heads
+from bi_compile.kernels.attention.mask_summary import MASKED
+from bi_compile.kernels.runtime import cpp
+from bi_compile.kernels.runtime.checks import Unmet, floats, require, same_device, shaped, typed
+from bi_compile.kernels.runtime.library import accumulator_type, define, on_gpu
 
 
 def check_attention(
@@ -49,11 +51,11 @@ def _check_training(q: Tensor, *rest: Any) -> None:
 
 
 def _check_backward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> None:
-    *settings, seeds, dropout, gradient, log_totals, projections, for_mask = rest
+    *settings, seeds, dropout, gradient, lse, projections, for_mask = rest
     _check_training(q, k, v, mask, *settings, None, dropout)
     _check_each_query("seeds", seeds, q, torch.int32, *q.shape[:3])
     _check_each_query("gradient", gradient, q, q.dtype, *q.shape[:3], v.shape[3])
-    _check_each_query("log_totals", log_totals, q, accumulator_type(q.dtype), *q.shape[:3])
+    _check_each_query("lse", lse, q, accumulator_type(q.dtype), *q.shape[:3])
     _check_each_query("projections", projections, q, accumulator_type(q.dtype), *q.shape[:3])
     require(not for_mask or (mask is not None and mask.dtype != torch.bool), "an additive mask, for its gradient")
 
@@ -63,25 +65,12 @@ def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(batch, queries, heads, v.shape[-1])
 
 
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    causal: bool,
-    scale: float | None,
-) -> Tensor:
-    """softmax(scale * q @ k.mT + mask) @ v, as [B, L, H, Dv]. A query that sees no key gives zeros.
-
-    `q` is [B, H, L, D]; `k` and `v` are [B, Hkv, S, D or Dv], where Hkv divides H.
-    `mask` is boolean or additive, [B or 1, H or 1, L or 1, S], and excludes `causal`.
-    `summary` is `summarize_mask(mask)`, where the caller has it already.
+def _attention(*operands: Any) -> Tensor:
+    """softmax(scale * q @ k.mT + mask) @ v, as [B, L, H, Dv], for `Operands`. A query that sees no key gives zeros.
 
     Order: stated by each device's kernel. Neither depends on where the visible keys lie, or on the other rows.
     """
-    out = empty_result(q, k, v)
-    _attend_into(out, None, q, k, v, mask, summary, causal, scale, None, 0.0)
+    _attend_into(out := empty_result(*operands), None, Operands(*operands))
     return out
 
 
@@ -90,52 +79,36 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor,
     return out, out.new_empty(out.shape[:3], dtype=accumulator_type(q.dtype))
 
 
-def _attention_for_training(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    seeds: Tensor | None,
-    dropout: float,
-) -> tuple[Tensor, Tensor]:
+def _attention_for_training(*operands: Any) -> tuple[Tensor, Tensor]:
     """The bits of `attention`, and for `attention_backward` the logarithms [B, L, H] of the softmax's denominators.
 
-    These are in the base of the device's kernel, and inf for a query that sees no key. With `seeds`, an int32
-    [B, L, H], each weight is dropped with the probability `dropout`. The others are not scaled up.
+    These are in the base of the device's kernel, and inf for a query that sees no key. `seeds` is [B, L, H].
     """
-    out, log_totals = _empty_results(q, k, v)
-    _attend_into(out, log_totals, q, k, v, mask, summary, causal, scale, seeds, dropout)
-    return out, log_totals
+    out, lse = _empty_results(*operands)
+    _attend_into(out, lse, Operands(*operands))
+    return out, lse
 
 
-def _attend_into(
-    out: Tensor,
-    log_totals: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    seeds: Tensor | None,
-    dropout: float,
-) -> None:
+def _attend_into(out: Tensor, lse: Tensor | None, operands: Operands) -> None:
+    q, k, v = operands[:3]
     if out.numel() == 0 or v.numel() == 0:
         out.zero_()
-        if log_totals is not None:
-            log_totals.fill_(math.inf)
+        if lse is not None:
+            lse.fill_(math.inf)
         return
-    if k.stride(1) == 0 and v.stride(1) == 0:
-        k, v = k[:, :1], v[:, :1]
-    call = Call.of(q, k, v, mask, summary, causal, scale, seeds, dropout)
+    call = Call.of(operands._replace(k=k[:, :1], v=v[:, :1]) if k.stride(1) == v.stride(1) == 0 else operands)
     if on_gpu(q):
-        gpu("attention").attention_into(out, log_totals, call)
+        from bi_compile.kernels.attention import gpu
+
+        gpu.attention_into(out, lse, call)
     else:
-        cpu.attention_into(out, log_totals, call)
+        _on_cpu("attention/cpu_forward", call, out, lse)
+
+
+def _on_cpu(source: str, call: Call, *others: Tensor | None) -> None:
+    mask = None if call.mask is None else call.mask.expand(*call.q.shape[:3], call.k.shape[2])
+    numbers = ctypes.c_double(call.scale), ctypes.c_double(MASKED), ctypes.c_uint32(call.threshold)
+    cpp.call(source, (*call[:3], mask, call.seeds, *others), ctypes.c_bool(call.causal), *numbers)
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -144,38 +117,26 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest
     return [*gradients, *([mask.new_empty(batch, heads, queries, k.shape[2])] if rest[-1] and mask is not None else [])]
 
 
-def _attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    summary: Tensor | None,
-    causal: bool,
-    scale: float | None,
-    seeds: Tensor | None,
-    dropout: float,
-    gradient: Tensor,
-    log_totals: Tensor,
-    projections: Tensor,
-    for_mask: bool,
-) -> list[Tensor]:
+def _attention_backward(*arguments: Any) -> list[Tensor]:
     """The gradients of q, k and v as [B, length, H, size], for each query head, and if asked that of the scores.
 
-    `gradient` is that of the result, as [B, H, L, Dv]. `seeds`, `log_totals` and `projections` are [B, H, L]; the
+    `gradient` is that of the result, as [B, H, L, Dv]. `seeds`, `lse` and `projections` are [B, H, L]; the
     last is each result's dot product with its gradient. A query whose logarithm is inf takes no part.
 
-    Order: one ascending chain for each element, over keys for a query and over queries for a key. No atomics.
+    Order: one running sum for each element, over keys for a query and over queries for a key. No atomics.
     """
-    gradients = _empty_gradients(q, k, v, mask, for_mask)
-    if gradient.numel() == 0 or k.shape[2] == 0:
+    operands, (gradient, lse, projections, for_mask) = Operands(*arguments[:-4]), arguments[-4:]
+    gradients = _empty_gradients(*arguments)
+    if gradient.numel() == 0 or operands.k.shape[2] == 0:
         return [each.zero_() for each in gradients]
     of_scores = gradients[3].zero_() if for_mask else None
-    call = Call.of(q, k, v, mask, summary, causal, scale, seeds, dropout)
-    upstream = Upstream(with_dense_heads(gradient), log_totals.contiguous(), projections.contiguous())
-    if on_gpu(q):
-        gpu("attention").gradients_into(gradients[:3], of_scores, upstream, call)
+    call, upstream = Call.of(operands), Upstream(with_dense_heads(gradient), lse.contiguous(), projections.contiguous())
+    if on_gpu(gradient):
+        from bi_compile.kernels.attention import gpu
+
+        gpu.gradients_into(gradients[:3], of_scores, upstream, call)
     else:
-        cpu.attention_gradients_into(gradients[:3], of_scores, upstream, call)
+        _on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
     return gradients
 
 
@@ -189,7 +150,7 @@ attention_for_training = define(
     check=_check_training,
 )
 attention_backward = define(
-    f"attention_backward({_OPERANDS}, {_DROPOUT}, Tensor gradient, Tensor log_totals, Tensor projections, "
+    f"attention_backward({_OPERANDS}, {_DROPOUT}, Tensor gradient, Tensor lse, Tensor projections, "
     "bool for_mask) -> Tensor[]",
     _attention_backward,
     _empty_gradients,

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.fitting import LARGEST_GRID
-from bi_compile.kernels.gpu.launch import ceil_div, power_of_two_from
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.fitting import LARGEST_GRID
+from bi_compile.kernels.runtime.launch import ceil_div, power_of_two_from
 
 SEGMENT = 256
 

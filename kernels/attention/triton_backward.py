@@ -13,8 +13,8 @@ launched twice, and a program runs in the launch that READS_MASK only if one of 
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu.attention_rows import NEVER
-from bi_compile.kernels.gpu.attention_steps import INF, biased, in_base_two, kept
+from bi_compile.kernels.attention.triton_rows import NEVER
+from bi_compile.kernels.attention.triton_softmax import INF, biased, in_base_two, kept
 
 SCAN = tl.constexpr(1024)  # queries whose summaries are read at a time
 _DYNAMIC = ["threshold", "L", "S", "heads", "summary_batch", "summary_head", "summary_row"]
@@ -45,23 +45,23 @@ def _inner_products(own, other, SIZE: tl.constexpr, PRECISION: tl.constexpr):  #
     BLOCK: tl.constexpr = own[2].shape[1]
     accumulator: tl.constexpr = tl.float64 if own[2].dtype == tl.float64 else tl.float32
     if SIZE <= BLOCK:
-        total = tl.dot(own[2], other[2].T, input_precision=PRECISION, out_dtype=accumulator)
+        acc = tl.dot(own[2], other[2].T, input_precision=PRECISION, out_dtype=accumulator)
     else:
-        total = tl.zeros((own[2].shape[0], other[2].shape[0]), accumulator)
+        acc = tl.zeros((own[2].shape[0], other[2].shape[0]), accumulator)
         for offset in tl.range(0, SIZE, BLOCK, num_stages=1):
             columns = offset + tl.arange(0, BLOCK)[None, :]
             left = tl.load(own[0] + columns, own[1] & (columns < SIZE), 0.0)
             right = tl.load(other[0] + columns, other[1] & (columns < SIZE), 0.0)
-            total = tl.dot(left, right.T, total, input_precision=PRECISION, out_dtype=accumulator)
-    return total
+            acc = tl.dot(left, right.T, acc, input_precision=PRECISION, out_dtype=accumulator)
+    return acc
 
 
 @triton.jit
-def _store(start, places, wanted, total, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
-    BLOCK: tl.constexpr = total.shape[1]
+def _store(start, places, wanted, acc, SIZE: tl.constexpr):  # type: ignore[no-untyped-def]
+    BLOCK: tl.constexpr = acc.shape[1]
     columns = _columns(SIZE, BLOCK)
     mine = wanted[:, None] & (columns < SIZE) & (tl.program_id(1) * BLOCK < SIZE)
-    tl.store(start + places[:, None] * SIZE + columns, total + 0.0, mine)
+    tl.store(start + places[:, None] * SIZE + columns, acc + 0.0, mine)
 
 
 @triton.jit
@@ -79,19 +79,19 @@ def _summaries(summary, stride, rows, L, S, CAUSAL: tl.constexpr):  # type: igno
 
 @triton.jit(do_not_specialize=_DYNAMIC)
 def query_gradients(  # type: ignore[no-untyped-def]
-    of_q, of_bias, gradient, log_totals, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+    of_q, of_bias, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
     L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
     STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
     READS_MASK: tl.constexpr,
 ):  # fmt: skip
-    accumulator: tl.constexpr = log_totals.dtype.element_ty
+    accumulator: tl.constexpr = lse.dtype.element_ty
     tiles = tl.cdiv(L, ROWS)
     pair = (tl.program_id(0) // tiles).to(tl.int64)
     batch, head = pair // heads, pair % heads
     rows = (tiles - 1 - tl.program_id(0) % tiles) * ROWS + tl.arange(0, ROWS)  # the longest causal rows first
-    log_total = tl.load(log_totals + pair * L + rows, rows < L, INF)
-    pending = log_total != INF
+    row_lse = tl.load(lse + pair * L + rows, rows < L, INF)
+    pending = row_lse != INF
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
         mask += batch * strides.mask_batch + head * strides.mask_head + rows.to(tl.int64)[:, None] * strides.mask_row
@@ -105,13 +105,13 @@ def query_gradients(  # type: ignore[no-untyped-def]
     upstream = _lines(gradient, gradient_row, rows, pending, VALUE_DIM, VALUE_BLOCK)
     factor = in_base_two(scale, accumulator)
 
-    total = tl.zeros((ROWS, DIM_BLOCK), accumulator)
+    acc = tl.zeros((ROWS, DIM_BLOCK), accumulator)
     while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows that share an anchor
         origin = tl.min(tl.where(pending, anchor, NEVER))
         active = pending & (anchor == origin)
         low, high = tl.min(tl.where(active, first, NEVER)), tl.max(tl.where(active, end, 0))
         shared_low, shared_high = tl.max(tl.where(active, first, 0)), tl.min(tl.where(active, end, NEVER))
-        shift = tl.where(active, log_total, INF)[:, None]
+        shift = tl.where(active, row_lse, INF)[:, None]
         for tile in range(low - (low - origin) % STEP, high, STEP):
             places = tile + tl.arange(0, STEP)
             read = (places >= low) & (places < high)
@@ -130,16 +130,14 @@ def query_gradients(  # type: ignore[no-untyped-def]
             of_scores = tl.exp2(scores - shift) * (of_weights - projection)
             if of_bias is not None:
                 tl.store(of_bias + (pair * L + rows)[:, None] * S + places[None, :], of_scores + 0.0, wanted)
-            total = tl.dot(
-                of_scores.to(keys[2].dtype), keys[2], total, input_precision=PRECISION, out_dtype=accumulator
-            )
+            acc = tl.dot(of_scores.to(keys[2].dtype), keys[2], acc, input_precision=PRECISION, out_dtype=accumulator)
         pending &= ~active
-    _store(of_q, (batch * L + rows) * heads + head, rows < L, total * tl.full((), scale, accumulator), DIM)
+    _store(of_q, (batch * L + rows) * heads + head, rows < L, acc * tl.full((), scale, accumulator), DIM)
 
 
 @triton.jit
 def _survey(  # type: ignore[no-untyped-def]
-    log_totals, summary, stride, L, S, first_key, end_key, chosen, CAUSAL: tl.constexpr
+    lse, summary, stride, L, S, first_key, end_key, chosen, CAUSAL: tl.constexpr
 ):
     """Among the queries that take part: the first with the `chosen` anchor, and the range of those with it that reach
     the given keys. Then, of all that reach them, the next anchor and whether all are plain."""
@@ -149,7 +147,7 @@ def _survey(  # type: ignore[no-untyped-def]
     for start in range(0, L, SCAN):
         rows = start + tl.arange(0, SCAN)
         first, end, plain, anchor = _summaries(summary, stride, rows, L, S, CAUSAL)
-        live = tl.load(log_totals + rows, rows < L, INF) != INF
+        live = tl.load(lse + rows, rows < L, INF) != INF
         reaches = live & (first < end_key) & (end > first_key)
         origin = tl.where(live & (anchor == chosen), tl.minimum(origin, rows), origin)
         low = tl.where(reaches & (anchor == chosen), tl.minimum(low, rows), low)
@@ -161,24 +159,22 @@ def _survey(  # type: ignore[no-untyped-def]
 
 @triton.jit(do_not_specialize=_DYNAMIC)
 def key_gradients(  # type: ignore[no-untyped-def]
-    of_k, of_v, gradient, log_totals, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+    of_k, of_v, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
     L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
     STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
     READS_MASK: tl.constexpr,
 ):  # fmt: skip
-    accumulator: tl.constexpr = log_totals.dtype.element_ty
+    accumulator: tl.constexpr = lse.dtype.element_ty
     tiles = tl.cdiv(S, ROWS)
     pair = (tl.program_id(0) // tiles).to(tl.int64)
     batch, head, first_key = pair // heads, pair % heads, tl.program_id(0) % tiles * ROWS
     places = first_key + tl.arange(0, ROWS)
-    log_totals += pair * L
+    lse += pair * L
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
         mask += batch * strides.mask_batch + head * strides.mask_head + places.to(tl.int64)[:, None] * strides.mask_key
-    _, _, _, chosen, all_plain = _survey(
-        log_totals, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL
-    )
+    _, _, _, chosen, all_plain = _survey(lse, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL)
     if mask is not None and (all_plain == 0) != READS_MASK:
         return
     q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
@@ -188,17 +184,17 @@ def key_gradients(  # type: ignore[no-untyped-def]
     factor = in_base_two(scale, accumulator)
     narrow: tl.constexpr = q.dtype.element_ty
 
-    key_total, value_total = tl.zeros((ROWS, DIM_BLOCK), accumulator), tl.zeros((ROWS, VALUE_BLOCK), accumulator)
+    key_acc, value_acc = tl.zeros((ROWS, DIM_BLOCK), accumulator), tl.zeros((ROWS, VALUE_BLOCK), accumulator)
     while chosen < NEVER:
         origin, low, high, following, _plain = _survey(
-            log_totals, summary, summary_row, L, S, first_key, first_key + ROWS, chosen, CAUSAL
+            lse, summary, summary_row, L, S, first_key, first_key + ROWS, chosen, CAUSAL
         )
         for tile in range(low - (low - origin) % STEP, high, STEP):
             rows = tile + tl.arange(0, STEP)
             read = (rows >= low) & (rows < high)
             queries = _lines(q, strides.q_row, rows, read, DIM, DIM_BLOCK)
             upstream = _lines(gradient, gradient_row, rows, read, VALUE_DIM, VALUE_BLOCK)
-            log_total = tl.load(log_totals + rows, read, INF)[None, :]
+            row_lse = tl.load(lse + rows, read, INF)[None, :]
             projection = tl.load(projections + pair * L + rows, read, 0.0)[None, :]
             first, end, _is_plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
             end = tl.where(read & (anchor == chosen), end, 0)
@@ -208,17 +204,17 @@ def key_gradients(  # type: ignore[no-untyped-def]
             if READS_MASK:
                 wanted = (places < S)[:, None] & read[None, :]
                 scores = biased(scores, tl.load(mask + rows.to(tl.int64)[None, :] * strides.mask_row, wanted, -INF))
-            weights = tl.where(seen, tl.exp2(scores - log_total), 0.0)
+            weights = tl.where(seen, tl.exp2(scores - row_lse), 0.0)
             used = weights
             if seeds is not None:
                 keep = kept(tl.load(seeds + pair * L + rows, read)[None, :], places[:, None], threshold)
                 used, of_weights = tl.where(keep, weights, 0.0), tl.where(keep, of_weights, 0.0)
             of_scores = tl.where(seen, weights * (of_weights - projection), 0.0).to(narrow)
-            value_total = tl.dot(
-                used.to(narrow), upstream[2], value_total, input_precision=PRECISION, out_dtype=accumulator
+            value_acc = tl.dot(
+                used.to(narrow), upstream[2], value_acc, input_precision=PRECISION, out_dtype=accumulator
             )
-            key_total = tl.dot(of_scores, queries[2], key_total, input_precision=PRECISION, out_dtype=accumulator)
+            key_acc = tl.dot(of_scores, queries[2], key_acc, input_precision=PRECISION, out_dtype=accumulator)
         chosen = following
     lines = (batch * S + places) * heads + head
-    _store(of_k, lines, places < S, key_total * tl.full((), scale, accumulator), DIM)
-    _store(of_v, lines, places < S, value_total, VALUE_DIM)
+    _store(of_k, lines, places < S, key_acc * tl.full((), scale, accumulator), DIM)
+    _store(of_v, lines, places < S, value_acc, VALUE_DIM)

@@ -13,28 +13,37 @@ These kernels need enable_fp_fusion=False: whether a product is fused into a sum
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu.attention_rows import NEVER, locate, survey, survey_unmasked, visible
-from bi_compile.kernels.gpu.attention_steps import INF, Blocks, Heads, in_base_two, log_total_of, merged, normalized, sweep
-from bi_compile.kernels.gpu.launch import wait_for_operands
+from bi_compile.kernels.attention.triton_rows import NEVER, locate, survey, survey_unmasked, visible
+from bi_compile.kernels.attention.triton_softmax import (
+    INF,
+    Blocks,
+    Heads,
+    in_base_two,
+    lse_of,
+    merged,
+    normalized,
+    sweep,
+)
+from bi_compile.kernels.runtime.launch import wait_for_operands
 
 MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
 
 
 @triton.jit
 def _store(  # type: ignore[no-untyped-def]
-    results, place, columns, done, peak, total, mixed, VALUE_DIM: tl.constexpr, FINAL: tl.constexpr
+    results, place, columns, done, row_max, denominator, acc, VALUE_DIM: tl.constexpr, FINAL: tl.constexpr
 ):
     """A row that sees nothing may have met a NaN. Unless this is FINAL, it will then be done again."""
     if FINAL:
-        mixed = tl.where(total[:, None] == 0, 0.0, mixed)
+        acc = tl.where(denominator[:, None] == 0, 0.0, acc)
     if results[2] is None:
-        mixed = normalized(total, mixed)
+        acc = normalized(denominator, acc)
         if results[1] is not None:
-            tl.store(results[1] + place, log_total_of(peak, total), done)
+            tl.store(results[1] + place, lse_of(row_max, denominator), done)
     else:
-        tl.store(results[2] + 2 * place, peak, done)
-        tl.store(results[2] + 2 * place + 1, total, done)
-    tl.store(results[0] + place[:, None] * VALUE_DIM + columns, mixed, done[:, None] & (columns < VALUE_DIM))
+        tl.store(results[2] + 2 * place, row_max, done)
+        tl.store(results[2] + 2 * place + 1, denominator, done)
+    tl.store(results[0] + place[:, None] * VALUE_DIM + columns, acc, done[:, None] & (columns < VALUE_DIM))
 
 
 _SIZES = ["threshold", "tiles", "band", "L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"]
@@ -42,7 +51,7 @@ _SIZES = ["threshold", "tiles", "band", "L", "S", "key_heads", "summary_batch", 
 
 @triton.jit(do_not_specialize=_SIZES)
 def attend(  # type: ignore[no-untyped-def]
-    out, log_totals, statistics, left, k_tiles, v_tiles, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+    out, lse, statistics, left, k_tiles, v_tiles, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
     tiles, band, L, S, key_heads, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, REPEATS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
@@ -51,7 +60,7 @@ def attend(  # type: ignore[no-untyped-def]
     """`tiles` tiles of ROWS rows of `out` [B, L, H, Dv]. Each true key head counts as REPEATS of the `key_heads`.
 
     With `statistics`, only segment program_id(1): `out` then takes its numerators, [B, L, H, segments, Dv], and
-    `statistics` its peaks and denominators, for `merge_segments`.
+    `statistics` its maxima and denominators, for `merge_segments`.
     TAKES is "all" tiles, or the "simple" ones, or the "rest", which that launch has marked in `left`. A tile is
     simple if its rows are plain, share an anchor and meet no NaN. Code for those alone is much quicker.
     """
@@ -101,7 +110,7 @@ def attend(  # type: ignore[no-untyped-def]
             if simple:
                 tiled = None if k_tiles is None else (k_tiles, v_tiles)
                 state = sweep(heads, tiled, None, origin, ranges, BLOCKS)
-                _store((out, log_totals, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
+                _store((out, lse, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
                 if left is not None:
                     check = tl.sum(tl.sum(state[2], 1))
                     simple = check == check
@@ -126,14 +135,14 @@ def attend(  # type: ignore[no-untyped-def]
                     state = sweep(heads, None, (mask + starts[:, None], strides.mask_key), origin, ranges, BLOCKS)
                 exposed = (state[1] > 0) & ((first > ranges.low) | (end < ranges.high))
                 spoiled = active & exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)
-                _store((out, log_totals, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
+                _store((out, lse, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
                 strict |= tl.max(spoiled.to(tl.int32))
                 pending &= ~active | spoiled
 
 
 @triton.jit(do_not_specialize=["count", "segments"])
 def merge_segments(  # type: ignore[no-untyped-def]
-    out, log_totals, parts, statistics, count, segments,
+    out, lse, parts, statistics, count, segments,
     VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The merges and the division that `attend` leaves out when each segment has its own program."""
@@ -142,15 +151,15 @@ def merge_segments(  # type: ignore[no-untyped-def]
     columns = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
     inside = (rows[:, None] < count) & (columns < VALUE_DIM)
     accumulator: tl.constexpr = parts.dtype.element_ty
-    peak, total = tl.full((ROWS,), -INF, accumulator), tl.zeros((ROWS,), accumulator)
-    mixed = tl.zeros((ROWS, VALUE_BLOCK), accumulator)
+    row_max, denominator = tl.full((ROWS,), -INF, accumulator), tl.zeros((ROWS,), accumulator)
+    acc = tl.zeros((ROWS, VALUE_BLOCK), accumulator)
     for batch in range(0, segments, 8):
         for step in tl.static_range(8):  # so that the loads do not wait for each other
             place, exists = rows * segments + batch + step, (rows < count) & (batch + step < segments)
-            next_peak = tl.load(statistics + 2 * place, exists, -INF)
-            next_total = tl.load(statistics + 2 * place + 1, exists, 0.0)
-            next_mixed = tl.load(parts + place[:, None] * VALUE_DIM + columns, exists[:, None] & inside, 0.0)
-            peak, total, mixed = merged(peak, total, mixed, next_peak, next_total, next_mixed)
-    tl.store(out + rows[:, None] * VALUE_DIM + columns, normalized(total, mixed), inside)
-    if log_totals is not None:
-        tl.store(log_totals + rows, log_total_of(peak, total), rows < count)
+            next_max = tl.load(statistics + 2 * place, exists, -INF)
+            next_denominator = tl.load(statistics + 2 * place + 1, exists, 0.0)
+            next_acc = tl.load(parts + place[:, None] * VALUE_DIM + columns, exists[:, None] & inside, 0.0)
+            row_max, denominator, acc = merged(row_max, denominator, acc, next_max, next_denominator, next_acc)
+    tl.store(out + rows[:, None] * VALUE_DIM + columns, normalized(denominator, acc), inside)
+    if lse is not None:
+        tl.store(lse + rows, lse_of(row_max, denominator), rows < count)

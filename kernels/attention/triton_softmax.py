@@ -5,7 +5,7 @@ from collections import namedtuple
 import triton
 import triton.language as tl
 
-from bi_compile.kernels import mask_summary
+from bi_compile.kernels.attention import mask_summary
 
 MASKED = tl.constexpr(mask_summary.MASKED)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -18,28 +18,28 @@ Blocks = namedtuple("Blocks", "dim keys segment one_segment precision")  # const
 
 
 @triton.jit
-def shift(peak):  # type: ignore[no-untyped-def]
-    """What is subtracted from scores. A row that has seen nothing has no peak, and -inf minus -inf is NaN."""
-    return tl.where(peak == -INF, 0.0, peak)
+def shift(row_max):  # type: ignore[no-untyped-def]
+    """What is subtracted from scores. A row that has seen nothing has no row_max, and -inf minus -inf is NaN."""
+    return tl.where(row_max == -INF, 0.0, row_max)
 
 
 @triton.jit
-def merged(peak, total, mixed, next_peak, next_total, next_mixed):  # type: ignore[no-untyped-def]
-    joint = tl.maximum(peak, next_peak)
-    weight, next_weight = tl.exp2(peak - shift(joint)), tl.exp2(next_peak - shift(joint))
-    total = tl.fma(total, weight, next_total * next_weight)
-    return joint, total, tl.fma(mixed, weight[:, None], next_mixed * next_weight[:, None])
+def merged(row_max, denominator, acc, next_max, next_denominator, next_acc):  # type: ignore[no-untyped-def]
+    joint = tl.maximum(row_max, next_max)
+    weight, next_weight = tl.exp2(row_max - shift(joint)), tl.exp2(next_max - shift(joint))
+    denominator = tl.fma(denominator, weight, next_denominator * next_weight)
+    return joint, denominator, tl.fma(acc, weight[:, None], next_acc * next_weight[:, None])
 
 
 @triton.jit
-def normalized(total, mixed):  # type: ignore[no-untyped-def]
+def normalized(denominator, acc):  # type: ignore[no-untyped-def]
     """Adding 0 turns -0 into the +0 that a masked tile after it would give."""
-    return mixed * tl.where(total == 0, 0.0, 1 / total)[:, None] + 0.0
+    return acc * tl.where(denominator == 0, 0.0, 1 / denominator)[:, None] + 0.0
 
 
 @triton.jit
-def log_total_of(peak, total):  # type: ignore[no-untyped-def]
-    return tl.where(total == 0, INF, peak + tl.log2(total))
+def lse_of(row_max, denominator):  # type: ignore[no-untyped-def]
+    return tl.where(denominator == 0, INF, row_max + tl.log2(denominator))
 
 
 @triton.jit
@@ -73,11 +73,11 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
     ROWS: tl.constexpr = queries.shape[0]
     DIM_BLOCK: tl.constexpr = queries.shape[1]
     dims = tl.arange(0, DIM_BLOCK)
-    peak = tl.full((ROWS,), -INF, scale.dtype)
+    row_max = tl.full((ROWS,), -INF, scale.dtype)
     # The order of tl.sum follows the register layout, which follows ROWS. That of a product with ones does not.
     ones = tl.full((KEYS, 16), 1, queries.dtype)
-    totals = tl.zeros((ROWS, 16), scale.dtype)
-    mixed = tl.zeros((ROWS, in_value.shape[1]), scale.dtype)
+    denominators = tl.zeros((ROWS, 16), scale.dtype)
+    acc = tl.zeros((ROWS, in_value.shape[1]), scale.dtype)
     for tile in range(start, stop, KEYS):
         keys = tile + tl.arange(0, KEYS)
         read = (keys >= low) & (keys < high)
@@ -97,19 +97,19 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
         elif (tile < shared_low) | (tile + KEYS > shared_high):
             scores = tl.where((keys[None, :] >= first[:, None]) & (keys[None, :] < end[:, None]), scores, -INF)
 
-        next_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - shift(next_peak)[:, None]).to(queries.dtype)
-        decay = tl.exp2(peak - shift(next_peak))[:, None]
+        next_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - shift(next_max)[:, None]).to(queries.dtype)
+        decay = tl.exp2(row_max - shift(next_max))[:, None]
         if tiled is None:
             values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
         else:
             values = tiled[1].load([batch, key_head, tile, 0]).reshape(KEYS, in_value.shape[1])
-        totals = tl.dot(weights, ones, totals * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        denominators = tl.dot(weights, ones, denominators * decay, input_precision=PRECISION, out_dtype=scale.dtype)
         if dropout is not None:
             weights = tl.where(kept(dropout[0][:, None], keys[None, :], dropout[1]), weights, 0.0).to(queries.dtype)
-        mixed = tl.dot(weights, values, mixed * decay, input_precision=PRECISION, out_dtype=scale.dtype)
-        peak = next_peak
-    return peak, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, totals, 0.0), 1), mixed
+        acc = tl.dot(weights, values, acc * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        row_max = next_max
+    return row_max, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, denominators, 0.0), 1), acc
 
 
 @triton.jit
@@ -124,12 +124,14 @@ def sweep(heads, tiled, mask, origin, ranges, BLOCKS: tl.constexpr):  # type: ig
     if BLOCKS.one_segment:
         segment = origin + tl.program_id(1) * SEGMENT
         start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, ranges.high)
-        peak, total, mixed = _segment(heads, tiled, mask, start, stop, ranges, BLOCKS)
+        row_max, denominator, acc = _segment(heads, tiled, mask, start, stop, ranges, BLOCKS)
     else:
         ROWS: tl.constexpr = heads.queries.shape[0]
-        peak, total = tl.full((ROWS,), -INF, heads.scale.dtype), tl.zeros((ROWS,), heads.scale.dtype)
-        mixed = tl.zeros((ROWS, heads.in_value.shape[1]), heads.scale.dtype)
+        row_max, denominator = tl.full((ROWS,), -INF, heads.scale.dtype), tl.zeros((ROWS,), heads.scale.dtype)
+        acc = tl.zeros((ROWS, heads.in_value.shape[1]), heads.scale.dtype)
         for segment in range(ranges.low - (ranges.low - origin) % SEGMENT, ranges.high, SEGMENT):
             start, stop = tl.maximum(segment, first_tile), tl.minimum(segment + SEGMENT, ranges.high)
-            peak, total, mixed = merged(peak, total, mixed, *_segment(heads, tiled, mask, start, stop, ranges, BLOCKS))
-    return peak, total, mixed
+            row_max, denominator, acc = merged(
+                row_max, denominator, acc, *_segment(heads, tiled, mask, start, stop, ranges, BLOCKS)
+            )
+    return row_max, denominator, acc

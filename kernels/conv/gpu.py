@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bi_compile.kernels.convolution import is_depthwise
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit
-from bi_compile.kernels.gpu.k_loop import k_loop
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
-from bi_compile.kernels.gpu.launcher import Launcher
-from bi_compile.kernels.gpu.matmul import matmul_into
+from bi_compile.kernels.conv.op import is_depthwise
+from bi_compile.kernels.matmul.gpu import matmul_into
+from bi_compile.kernels.matmul.k_loop import k_loop
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.runtime.launcher import Launcher
 
 Image = namedtuple("Image", "samples rows positions sizes strides geometry taps wide")  # as a tile's rows see it
 
@@ -86,21 +86,22 @@ def convolve(  # type: ignore[no-untyped-def]
     )
     x += (line // out_w // out_h // out_d).to(tl.int64) * x_batch
     accumulator: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
-    total = tl.zeros((ROWS, COLUMNS), accumulator)
-    positions, sizes, strides, k = (d, h, w), (in_d, in_h, in_w), (x_d, x_h, x_w, x_channel), tl.arange(0, DEPTH)
+    acc = tl.zeros((ROWS, COLUMNS), accumulator)
+    places, sizes, strides, k = (d, h, w), (in_d, in_h, in_w), (x_d, x_h, x_w, x_channel), tl.arange(0, DEPTH)
+    rows, columns = m < M, column < WIDTH
     if DEPTHWISE:
         for tap in range(steps):
-            values = _gather(Image(x, m < M, positions, sizes, strides, GEOMETRY, TAPS, WIDE), tap, n // OUTPUTS, column < WIDTH)
-            total += values.to(accumulator) * tl.load(weight + n * K + tap, column < WIDTH, 0.0).to(accumulator)
-    else:
-        total = k_loop(
-            total, steps, _load_patches,
-            (Image(x, m < M, positions, sizes, strides, GEOMETRY, TAPS, WIDE), k[None, :], group * CHANNELS, CHANNELS, K), (),
-            _load_filters, (weight + n * K, column < WIDTH, k[:, None], K), (), PRECISION,
+            x_tile = _gather(Image(x, rows, places, sizes, strides, GEOMETRY, TAPS, WIDE), tap, n // OUTPUTS, columns)
+            acc += x_tile.to(accumulator) * tl.load(weight + n * K + tap, columns, 0.0).to(accumulator)
+    else:  # Triton keeps the constants in a tuple only if it is written out in the call
+        acc = k_loop(
+            acc, steps, _load_patches,
+            (Image(x, rows, places, sizes, strides, GEOMETRY, TAPS, WIDE), k[None, :], group * CHANNELS, CHANNELS, K),
+            (), _load_filters, (weight + n * K, columns, k[:, None], K), (), PRECISION,
         )  # fmt: skip
     if bias is not None:
-        total += tl.load(bias + n, column < WIDTH).to(accumulator)
-    tl.store(out + m * (GROUPS * OUTPUTS) + n, total + 0.0, (m < M) & (column < WIDTH))
+        acc += tl.load(bias + n, columns).to(accumulator)
+    tl.store(out + m * (GROUPS * OUTPUTS) + n, acc + 0.0, rows & columns)
 
 
 def convolution_into(

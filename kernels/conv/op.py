@@ -1,4 +1,4 @@
-"""Convolution: the matrix product's chain, over (tap, channel)."""
+"""Convolution: a matrix product whose K runs over (tap, channel)."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import floats, require, shaped
-from bi_compile.kernels.library import accumulator_type, define, gpu, on_gpu
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.runtime.checks import floats, require, shaped
+from bi_compile.kernels.runtime.library import accumulator_type, define, on_gpu
 
 Sizes = Sequence[int]
 PATCH_ELEMENTS = 2**24  # how many the CPU gathers at a time
@@ -31,17 +31,7 @@ def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *
     return x.new_empty(x.shape[0], *size, weight.shape[0])
 
 
-def _convolution(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    size: Sizes,
-    stride: Sizes,
-    padding: Sizes,
-    dilation: Sizes,
-    spacing: Sizes,
-    tf32: bool,
-) -> Tensor:
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any) -> Tensor:
     """`x` is [B, D, H, W, C] and `weight` [O, d, h, w, C / groups]. The result is [B, *size, O].
 
     Output position p reads, for tap t, input position (p * stride + t * dilation - padding) / spacing, and 0 where
@@ -51,11 +41,13 @@ def _convolution(
     Rounding: once, after the bias. With one channel in each group, each product is rounded too.
     Free:     tiles, threads, the batch and the other positions.
     """
-    out = _empty_result(x, weight, bias, size)
+    (stride, padding, dilation, spacing, tf32), out = settings, _empty_result(x, weight, bias, size)
     if out.numel() == 0:
         return out
     if on_gpu(x):
-        gpu("convolution").convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
+        from bi_compile.kernels.conv import gpu
+
+        gpu.convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
         return out
     windows = patches(x, size, weight.shape[1:4], stride, padding, dilation, spacing)
     multiply = _depthwise if is_depthwise(x, weight) else _grouped
@@ -96,11 +88,11 @@ def _depthwise(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A product and a sum are exact operations, so eager kernels have one formula for them."""
     factors = weight[..., 0].to(accumulator_type(weight.dtype)).movedim(0, -1).contiguous()
     factors = factors.unflatten(-1, (windows.shape[-1], -1))
-    total = factors.new_zeros(*windows.shape[:4], *factors.shape[-2:])
-    term = torch.empty_like(total)
+    acc = factors.new_zeros(*windows.shape[:4], *factors.shape[-2:])
+    term = torch.empty_like(acc)
     for tap in itertools.product(*map(range, factors.shape[:3])):
-        total += torch.mul(windows[(..., *tap, slice(None), None)], factors[tap], out=term)
-    return total if bias is None else total.add_(bias.reshape(factors.shape[-2:]))
+        acc += torch.mul(windows[(..., *tap, slice(None), None)], factors[tap], out=term)
+    return acc if bias is None else acc.add_(bias.reshape(factors.shape[-2:]))
 
 
 convolution = define(

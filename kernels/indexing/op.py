@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import INDICES, typed
-from bi_compile.kernels.library import define
+from bi_compile.kernels.runtime.checks import INDICES, typed
+from bi_compile.kernels.runtime.library import define
 
 
 class OutOfRange(IndexError, RuntimeError):

@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision
-from bi_compile.kernels.gpu.launcher import Launcher
-from bi_compile.kernels.gpu.matmul import batch_strides
-from bi_compile.kernels.gpu.matmul_tiles import reference_tile
-from bi_compile.kernels.gpu.routed_matmul import product_from
+from bi_compile.kernels.matmul.gpu import batch_strides
+from bi_compile.kernels.matmul.routed_gpu import product_from
+from bi_compile.kernels.matmul.schedule import reference_tile
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision
+from bi_compile.kernels.runtime.launcher import Launcher
 
 
 @triton.jit(do_not_specialize=["M", "starts_batch", "starts_m"])
@@ -35,9 +35,9 @@ def realign_rows(  # type: ignore[no-untyped-def]
     while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows whose groups fall alike
         first = tl.min(tl.where(pending, anchors, K))
         active = pending & ((anchors - first) % PERIOD == 0)
-        total = product_from(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
+        acc = product_from(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
         plain = tl.load(out, active & (n < N), 0.0)
-        tl.store(out, total, active & (n < N) & (plain == plain))
+        tl.store(out, acc, active & (n < N) & (plain == plain))
         pending &= ~active
 
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import INDICES, broadcasts, same_device, typed
-from bi_compile.kernels.library import define, define_in_aten, gpu, on_gpu
-from bi_compile.kernels.matmul import check_product, matmul
+from bi_compile.kernels.matmul.op import check_product, matmul
+from bi_compile.kernels.runtime.checks import INDICES, broadcasts, same_device, typed
+from bi_compile.kernels.runtime.library import define, define_in_aten, on_gpu
 
 
 def _check(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> None:
@@ -28,8 +28,10 @@ def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtyp
         return matmul(a, b, None, out_dtype, tf32)
     out = _empty_product(a, b, starts, out_dtype, tf32)
     if out.numel():
-        gpu("matmul").matmul_into(out, a, b, None, tf32)
-        gpu("anchored_matmul").realign(out, a, b, starts.expand(a.shape[:-1]), tf32)
+        from bi_compile.kernels.matmul import anchored_gpu, gpu
+
+        gpu.matmul_into(out, a, b, None, tf32)
+        anchored_gpu.realign(out, a, b, starts.expand(a.shape[:-1]), tf32)
     return out
 
 

@@ -23,7 +23,7 @@ void accumulate(T* sums, T* spare, T* panel, const Tensor& a, const Tensor& b, B
     for (int64_t c = 0; c < block.columns; c += WIDTH<T>) {
       const S* columns = b.at<S>(0, block.batch, k, block.column + c);
       pack_panel(panel, columns, b.stride[2], b.stride[3], depth, block.columns - c);
-      chain(sums + c * block.rows, rows, panel, block.rows, depth, k > 0);
+      k_loop(sums + c * block.rows, rows, panel, block.rows, depth, k > 0);
     }
   } while ((k += BLOCK_DEPTH) < a.size[3]);
 }
@@ -87,7 +87,7 @@ bool multiply(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor&
 }  // namespace
 
 // The tensors are out, a, b and bias. Returns false if memory ran out.
-extern "C" bool matmul(const Tensor* tensors, int64_t threads) {
-  auto run = tensors[1].dtype == FLOAT64 ? multiply<double> : multiply<float>;
-  return run(tensors[0], tensors[1], tensors[2], tensors[3], threads);
+extern "C" bool run(const Tensor* tensors, int64_t threads) {
+  auto typed = tensors[1].dtype == FLOAT64 ? multiply<double> : multiply<float>;
+  return typed(tensors[0], tensors[1], tensors[2], tensors[3], threads);
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.runtime.library import accumulator_type
 
 Product = tuple[Tensor, Tensor, Tensor | None]  # the result, the right factor and the bias
 SIDE, DEPTH = 272, 1104  # multiples of 16 that take several tiles and several steps

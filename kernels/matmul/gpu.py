@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit, fitted
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, starting
-from bi_compile.kernels.gpu.launcher import Launcher
-from bi_compile.kernels.gpu.matmul_check import Product, StandIns
-from bi_compile.kernels.gpu.matmul_kernels import pointer_matmul, sibling_matmuls, tma_matmul
-from bi_compile.kernels.gpu.matmul_tiles import Problem, Tile, choose_tile, reference_tile
+from bi_compile.kernels.matmul.first_use import Product, StandIns
+from bi_compile.kernels.matmul.schedule import Problem, Tile, choose_tile, reference_tile
+from bi_compile.kernels.matmul.triton_kernels import pointer_matmul, sibling_kernel, tma_matmul
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
+from bi_compile.kernels.runtime.launcher import Launcher
 
 _verdicts: dict[Hashable, bool] = {}
 
@@ -22,7 +22,9 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bo
     _one((out, a, b, bias), tf32)
 
 
-def matmuls_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
+def sibling_matmul_into(
+    outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool
+) -> None:
     _siblings((a, *outs, *matrices, *biases, *[None] * (len(outs) - len(biases))), tf32)
 
 
@@ -94,7 +96,7 @@ def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, ch
     arguments = (*three, a, M, K, ceil_div(K, tile.depth), *a.stride(), *products[0][1].stride())
     options = _options(tile, precision, True, chip) | {"SWAPPED": tile.style == "swapped"}
     tiles = ceil_div(M, tile.rows) * sum(ceil_div(N, tile.columns) for N in widths)
-    return Launch(sibling_matmuls, (tiles,), arguments, options)
+    return Launch(sibling_kernel, (tiles,), arguments, options)
 
 
 def _options(tile: Tile, precision: str, row_bias: bool, chip: Chip) -> dict[str, Any]:

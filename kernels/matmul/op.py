@@ -1,13 +1,13 @@
-"""The matrix product: one ascending chain over K for each output."""
+"""The matrix product: each output adds its terms in the order of K."""
 
 import itertools
 
 import torch
 from torch import Tensor
 
-from bi_compile.kernels import cpu
-from bi_compile.kernels.checks import Unmet, broadcasts, floats, require, same_device, typed
-from bi_compile.kernels.library import define, gpu, on_gpu
+from bi_compile.kernels.runtime import cpp
+from bi_compile.kernels.runtime.checks import Unmet, broadcasts, floats, require, same_device, typed
+from bi_compile.kernels.runtime.library import define, on_gpu
 
 
 def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> None:
@@ -54,9 +54,11 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, t
     if out.numel() == 0:
         return out
     if on_gpu(a):
-        gpu("matmul").matmul_into(out, a, b, bias, tf32)
+        from bi_compile.kernels.matmul import gpu
+
+        gpu.matmul_into(out, a, b, bias, tf32)
     else:
-        cpu.matmul_into(out, a, b, None if bias is None else bias.expand(out.shape))
+        cpp.call("matmul/cpu", (out, a, b, None if bias is None else bias.expand(out.shape)))
     return out
 
 
@@ -64,11 +66,13 @@ def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tenso
     return [a.new_empty((a.shape[0], b.shape[1])) for b in matrices]
 
 
-def _matmuls(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
+def _sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
     """The `matmul` of a matrix with each of two or three, such as q, k and v. All have a vector as bias, or none."""
     outs = _empty_products(a, matrices)
     if on_gpu(a) and all(map(Tensor.numel, outs)):
-        gpu("matmul").matmuls_into(outs, a, matrices, biases, tf32)
+        from bi_compile.kernels.matmul import gpu
+
+        gpu.sibling_matmul_into(outs, a, matrices, biases, tf32)
         return outs
     return [_matmul(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]
 
@@ -79,9 +83,9 @@ matmul = define(
     _empty_product,
     check=check_product,
 )
-matmuls = define(
-    "matmuls(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]",
-    _matmuls,
+sibling_matmul = define(
+    "sibling_matmul(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]",
+    _sibling_matmul,
     _empty_products,
     check=_check_products,
 )

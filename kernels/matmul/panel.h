@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <new>
 
-#include "storage.h"
+#include "../runtime/storage.h"
 
 // A panel is a matrix of WIDTH columns, stored row by row.
 constexpr int PANEL_VECTORS = 2;
@@ -89,9 +89,9 @@ void chain_rows(T* sums, Scalars<T> a, const T* panel, int64_t depth, bool resum
 
 // sums[r][c] = fma(a[r][k], panel[k][c], sums[r][c]) for k ascending, from 0 unless `resume`. `sums` is a panel.
 template <class T, int R = ROWS>
-void chain(T* sums, Scalars<T> a, const T* panel, int64_t rows, int64_t depth, bool resume) {
+void k_loop(T* sums, Scalars<T> a, const T* panel, int64_t rows, int64_t depth, bool resume) {
   for (; rows >= R; rows -= R, sums += R * WIDTH<T>, a.data += R * a.row_stride) {
     chain_rows<T, R>(sums, a, panel, depth, resume);
   }
-  if constexpr (R > 1) chain<T, (R > 4 ? R - 4 : R / 2)>(sums, a, panel, rows, depth, resume);
+  if constexpr (R > 1) k_loop<T, (R > 4 ? R - 4 : R / 2)>(sums, a, panel, rows, depth, resume);
 }

@@ -1,15 +1,15 @@
-"""One launch, with no look at the routes from the host, for each product of kernels/routed_matmul.py."""
+"""One launch, with no look at the routes from the host, for each product of kernels/matmul/routed_op.py."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit
-from bi_compile.kernels.gpu.k_loop import strided_product
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, dot_precision, power_of_two_from
-from bi_compile.kernels.gpu.launcher import Launcher
-from bi_compile.kernels.gpu.matmul_tiles import Tile, reference_tile, routed_tile
+from bi_compile.kernels.matmul.k_loop import strided_product
+from bi_compile.kernels.matmul.schedule import Tile, reference_tile, routed_tile
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.runtime.launcher import Launcher
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def routed_matmul(  # type: ignore[no-untyped-def]
         matrix, end = tl.sum(tl.where(mine, slots, 0)), tl.sum(tl.where(mine, ends, 0))
         row = tl.sum(tl.where(mine, starts + (tile - before) * ROWS, 0))
         depth = K * ((matrix < matrices) & (end > 0)).to(tl.int32)
-    elif ROUTE == "chosen":
+    elif ROUTE == "gather":
         matrix, row, end, depth = (tl.load(routes + tile) % matrices + matrices) % matrices, tile, tile + 1, K
     else:
         matrix, row, end, depth = tile // tl.cdiv(M, ROWS), tile % tl.cdiv(M, ROWS) * ROWS, M, K
@@ -52,11 +52,11 @@ def routed_matmul(  # type: ignore[no-untyped-def]
     if ROUTE == "ragged":
         first = tl.maximum(tl.load(routes + matrix - 1, matrix > 0, 0), 0).to(tl.int32)
         last = tl.minimum(tl.load(routes + matrix), K).to(tl.int32)
-        total = product_from(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
-        tl.store(out + (matrix * M + m) * N + n, total, (m < end) & (n < N))
+        acc = product_from(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
+        tl.store(out + (matrix * M + m) * N + n, acc, (m < end) & (n < N))
     else:
-        total = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
-        tl.store(out + m * N + n, total, (m < end) & (n < N))
+        acc = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        tl.store(out + m * N + n, acc, (m < end) & (n < N))
 
 
 def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> None:
@@ -71,7 +71,7 @@ def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, rou
 
 def tile_for(a: Tensor, b: Tensor, route: str, chip: Chip) -> Tile:
     M, K = a.shape
-    usual_rows = {"grouped": ceil_div(M, max(len(b), 1)), "chosen": 1, "ragged": M}[route]
+    usual_rows = {"grouped": ceil_div(M, max(len(b), 1)), "gather": 1, "ragged": M}[route]
     return routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or K % 16 == 0)
 
 
@@ -79,7 +79,7 @@ def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bo
     each = b.expand(len(routes), -1, -1) if route == "ragged" else b
     (M, K), (matrices, _, N) = a.shape, each.shape
     row_tiles = ceil_div(M, tile.rows)
-    row_tiles = {"grouped": row_tiles + min(matrices, M), "chosen": M, "ragged": matrices * row_tiles}[route]
+    row_tiles = {"grouped": row_tiles + min(matrices, M), "gather": M, "ragged": matrices * row_tiles}[route]
     slots = power_of_two_from(matrices + 1) if route == "grouped" else 1
     options = tile.options() | {"ROUTE": route, "SLOTS": slots, "PRECISION": dot_precision(a.dtype, tf32)}
     arguments = (out, a, b, routes, M, N, K, matrices, *a.stride(), *each.stride())

@@ -4,10 +4,10 @@ from functools import partial
 
 from torch import Tensor
 
-from bi_compile.kernels import cpu
-from bi_compile.kernels.checks import INDICES, floats, require, same_device, shaped, typed
-from bi_compile.kernels.library import define, gpu, on_gpu
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.runtime import cpp
+from bi_compile.kernels.runtime.checks import INDICES, floats, require, same_device, shaped, typed
+from bi_compile.kernels.runtime.library import define, on_gpu
 
 
 def _check(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> None:
@@ -19,7 +19,7 @@ def _check(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> None
     require((a.ndim, b.ndim, routes.ndim) == ranks and a.shape[1] == b.shape[-2], "shapes that can be multiplied")
     if route != "ragged":
         shaped("routes", routes, b.shape[0] if route == "grouped" else a.shape[0])
-    require(route != "chosen" or b.shape[0] > 0 or a.shape[0] == 0, "a matrix to choose")
+    require(route != "gather" or b.shape[0] > 0 or a.shape[0] == 0, "a matrix to choose")
 
 
 def _empty_product(a: Tensor, b: Tensor, *_: object) -> Tensor:
@@ -33,7 +33,9 @@ def _empty_products(a: Tensor, b: Tensor, ends: Tensor, *_: object) -> Tensor:
 def _launched(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
     out = (_empty_products if route == "ragged" else _empty_product)(a, b, routes)
     if out.numel():
-        gpu("routed_matmul").routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
+        from bi_compile.kernels.matmul import routed_gpu
+
+        routed_gpu.routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
     return out
 
 
@@ -44,7 +46,7 @@ def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     out, start = _empty_product(a, b).zero_(), 0
     for matrix, end in zip(b, ends.tolist(), strict=True):
         if out[start:end].numel():
-            cpu.matmul_into(out[start:end], a[start:end], matrix, None)
+            cpp.call("matmul/cpu", (out[start:end], a[start:end], matrix, None))
         start = end
     return out
 
@@ -56,19 +58,19 @@ def _ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     out, start = _empty_products(a, b, ends), 0
     for product, end in zip(out, ends.tolist(), strict=True):
         if product.numel():
-            cpu.matmul_into(product, a[:, start:end], b[start:end], None)
+            cpp.call("matmul/cpu", (product, a[:, start:end], b[start:end], None))
         start = end
     return out
 
 
-def _chosen_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
+def _gather_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
     """Row m of `a` [M, K] times b[choices[m]] [K, N]. A GPU makes no copy of those matrices."""
     if on_gpu(a):
-        return _launched("chosen", a, b, choices, tf32)
+        return _launched("gather", a, b, choices, tf32)
     return matmul(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
 
 
 _SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
 grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product, check=partial(_check, "grouped"))
 ragged_matmul = define("ragged_matmul" + _SCHEMA, _ragged_matmul, _empty_products, check=partial(_check, "ragged"))
-chosen_matmul = define("chosen_matmul" + _SCHEMA, _chosen_matmul, _empty_product, check=partial(_check, "chosen"))
+gather_matmul = define("gather_matmul" + _SCHEMA, _gather_matmul, _empty_product, check=partial(_check, "gather"))

@@ -7,8 +7,8 @@ is swapped. Each ladder runs from small tiles to large ones; `python -m benchmar
 import functools
 from typing import Any, Literal, NamedTuple
 
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.launch import ceil_div
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.launch import ceil_div
 
 
 class Tile(NamedTuple):

@@ -8,8 +8,8 @@ Free:     every field of Tile, but for the exceptions that matmul_tiles.py state
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu.k_loop import k_loop, load_by_tma, strided_product
-from bi_compile.kernels.gpu.launch import wait_for_operands
+from bi_compile.kernels.matmul.k_loop import k_loop, load_by_tma, strided_product
+from bi_compile.kernels.runtime.launch import wait_for_operands
 
 GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
 
@@ -23,15 +23,15 @@ def _tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type
 
 
 @triton.jit
-def _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):  # type: ignore[no-untyped-def]
     """Adding 0 turns -0 into the +0 that a K padded with zeros would give."""
     if bias is None:
-        total += 0.0
+        acc += 0.0
     elif ROW_BIAS:
-        total += tl.load(bias + n * bias_n, n < N).to(total.dtype) + 0.0
+        acc += tl.load(bias + n * bias_n, n < N).to(acc.dtype) + 0.0
     else:
-        total += tl.load(bias + m * bias_m + n * bias_n, (m < M) & (n < N)).to(total.dtype) + 0.0
-    return total
+        acc += tl.load(bias + m * bias_m + n * bias_n, (m < M) & (n < N)).to(acc.dtype) + 0.0
+    return acc
 
 
 @triton.jit
@@ -48,9 +48,9 @@ def _one_tile(  # type: ignore[no-untyped-def]
     m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     m, n = (m[None, :], n[:, None]) if SWAPPED else (m[:, None], n[None, :])
-    total = strided_product(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH, PRECISION, SWAPPED)
-    total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
-    tl.store(out + m * N + n, total, (m < M) & (n < N))
+    acc = strided_product(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH, PRECISION, SWAPPED)
+    acc = _with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+    tl.store(out + m * N + n, acc, (m < M) & (n < N))
 
 
 # `steps` is never a constant: of a loop that runs once, Triton would move the bias into the chain.
@@ -73,7 +73,7 @@ def pointer_matmul(  # type: ignore[no-untyped-def]
 
 
 @triton.jit(do_not_specialize=["M", "steps"])
-def sibling_matmuls(  # type: ignore[no-untyped-def]
+def sibling_kernel(  # type: ignore[no-untyped-def]
     out, b, bias, N, out_2, b_2, bias_2, N_2, out_3, b_3, bias_3, N_3, a, M, K, steps, a_m, a_k, b_k, b_n,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     SWAPPED: tl.constexpr, EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
@@ -111,7 +111,7 @@ def tma_matmul(  # type: ignore[no-untyped-def]
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
         row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
         row, column = row_tile * ROWS, column_tile * COLUMNS
-        total = k_loop(
+        acc = k_loop(
             tl.zeros((ROWS, COLUMNS), tl.float32), steps,
             load_by_tma, (a, row, 0 if A_TRANSPOSED else 1, A_TRANSPOSED), (),
             load_by_tma, (b, column, 1 if B_TRANSPOSED else 0, B_TRANSPOSED), (), PRECISION,
@@ -122,12 +122,12 @@ def tma_matmul(  # type: ignore[no-untyped-def]
         row, column = row_tile * ROWS, column_tile * COLUMNS
         m = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         n = (column + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-        total = _with_bias(total, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+        acc = _with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
         if PERSISTENT and COLUMNS > 128:  # half the buffer for the result leaves room for one more stage
-            left, right = total.to(out.dtype).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
+            left, right = acc.to(out.dtype).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
             out.store([row, column], left)
             out.store([row, column + COLUMNS // 2], right)
         elif PERSISTENT:
-            out.store([row, column], total.to(out.dtype))
+            out.store([row, column], acc.to(out.dtype))
         else:
-            tl.store(out + m * N + n, total, (m < M) & (n < N))
+            tl.store(out + m * N + n, acc, (m < M) & (n < N))

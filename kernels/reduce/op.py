@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from bi_compile.kernels.checks import INDICES, alike, require, same_device, shaped, typed
-from bi_compile.kernels.library import define_in_aten
+from bi_compile.kernels.runtime.checks import INDICES, alike, require, same_device, shaped, typed
+from bi_compile.kernels.runtime.library import define_in_aten
 
 GRID = 2.0**35  # grid points in the power of two just below the largest term
 TERMS_IN_INT64 = 2**26
@@ -54,17 +54,17 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor
     integer, fraction_bits, bias = FORMATS[x.dtype]
     bits, largest, infinite = x.view(integer), torch.iinfo(integer).max, (2 * bias + 1) << fraction_bits
     if terms == "squares":
-        peak = (bits & largest).amax(dims, keepdim=True)
-        special = torch.where(peak > infinite, math.nan, math.inf)
+        row_max = (bits & largest).amax(dims, keepdim=True)
+        special = torch.where(row_max > infinite, math.nan, math.inf)
     else:
         positive, negative = bits.amax(dims, keepdim=True), (bits ^ ~largest).amax(dims, keepdim=True)
-        peak = torch.maximum(positive, negative)
-        undefined = (peak > infinite) | (positive == negative)
+        row_max = torch.maximum(positive, negative)
+        undefined = (row_max > infinite) | (positive == negative)
         special = torch.where(undefined, math.nan, torch.where(positive > negative, math.inf, -math.inf))
-    scale, inverse = _scales(peak, x.dtype)
+    scale, inverse = _scales(row_max, x.dtype)
     total = _grid_total(x * inverse, add, count)
     total = (divide(total, count) if mean else total) * scale
-    return torch.where(peak < infinite, total, special.to(x.dtype)).contiguous()
+    return torch.where(row_max < infinite, total, special.to(x.dtype)).contiguous()
 
 
 def _exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
@@ -78,19 +78,19 @@ def _exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
 
     integer, fraction_bits, bias = FORMATS[x.dtype]
     magnitudes = x.view(integer) & torch.iinfo(integer).max
-    peak = magnitudes.new_zeros(like.shape).scatter_reduce(0, places, magnitudes, "amax")
-    scale, inverse = _scales(peak, x.dtype)
+    row_max = magnitudes.new_zeros(like.shape).scatter_reduce(0, places, magnitudes, "amax")
+    scale, inverse = _scales(row_max, x.dtype)
     total = _grid_total(x * inverse[places], add, x.shape[0]) * scale
 
     unbounded = add((~(x < math.inf)).long() + ((~(x > -math.inf)).long() << 32))  # a NaN counts for both ends
     special = torch.where(unbounded % 2**32 > 0, math.inf, 0.0) - torch.where(unbounded >= 2**32, math.inf, 0.0)
-    return torch.where(peak >> fraction_bits <= 2 * bias, total, special.to(x.dtype))
+    return torch.where(row_max >> fraction_bits <= 2 * bias, total, special.to(x.dtype))
 
 
-def _scales(peak_bits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _scales(max_bits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The power of two just below a magnitude, and its inverse. Both are normal numbers."""
     _, fraction_bits, bias = FORMATS[dtype]
-    exponent = (peak_bits >> fraction_bits).clamp(1, 2 * bias - 1)
+    exponent = (max_bits >> fraction_bits).clamp(1, 2 * bias - 1)
     return (exponent << fraction_bits).view(dtype), ((2 * bias - exponent) << fraction_bits).view(dtype)
 
 

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 
-from bi_compile.kernels.caches import use_private_caches
-from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
+from bi_compile.kernels.runtime.caches import use_private_caches
+from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
 
-SOURCES = Path(__file__).parent
+SOURCES = Path(__file__).parents[1]
 FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
@@ -32,9 +32,9 @@ def load(name: str, capability: str | None = None) -> ctypes.CDLL:
     command = [*compiler, *FLAGS, *vector_flags, *_thread_flags()]
     source = SOURCES / f"{name}.cpp"
     digest = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
-    for path in (source, *sorted(SOURCES.glob("*.h"))):
+    for path in (source, *sorted(SOURCES.glob("*/*.h"))):
         digest.update(path.read_bytes())
-    library = use_private_caches() / f"bi_compile-{name}-{digest.hexdigest()[:32]}.so"
+    library = use_private_caches() / f"bi_compile-{source.parent.name}-{digest.hexdigest()[:32]}.so"
     if not _is_whole(library):
         _compile([*command, str(source)], library)
     end_threads_before_a_fork()

@@ -11,7 +11,8 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+from bi_compile.kernels.runtime.private.core import default_cache_dir
 
 
 def use_private_caches() -> Path:

@@ -38,7 +38,7 @@ HOPPER = Chip((9, 0), 132, 232_448)  # the H100 and H200, on which the launch ch
 
 
 def chip_of(device: torch.device) -> Chip:
-    """A rehearsal's meta tensors stand for the current GPU."""
+    """Precompilation's meta tensors stand for the current GPU."""
     return _chip(torch.device("cuda", torch.cuda.current_device()) if device.type == "meta" else device)
 
 

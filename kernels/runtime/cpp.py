@@ -9,43 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.attention_call import Call, Upstream
-from bi_compile.kernels.cpu import build
-from bi_compile.kernels.mask_summary import MASKED
+from bi_compile.kernels.runtime import build
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int32: 5}
 _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
-_SETTINGS = [ctypes.c_bool, ctypes.c_double, ctypes.c_double, ctypes.c_uint32]
-_EXTRA_ARGUMENTS: dict[str, list[Any]] = {"matmul": [], "attention": _SETTINGS, "attention_backward": _SETTINGS}
 
 
-def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
-    _call("matmul", (out, a, b, bias))
-
-
-def attention_into(out: Tensor, log_totals: Tensor | None, call: Call) -> None:
-    _attend("attention", call, out, log_totals)
-
-
-def attention_gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:
-    _attend("attention_backward", call, *gradients, of_scores, *upstream)
-
-
-def _attend(name: str, call: Call, *others: Tensor | None) -> None:
-    mask = None if call.mask is None else call.mask.expand(*call.q.shape[:3], call.k.shape[2])
-    _call(name, (call.q, call.k, call.v, mask, call.seeds, *others), call.causal, call.scale, MASKED, call.threshold)
-
-
-def _call(name: str, tensors: Sequence[Tensor | None], *extra: float) -> None:
-    if not _function(name)(b"".join(map(_describe, tensors)), torch.get_num_threads(), *extra):
-        raise MemoryError(f"bi_compile's {name} kernel could not allocate its working memory")
+def call(source: str, tensors: Sequence[Tensor | None], *settings: Any) -> None:
+    """Runs the function `run` of kernels/`source`.cpp. `settings` are ctypes values."""
+    if not _function(source)(b"".join(map(_describe, tensors)), torch.get_num_threads(), *settings):
+        raise MemoryError(f"bi_compile's {source} kernel could not allocate its working memory")
 
 
 @functools.cache
-def _function(name: str) -> Callable[..., bool]:
-    function = getattr(build.load(name), name)
-    function.argtypes = [ctypes.c_char_p, ctypes.c_int64, *_EXTRA_ARGUMENTS[name]]
-    function.restype = ctypes.c_bool
+def _function(source: str) -> Callable[..., bool]:
+    function = build.load(source).run
+    function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int64], ctypes.c_bool
     return function
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from bi_compile.kernels.gpu.chip import Chip
-from bi_compile.kernels.gpu.launch import Launch, rehearsed
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.launch import Launch, collected
 
 LARGEST_GRID = (2**31 - 1, 65_535, 65_535)
 TENSOR_MEMORY = 512  # columns, on the chips that have it
@@ -12,7 +12,7 @@ TENSOR_MEMORY = 512  # columns, on the chips that have it
 def first_to_fit(plans: Iterable[list[Launch]], chip: Chip) -> list[Launch]:
     """`plans` give the same bits, and the quickest comes first. The launches that are returned are compiled."""
     for plan in plans:
-        if rehearsed.get(None) is not None:  # other threads will compile it
+        if collected.get(None) is not None:  # other threads will compile it
             return plan
         launches = []
         for launch in plan:

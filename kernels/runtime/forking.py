@@ -7,6 +7,8 @@ import sys
 
 import torch
 
+from bi_compile.kernels.runtime.private.core import EXTENSION_FILE
+
 _SOFT = 1  # omp_pause_soft
 
 
@@ -14,7 +16,7 @@ _SOFT = 1  # omp_pause_soft
 def end_threads_before_a_fork() -> None:
     """Parent and child each start new ones when they next need them. Other runtimes see to this themselves."""
     if sys.platform == "linux":
-        runtime = ctypes.CDLL(torch._C.__file__)
+        runtime = ctypes.CDLL(EXTENSION_FILE)
         if hasattr(runtime, "omp_pause_resource_all") and not hasattr(runtime, "kmp_set_blocktime"):
             os.register_at_fork(before=functools.partial(_end_threads, runtime))
 

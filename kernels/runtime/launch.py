@@ -1,13 +1,17 @@
 """A kernel call as a value, so that tests can compile for a GPU that is not there."""
 
 import contextvars
+import functools
 from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu import math_library
+from bi_compile.kernels.runtime import math_library
+from bi_compile.kernels.runtime.caches import use_private_caches
+
+_settle_caches = functools.cache(use_private_caches)
 
 
 class Launch(NamedTuple):
@@ -18,15 +22,17 @@ class Launch(NamedTuple):
     compiled: Any = None  # once it is known to fit the chip
 
     def run(self, device: torch.device) -> None:
+        _settle_caches()
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             self.kernel[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
 
     def compile(self) -> Any:
         """For the current GPU."""
+        _settle_caches()
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options, **math_library.OPTIONS)
 
 
-rehearsed: contextvars.ContextVar[list[Launch]] = contextvars.ContextVar("rehearsed")
+collected: contextvars.ContextVar[list[Launch]] = contextvars.ContextVar("collected")  # set while precompiling
 
 
 def ceil_div(a: int, b: int) -> int:

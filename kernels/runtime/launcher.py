@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.gpu.chip import chip_of
-from bi_compile.kernels.gpu.launch import Launch, rehearsed
+from bi_compile.kernels.runtime.chip import chip_of
+from bi_compile.kernels.runtime.launch import Launch, collected
+from bi_compile.kernels.runtime.private.core import current_device, current_stream
 
 Tensors = Sequence[Tensor | None]
 MOST_LAYOUTS = 4096  # a growing cache has a new one in each step
@@ -44,9 +45,9 @@ class Launcher:
 
     def __call__(self, tensors: Any, *settings: Hashable) -> None:
         if tensors[0].is_meta:
-            return rehearsed.get().extend(self.plan(chip_of(tensors[0].device), *tensors, *settings))
+            return collected.get().extend(self.plan(chip_of(tensors[0].device), *tensors, *settings))
         device = tensors[0].get_device()
-        if device != torch._C._cuda_getDevice():
+        if device != current_device():
             with torch.cuda.device(device):
                 return self(tensors, *settings)
         layouts = [x is None or (x.shape, x.stride(), x.dtype, x.data_ptr() % 16, x.get_device()) for x in tensors]
@@ -55,7 +56,7 @@ class Launcher:
             if len(self.known) >= MOST_LAYOUTS:
                 self.known.clear()
             known = self.known[key] = self._prepare(tensors, settings)
-        _launch(known[0], known[1], tensors, torch._C._cuda_getCurrentRawStream(device))
+        _launch(known[0], known[1], tensors, current_stream(device))
 
     def _prepare(self, tensors: Tensors, settings: Sequence[Hashable]) -> Any:
         given: list[Any] = [None if x is None else x.detach() for x in tensors]  # one tensor in two places is two

@@ -1,17 +1,18 @@
-"""The `torch.ops.bi_compile` namespace."""
+"""The `torch.ops.bi_compile` namespace.
 
-import functools
-import importlib
+An operator imports its GPU module where it calls it, since that imports Triton, which a machine without a GPU may lack.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from bi_compile.kernels.caches import use_private_caches
-from bi_compile.kernels.checks import Unmet, naming_operands, without_guards
+from bi_compile.kernels.runtime.checks import Unmet, naming_operands, without_guards
+from bi_compile.kernels.runtime.private.core import schema as schema_of
 
 NAMESPACE = "bi_compile"
-ARITHMETIC = 4  # goes up with every change of a result's bits; tests/test_arithmetic.py notices one
+ARITHMETIC = 4  # goes up with every change of a result's bits; tests/golden notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 # The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.
@@ -46,7 +47,7 @@ def _checked(operator: Any, check: Callable[..., None], kernel: Callable[..., An
         try:
             check(*args)
         except Unmet as unmet:
-            raise naming_operands(operator._schema, unmet, args) from None
+            raise naming_operands(schema_of(operator), unmet, args) from None
         return kernel(*args)
 
     return run
@@ -64,15 +65,8 @@ def define_in_aten(
     return operator
 
 
-@functools.cache
-def gpu(name: str) -> Any:
-    """A module of kernels/gpu. They import Triton, which a machine without a GPU may lack."""
-    use_private_caches()
-    return importlib.import_module(f"bi_compile.kernels.gpu.{name}")
-
-
 def on_gpu(x: torch.Tensor) -> bool:
-    """A kernel is given meta tensors only in a rehearsal, which finds the launches that a GPU will need."""
+    """A kernel is given meta tensors only for precompilation, which collects the launches that a GPU will need."""
     return x.is_cuda or x.is_meta
 
 

@@ -6,11 +6,11 @@ from concurrent.futures import Executor
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from bi_compile.kernels.gpu.chip import chip_of
-from bi_compile.kernels.gpu.fitting import fitted
-from bi_compile.kernels.gpu.launch import Launch, rehearsed
+from bi_compile.kernels.runtime.chip import chip_of
+from bi_compile.kernels.runtime.fitting import fitted
+from bi_compile.kernels.runtime.launch import Launch, collected
+from bi_compile.kernels.runtime.private.core import OpOverload, call_real_kernel
 
 
 def build_ahead(calls: Iterable[tuple[OpOverload, Any]], device: torch.device, threads: Executor) -> None:
@@ -26,11 +26,11 @@ def build_ahead(calls: Iterable[tuple[OpOverload, Any]], device: torch.device, t
 
 def launches_of(operator: OpOverload, arguments: Any) -> list[Launch]:
     launches: list[Launch] = []
-    token = rehearsed.set(launches)
+    token = collected.set(launches)
     try:
-        operator._op_dk(torch.DispatchKey.CompositeExplicitAutograd, *arguments)
+        call_real_kernel(operator, *arguments)
     finally:
-        rehearsed.reset(token)
+        collected.reset(token)
     return launches
 
 

@@ -7,7 +7,7 @@
 
 #include "simd.h"
 
-// In the order of DTYPES in __init__.py.
+// In the order of DTYPES in cpp.py.
 enum Dtype : int64_t { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, BOOL, INT32 };
 
 struct BFloat16 {

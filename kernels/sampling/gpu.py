@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.gpu import sampling_kernels as kernels
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, power_of_two_from
-from bi_compile.kernels.sampling import Settings
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, power_of_two_from
+from bi_compile.kernels.sampling import triton_kernels as kernels
+from bi_compile.kernels.sampling.op import Settings
 
 MOST_GROUPS = 2048
 TOKENS_IN_A_PART = 2048

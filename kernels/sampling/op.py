@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import require, same_device, shaped, typed
-from bi_compile.kernels.library import define
+from bi_compile.kernels.runtime.checks import require, same_device, shaped, typed
+from bi_compile.kernels.runtime.library import define
 
 INDEX_BITS = 24
 WEIGHT_BITS = 38  # so that the weights of the largest vocabulary add up within int64
@@ -48,7 +48,7 @@ def _draw(logits: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's token, and the lowest rank that top-k and top-p keep."""
     if not (logits.is_cuda and len(logits)):
         return draw_by_sorting(logits, Settings(*values))
-    from bi_compile.kernels.gpu.sampling import plan
+    from bi_compile.kernels.sampling.gpu import plan
 
     tokens, cuts = _empty_draw(logits)
     for launch in plan(tokens, cuts, logits, Settings(*values)):

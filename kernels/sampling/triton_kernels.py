@@ -1,4 +1,4 @@
-"""The draw of kernels/sampling.py, without a sort. All sums are of integers, so every block size is free.
+"""The draw of kernels/sampling/op.py, without a sort. All sums are of integers, so every block size is free.
 
 The vocabulary is cut into groups of WIDTH tokens. The groups' peak ranks and weights give a rank above which lies all
 that top-k or top-p keeps. The few tokens above it are gathered, and the cut is found among them by bisection.
@@ -8,7 +8,7 @@ The token is then found in two steps: its group by the groups' kept weights, and
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.gpu.sampling_steps import (
+from bi_compile.kernels.sampling.triton_steps import (
     ABSENT,
     LAST_INDEX,
     TOP_K,
@@ -20,7 +20,7 @@ from bi_compile.kernels.gpu.sampling_steps import (
     share_of,
     target_in,
     weights_of,
-)  # fmt: skip
+)
 
 NO_CUT = tl.constexpr(-(2**63))
 WEIGHTLESS = tl.constexpr(27.0)  # a token this far below the peak has no weight

@@ -1,9 +1,9 @@
-"""The steps of the mapping in kernels/sampling.py, for the row of a program."""
+"""The steps of the mapping in kernels/sampling/op.py, for the row of a program."""
 
 import triton
 import triton.language as tl
 
-from bi_compile.kernels import sampling
+from bi_compile.kernels.sampling import op as sampling
 
 INDEX_BITS, WEIGHT_BITS = tl.constexpr(sampling.INDEX_BITS), tl.constexpr(sampling.WEIGHT_BITS)
 COLDEST, LOG2_E = tl.constexpr(sampling.COLDEST), tl.constexpr(sampling.LOG2_E)

@@ -1,10 +1,10 @@
-"""The kernels of kernels/scan.py. A thread walks along one line, so only the number of lines fills the GPU."""
+"""The kernels of kernels/scan/op.py. A thread walks along one line, so only the number of lines fills the GPU."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from bi_compile.kernels.gpu.launch import Launch, ceil_div, power_of_two_from
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, power_of_two_from
 
 LINES = tl.constexpr(32)
 AHEAD = tl.constexpr(8)  # loads in flight
@@ -26,7 +26,7 @@ def scan_lines(out, x, lines, length, inner, x_outer, x_step, x_inner, KIND: tl.
     x += line // inner * x_outer + line % inner * x_inner
     out += line // inner * length * inner + line % inner
     ends = tl.where(line < lines, length, 0)
-    total = tl.full((LINES,), 0.0 if KIND == "cumsum" else 1.0 if KIND == "cumprod" else -INF, tl.float64)
+    acc = tl.full((LINES,), 0.0 if KIND == "cumsum" else 1.0 if KIND == "cumprod" else -INF, tl.float64)
     for start in range(0, length, AHEAD):
         terms = ()
         for step in tl.static_range(AHEAD):
@@ -35,12 +35,12 @@ def scan_lines(out, x, lines, length, inner, x_outer, x_step, x_inner, KIND: tl.
         for step in tl.static_range(AHEAD):
             place, term = tl.cast(start + step, tl.int64), terms[step].to(tl.float64)  # type: ignore[misc, var-annotated]
             if KIND == "cumsum":
-                total += term
+                acc += term
             elif KIND == "cumprod":
-                total *= term
+                acc *= term
             else:
-                total = _log_add_exp(total, term)
-            result = total if out.dtype.element_ty == tl.float64 else total.to(tl.float32)
+                acc = _log_add_exp(acc, term)
+            result = acc if out.dtype.element_ty == tl.float64 else acc.to(tl.float32)
             tl.store(out + place * inner, result, place < ends)
 
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import WIDE_FLOATS, alike, floats, require, shaped, typed
-from bi_compile.kernels.library import define, gpu
+from bi_compile.kernels.runtime.checks import WIDE_FLOATS, alike, floats, require, shaped, typed
+from bi_compile.kernels.runtime.library import define
 
 LARGEST_SOLVE_IN_REGISTERS = 256
 
@@ -29,7 +29,9 @@ def _scan(x: Tensor, dim: int, kind: str) -> Tensor:
     """
     out = _empty_like(x)
     if x.is_cuda and x.numel():
-        gpu("scan").plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
+        from bi_compile.kernels.scan import gpu
+
+        gpu.plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
         return out
     return out.copy_(getattr(torch, kind)(x.double(), dim))  # the CPU's kernels are this very loop
 
@@ -49,7 +51,9 @@ def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
     """
     x = b.clone(memory_format=torch.contiguous_format)
     if x.is_cuda and x.numel() and b.shape[1] <= LARGEST_SOLVE_IN_REGISTERS:
-        gpu("scan").plan_substitution(x, lower, unit).run(x.device)
+        from bi_compile.kernels.scan import gpu
+
+        gpu.plan_substitution(x, lower, unit).run(x.device)
         return x.add_(0.0)
     for j in range(b.shape[1]):
         if not unit:

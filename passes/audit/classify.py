@@ -1,19 +1,20 @@
-"""What each operator that is left after the rules does to the bits. One that is not known here is uncovered."""
+"""What a call of an operator does to the bits. One that is not known here is uncovered."""
 
 import enum
 import operator
 import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.fx import Node
 
-from bi_compile.kernels.library import NAMESPACE
-from bi_compile.passes.flex import is_pinned
+from bi_compile.kernels.attention.flex import PINNED
+from bi_compile.kernels.runtime.library import NAMESPACE
+from bi_compile.kernels.runtime.private.core import HigherOrderOperator, OpOverload, flex_attention, schema, tree_leaves
 from bi_compile.passes.inductor import settings
 from bi_compile.passes.inductor.lowerings import is_generated
-from bi_compile.passes.nodes import tensors
+from bi_compile.passes.nodes import by_name, flex_arguments, value
 
 
 class Kind(enum.Enum):
@@ -65,8 +66,7 @@ DISTRIBUTIONS = re.compile(
 )
 # Which of several equal values comes first follows the kernel, for integers too.
 TIE_BREAKERS = _names("aten", "topk sort kthvalue median nanmedian mode")
-# The place of the argument that makes these add instead of overwrite.
-WRITES = {"aten::index_put": 3, "aten::index_put_": 3, "aten::_unsafe_index_put": 3, "aten::put": 3}
+WRITES = _names("aten", "index_put index_put_ _unsafe_index_put put")
 # These only run graphs, which are audited in their turn.
 CONTROL_FLOW = {"cond", "while_loop", "while_loop_stack_output", "invoke_subgraph", "map_impl", "scan"}
 
@@ -83,39 +83,39 @@ SUMS_OVER_RANKS = _names("_c10d_functional", "all_reduce reduce_scatter_tensor")
 def name_of(target: Any) -> str:
     """As a user would write it: `aten.linalg_eigh`."""
     if isinstance(target, OpOverload):
-        return target._schema.name.replace("::", ".")
+        return schema(target).name.replace("::", ".")
     return getattr(target, "__name__", str(target))
 
 
 def kind_of(node: Node) -> Kind:
-    target = node.target
-    if node.op != "call_function" or target is operator.getitem:
+    if node.op != "call_function" or node.target is operator.getitem:
         return Kind.EXACT
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if settings.are_overridden(node.meta.get("custom", {}).get("nested_region_config")):
+        return Kind.UNCOVERED
+    return classify(node.target, value(node.args), value(node.kwargs), value(node))
+
+
+def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any = None) -> Kind:
+    """The tensors may be real or fake. `result` tells the type of what a factory or a conversion makes."""
+    if isinstance(target, HigherOrderOperator):
         if target.name() in REPLAYS:
-            drawing = next(each for each in node.args if isinstance(each, OpOverload))
-            return Kind.RANDOM if _draws(drawing) else Kind.UNCOVERED
-        if settings.are_overridden(node.meta.get("custom", {}).get("nested_region_config")):
-            return Kind.UNCOVERED
-        return Kind.OURS if is_pinned(node) else Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
-    values = tensors(node, node.all_input_nodes)
+            return (
+                Kind.RANDOM if _draws(next(each for each in args if isinstance(each, OpOverload))) else Kind.UNCOVERED
+            )
+        if target is flex_attention and PINNED.items() <= flex_arguments(args).kernel_options.items():
+            return Kind.OURS
+        return Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
+    values = [leaf for leaf in tree_leaves((result, args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if not isinstance(target, OpOverload):
         return Kind.UNCOVERED if values else Kind.EXACT
     if target.namespace == NAMESPACE:
         return Kind.OURS
-    if target.namespace == "profiler" or target._schema.name in TRANSFERS:
+    name, given = schema(target).name, by_name(target, args, kwargs)
+    if target.namespace == "profiler" or name in TRANSFERS or (name in SUMS_OVER_RANKS and not _has_floats(values)):
         return Kind.EXACT
-    if target._schema.name in SUMS_OVER_RANKS:
-        return (
-            Kind.EXACT
-            if not _has_floats(values)
-            else Kind.EXTREME
-            if node.args[1] in ("max", "min")
-            else Kind.UNCOVERED
-        )
-    if target.namespace not in ("aten", "prims"):
-        return Kind.UNCOVERED
-    return _kind_of_builtin(node, target, values)
+    if name in SUMS_OVER_RANKS and given.reduce_op in ("max", "min"):
+        return Kind.EXTREME
+    return _kind_of_builtin(target, given, values) if target.namespace in ("aten", "prims") else Kind.UNCOVERED
 
 
 def _has_floats(values: list[torch.Tensor]) -> bool:
@@ -124,15 +124,15 @@ def _has_floats(values: list[torch.Tensor]) -> bool:
 
 def _draws(target: OpOverload) -> bool:
     """Fused layers with a dropout have the tag too."""
-    name = target._schema.name
+    name = schema(target).name
     return name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and bool(DISTRIBUTIONS.fullmatch(name)))
 
 
 def _is_pointwise(target: OpOverload) -> bool:
     """A primitive has no tags, and goes by its ATen namesake."""
-    if torch.Tag.pointwise in target.tags or target._schema.name in ("prims::fma", "aten::glu"):
+    if torch.Tag.pointwise in target.tags or schema(target).name in ("prims::fma", "aten::glu"):
         return True
-    namesake = getattr(torch.ops.aten, target._opname, None) if target.namespace == "prims" else None
+    namesake = getattr(torch.ops.aten, name_of(target).partition(".")[2], None) if target.namespace == "prims" else None
     return namesake is not None and any(torch.Tag.pointwise in getattr(namesake, o).tags for o in namesake.overloads())
 
 
@@ -142,23 +142,22 @@ def _is_scalar_loop(name: str) -> bool:
     return name in gammas or (name.startswith("aten::special_") and name != "aten::special_i0e")
 
 
-def _kind_of_builtin(node: Node, target: OpOverload, values: list[torch.Tensor]) -> Kind:
-    name = target._schema.name
+def _kind_of_builtin(target: OpOverload, given: Any, values: list[torch.Tensor]) -> Kind:
+    name = schema(target).name
     if _draws(target):
         return Kind.RANDOM
     if name in TIE_BREAKERS:
-        return Kind.EXACT if node.kwargs.get("stable") or len(target._schema.returns) == 1 else Kind.UNCOVERED
+        return Kind.EXACT if getattr(given, "stable", False) or len(schema(target).returns) == 1 else Kind.UNCOVERED
     if target.is_view or name in MOVES or name in SELECTIONS or name in BOOKKEEPING:
         return Kind.EXACT
     if not _has_floats(values):
         return Kind.EXACT
     if name in WRITES:
-        adds = node.kwargs.get("accumulate") or any(node.args[WRITES[name] : WRITES[name] + 1])
-        return Kind.UNCOVERED if adds else Kind.EXACT
+        return Kind.UNCOVERED if given.accumulate else Kind.EXACT
     if name in ("aten::scatter_reduce", "aten::index_reduce"):
-        return Kind.EXTREME if node.args[4] in ("amax", "amin") else Kind.UNCOVERED
+        return Kind.EXTREME if given.reduce in ("amax", "amin") else Kind.UNCOVERED
     if name == "aten::scatter":
-        return Kind.UNCOVERED if "reduce" in target._overloadname else Kind.EXACT
+        return Kind.UNCOVERED if hasattr(given, "reduce") else Kind.EXACT
     if name in CONVERSIONS:
         return Kind.POINTWISE
     if _is_pointwise(target) or _is_scalar_loop(name):

@@ -1,17 +1,19 @@
 """Finds the nodes of a rewritten graph for which the guarantee does not hold."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
-from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
-from bi_compile.passes.nodes import graphs
-from bi_compile.passes.operators import Kind, kind_of, name_of
-from bi_compile.passes.origins import user_line
-from bi_compile.passes.sharding import unsettled_products
+from bi_compile.kernels.runtime.private.core import HigherOrderOperator, OpOverload, kernel_side_table
+from bi_compile.passes.audit.classify import Kind, kind_of, name_of
+from bi_compile.passes.audit.origins import user_line
+from bi_compile.passes.nodes import all_nodes, by_name, is_distributed
+
+# For each product, the places of its two factors among the arguments, and the dimension of each that is summed.
+_FACTORS = {name: ((0, -1), (1, -2)) for name in ("matmul", "mm", "bmm", "mv", "dot")}
+_FACTORS |= {name: ((1, -1), (2, -2)) for name in ("addmm", "baddbmm", "addmv")} | {"linear": ((0, -1), (1, -1))}
 
 
 class Finding(NamedTuple):
@@ -27,7 +29,7 @@ def finding_at(node: Node, operator: str, random: bool = False) -> Finding:
 def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
     """`declared` names the operators and Triton kernels for which the user vouches."""
     findings = []
-    for node in (node for graph in graphs(module) for node in graph.nodes):
+    for node in all_nodes(module):
         kind = kind_of(node)
         if kind in (Kind.UNCOVERED, Kind.RANDOM) and (name := _called(node)) not in declared:
             findings.append(finding_at(node, name, random=kind is Kind.RANDOM))
@@ -35,19 +37,43 @@ def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
 
 
 def dtensor_findings(module: GraphModule) -> list[Finding]:
-    """For a Dynamo graph. Once rewritten, the products of a rank's shards look like any others."""
-    reason = "A product of DTensors that have to be redistributed"
-    return [finding_at(node, reason) for node in unsettled_products(module)]
+    """The products of a Dynamo graph that are split over ranks only after DTensor has moved a factor.
+
+    DTensor picks what to move by its size, and so by the batch. A split product has other bits than a whole one.
+    """
+    found = []
+    for node in all_nodes(module):
+        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+        result: Any = node.meta.get("example_value")
+        if node.op.startswith("call_") and name in (*_FACTORS, "einsum", "tensordot") and is_distributed(result):
+            split = [axis for axis, placement in enumerate(result.placements) if placement.is_partial()]
+            if any(_is_moved(node, name, axis) for axis in split):
+                found.append(finding_at(node, "A product of DTensors that have to be redistributed"))
+    return found
+
+
+def _is_moved(node: Node, name: str, axis: int) -> bool:
+    if name not in _FACTORS or len(node.args) <= _FACTORS[name][1][0]:
+        return True
+    for place, summed in _FACTORS[name]:
+        factor = node.args[place].meta["example_value"]  # type: ignore[union-attr]
+        placement = factor.placements[axis]
+        if placement.is_shard() and placement.dim % factor.ndim != summed % factor.ndim:
+            return True
+    return False
 
 
 def batch_statistics(module: GraphModule) -> list[str]:
     """The user's lines, in a Dynamo graph, that normalize by the batch. Once rewritten, these look like any mean."""
+    functions = (
+        torch.nn.functional.batch_norm,
+        torch.batch_norm,
+        torch.native_batch_norm,
+    )  # all as ATen's, in `training`
     return [
         user_line(node.meta.get("stack_trace") or "")
-        for graph in graphs(module)
-        for node in graph.nodes
-        if node.target in (torch.nn.functional.batch_norm, torch.batch_norm, torch.native_batch_norm)
-        and (node.kwargs.get("training") or any(node.args[5:6]))
+        for node in all_nodes(module)
+        if node.target in functions and by_name(torch.ops.aten.batch_norm.default, node.args, node.kwargs).training
     ]
 
 
@@ -60,7 +86,7 @@ def kernel_name(kernel: object) -> str:
 
 def _called(node: Node) -> str:
     """The operator's name, from inside the wrapper that functionalization puts around mutation and side effects."""
-    if isinstance(node.target, torch._ops.HigherOrderOperator):
+    if isinstance(node.target, HigherOrderOperator):
         if "kernel_idx" in node.kwargs:
             return kernel_name(kernel_side_table.get_kernel(node.kwargs["kernel_idx"]))  # type: ignore[arg-type]
         for argument in node.args:

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
-from bi_compile.passes.nodes import graphs
-from bi_compile.passes.operators import Kind, kind_of, name_of
+from bi_compile.passes.audit.classify import Kind, kind_of, name_of
+from bi_compile.passes.nodes import all_nodes
 
 NO_LINE = "(PyTorch recorded no line)"
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)\n(?: {4}(.+))?')
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
 
 
 def user_line(stack_trace: str) -> str:
@@ -26,14 +26,14 @@ def user_line(stack_trace: str) -> str:
 
 def mark_calls(module: GraphModule) -> None:
     """For a Dynamo graph, which would name a layer in the place of the functions that it calls."""
-    for node in (node for graph in graphs(module) for node in graph.nodes):
+    for node in all_nodes(module):
         node.meta["source_fn_stack"] = [(str(id(node)), node.target)]
 
 
 def rewritten_calls(module: GraphModule) -> list[tuple[str, str]]:
     """For each of the program's calls that reaches our kernels or a stable sort, its name and theirs."""
     calls: dict[tuple[object, str], dict[str, None]] = {}
-    for node in (node for graph in graphs(module) for node in graph.nodes):
+    for node in all_nodes(module):
         if kind_of(node) is Kind.OURS or node.target is torch.ops.aten.sort.stable:
             call, function = (node.meta.get("source_fn_stack") or [(node, node.meta.get("original_aten"))])[-1]
             calls.setdefault((call, name_of(function)), {})[name_of(node.target)] = None

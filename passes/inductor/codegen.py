@@ -3,14 +3,22 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._inductor import cpu_vec_isa, ir, lowering, select_algorithm
-from torch._inductor.codegen import cpp, triton
-from torch._inductor.kernel.flex.flex_attention import flex_attention_template
-from torch._inductor.virtualized import V
 
+from bi_compile.kernels.runtime.private.core import Hook, patched
+from bi_compile.kernels.runtime.private.inductor import (
+    V,
+    cpp,
+    cpu_vec_isa,
+    flex_attention_template,
+    ir,
+    lane_by_lane,
+    lowering,
+    printed,
+    select_algorithm,
+    triton,
+)
 from bi_compile.passes.inductor.math_library import kernel_options
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -32,20 +40,16 @@ VECTOR_FORMULAS = {
 LANE_BY_LANE = ("sin", "cos", "tan", "lgamma")
 
 
-@contextlib.contextmanager
-def one_formula_everywhere() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in _replacements():
-            stack.enter_context(mock.patch.object(owner, name, replacement))
-        yield
+def one_formula_everywhere() -> contextlib.AbstractContextManager[None]:
+    return patched(_replacements())
 
 
-def _replacements() -> Iterator[tuple[Any, str, Any]]:
+def _replacements() -> Iterator[Hook]:
     # A division by a static size would become a multiplication, and one by a symbolic size would not.
     yield lowering, "get_constant_value", lambda _: None
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
-    yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `opaque`
+    yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `no_constant_fold`
     yield triton.TritonKernel, "triton_meta_common", _with_our_math_library()
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
@@ -54,20 +58,20 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
         yield cpp.CppOverrides, name, staticmethod(scalar)
-        yield cpp.CppVecOverrides, name, staticmethod(_named(name, cpp.CppVecOverrides._scalarize(scalar)))
+        yield cpp.CppVecOverrides, name, staticmethod(_named(name, lane_by_lane(scalar)))
     for name, formula in VECTOR_FORMULAS.items():
         yield cpp.CppOverrides, name, staticmethod(_for_floats(name, cpp.CppOverrides, _in_lane_zero(name, formula)))
         yield cpp.CppVecOverrides, name, staticmethod(_for_floats(name, cpp.CppVecOverrides, formula.format))
 
 
-def _numbers_in_float64() -> Iterator[tuple[Any, str, Any]]:
+def _numbers_in_float64() -> Iterator[Hook]:
     """Python works out `1 / length` for a static size. For a symbolic one Triton would, roughly and in float32."""
 
     def quotient(printer: Any, expression: Any) -> str:
-        return "({} / {})".format(*(f"tl.cast({printer._print(each)}, tl.float64)" for each in expression.args))
+        return "({} / {})".format(*(f"tl.cast({printed(printer, each)}, tl.float64)" for each in expression.args))
 
     def root(printer: Any, expression: Any) -> str:
-        return f"libdevice.sqrt(tl.cast({printer._print(expression)}, tl.float64))"
+        return f"libdevice.sqrt(tl.cast({printed(printer, expression)}, tl.float64))"
 
     def widened(stock: Callable[..., str]) -> Callable[..., str]:
         return lambda *arguments: stock(*arguments).replace("tl.float32", "tl.float64")
@@ -78,9 +82,9 @@ def _numbers_in_float64() -> Iterator[tuple[Any, str, Any]]:
     yield triton.TritonPrinter, "_print_Float", every_digit
     yield triton.TritonPrinter, "_print_IntTrueDiv", quotient
     yield triton.TritonPrinter, "_helper_sqrt", root
-    for name, stock in list(vars(triton.TritonPrinter).items()):
-        if name.startswith("_print_OpaqueUnaryFn_"):
-            yield triton.TritonPrinter, name, widened(stock)
+    for function in ("cos", "cosh", "acos", "sin", "sinh", "asin", "tan", "tanh", "atan", "log2"):
+        name = f"_print_OpaqueUnaryFn_{function}"
+        yield triton.TritonPrinter, name, widened(getattr(triton.TritonPrinter, name))
 
 
 def _ordering_symbolic_strides() -> Callable[..., Any]:

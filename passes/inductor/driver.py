@@ -7,20 +7,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch._C import DispatchKey
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.utils import count_calls, counters
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.decomposition import select_decomp_table
-from torch._ops import OpOverload
 from torch.fx import GraphModule
 
+from bi_compile.kernels.runtime.private.core import DispatchKey, OpOverload, boxed, set_python_kernels
+from bi_compile.kernels.runtime.private.inductor import (
+    aot_autograd,
+    compile_fx,
+    compile_fx_inner,
+    config,
+    count_calls,
+    counters,
+    select_decomp_table,
+)
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
-from bi_compile.passes.rehearsal import builders
-from bi_compile.passes.table import INTERCEPTS, REWRITES, Rule, present
+from bi_compile.passes.optimize.precompile import builders
+from bi_compile.passes.registry import INTERCEPTS, REWRITES, Rule, present
 
 _calls: collections.Counter[str] = collections.Counter()
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
@@ -54,7 +56,7 @@ def rewrite_only(module: GraphModule, inputs: Sequence[Any], show: Callable[[Gra
 
     def as_it_is(rewritten: GraphModule, _: object) -> Any:
         show(rewritten)
-        return make_boxed_func(rewritten.forward)
+        return boxed(lambda inputs: rewritten.forward(*inputs))
 
     with intercepting():
         return aot_autograd(fw_compiler=as_it_is, decompositions=decompositions())(module, inputs)
@@ -72,17 +74,11 @@ def intercepting() -> Iterator[None]:
     saved = {operator: dict(operator.py_kernels) for operator in rules}
     try:
         for operator, rule in rules.items():
-            _set_kernels(operator, saved[operator] | dict.fromkeys(_COMPOSITE_KEYS, rule))
+            set_python_kernels(operator, saved[operator] | dict.fromkeys(_COMPOSITE_KEYS, rule))
         yield
     finally:
         for operator, kernels in saved.items():
-            _set_kernels(operator, kernels)
-
-
-def _set_kernels(operator: OpOverload, kernels: Mapping[DispatchKey, Rule]) -> None:
-    operator.py_kernels.clear()
-    operator.py_kernels.update(kernels)
-    operator._dispatch_cache.clear()
+            set_python_kernels(operator, kernels)
 
 
 def _or_else(rule: Rule, stock: Rule | None) -> Rule:
@@ -104,7 +100,7 @@ def _compile_rewritten(
         if not kwargs.get("is_backward"):
             raise
         # A backward graph may be compiled ahead of time, for a caller that never runs it.
-        return _uncached(functools.partial(_raise, refusal))
+        return boxed(functools.partial(_raise, refusal))
     # A cache hit would skip the audit, and with it the warning.
     caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
     finishing = _requiring("last pass", unless=("inductor", "fxgraph_cache_hit"))
@@ -112,14 +108,7 @@ def _compile_rewritten(
         if count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
             note_last_pass()
         compiled = compile_fx_inner(module, inputs, **kwargs)
-    return compiled if clean else _uncached(compiled)
-
-
-def _uncached(compiled: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """AOTAutograd stores only what carries Inductor's cache key."""
-    bare = functools.partial(compiled)
-    bare._boxed_call = True  # type: ignore[attr-defined]
-    return bare
+    return compiled if clean else boxed(compiled)  # AOTAutograd stores only what carries Inductor's cache key
 
 
 def _raise(error: Exception, _: list[Any]) -> NoReturn:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._guards import detect_fake_mode
-from torch._inductor.pattern_matcher import fwd_only
 from torch.fx import Graph, Node
 
-from bi_compile.kernels.library import WRITTEN_IN_ATEN
+from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
+from bi_compile.kernels.runtime.private.core import detect_fake_mode
+from bi_compile.kernels.runtime.private.inductor import fwd_only
 from bi_compile.passes.nodes import inherit_origin, tensors, value
 
 
@@ -25,7 +25,8 @@ def inline_kernels(graph: Graph) -> None:
         if isinstance(result, Node):
             node.replace_all_uses_with(result)
         for item in list(node.users):  # of a list of results
-            item.replace_all_uses_with(result[item.args[1]])
+            _, place = item.args
+            item.replace_all_uses_with(result[place])
             graph.erase_node(item)
         graph.erase_node(node)
 

@@ -3,41 +3,32 @@
 from typing import Any
 
 import torch
-from torch._inductor import lowering
-from torch._inductor.virtualized import ops
-from torch._ops import OpOverload
 
-from bi_compile.kernels.library import define
+from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
 
-rounded = define("rounded(Tensor x) -> Tensor", torch.clone, torch.empty_like, tags=(torch.Tag.pointwise,))
+# No GPU has 2^20 bytes of shared memory, so this is 0, which neither Triton nor the assembler can tell.
+UNKNOWN_ZERO = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 20;"
+from bi_compile.kernels.runtime.private.core import OpOverload
+from bi_compile.kernels.runtime.private.inductor import lowering, ops
 
 
-@lowering.register_lowering(rounded, type_promotion_kind=None)
-def _lower_rounded(x: Any) -> Any:
+@lowering.register_lowering(round_to_dtype, type_promotion_kind=None)
+def _lower_round_to_dtype(x: Any) -> Any:
     """Down to the tensor's own type, and up again to the float32 in which a fused kernel holds it."""
     dtype = x.get_dtype()
     return lowering.make_pointwise(lambda v: ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype))(x)
 
 
-stored = define("stored(Tensor x) -> Tensor", torch.clone, torch.empty_like)
-torch.library.register_autograd(stored, lambda _, gradient: gradient)
-
-
-@lowering.register_lowering(stored, type_promotion_kind=None)
-def _lower_stored(x: Any) -> Any:
+@lowering.register_lowering(realize, type_promotion_kind=None)
+def _lower_realize(x: Any) -> Any:
     """Into a buffer, so that its readers do not compute it again."""
     copy = lowering.make_pointwise(lambda v: v)(x)
     copy.realize()
     return copy
 
 
-opaque = define("opaque(Tensor x) -> Tensor", torch.clone, torch.empty_like, tags=(torch.Tag.pointwise,))
-# No GPU has 2^20 bytes of shared memory, so this is 0, which neither Triton nor the assembler can tell.
-UNKNOWN_ZERO = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 20;"
-
-
-@lowering.register_lowering(opaque, type_promotion_kind=None)
-def _lower_opaque(x: Any) -> Any:
+@lowering.register_lowering(no_constant_fold, type_promotion_kind=None)
+def _lower_no_constant_fold(x: Any) -> Any:
     """The same value, but on a GPU never a constant."""
     dtype = x.get_dtype()
 

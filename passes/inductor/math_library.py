@@ -1,23 +1,25 @@
-"""Holds Inductor's kernels to the math library that comes with Triton, as kernels/gpu/math_library.py does ours."""
+"""Holds Inductor's kernels to the math library that comes with Triton, as kernels/runtime/math_library.py does ours."""
 
 import contextlib
 import hashlib
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from torch._inductor import async_compile
-from torch._inductor.runtime import hints
-from torch.utils._triton import has_triton_package
+import torch
 
-from bi_compile.kernels.library import gpu
+from bi_compile.kernels.runtime.private.core import has_triton_package, patched
+from bi_compile.kernels.runtime.private.inductor import async_compile, hints
 
 _KERNELS_TAKE_OPTIONS = "backend_options" in getattr(getattr(hints, "TritonMeta", None), "__annotations__", ())
 
 
 def kernel_options() -> dict[str, Any]:
     """They are written into a kernel's source, so they also hold when it is built in a worker, or tuned later."""
-    return {"backend_options": gpu("math_library").OPTIONS} if _KERNELS_TAKE_OPTIONS and has_triton_package() else {}
+    if not (_KERNELS_TAKE_OPTIONS and has_triton_package()):
+        return {}
+    from bi_compile.kernels.runtime.math_library import OPTIONS
+
+    return {"backend_options": OPTIONS}
 
 
 def foreign_math_library() -> str | None:
@@ -32,4 +34,7 @@ def foreign_math_library() -> str | None:
 
 def leaving_the_process_its_library() -> contextlib.AbstractContextManager[Any]:
     """From torch 2.14 on, our settings would make the whole process take the math library of any CUDA toolkit."""
-    return mock.patch.object(async_compile, "_set_triton_libdevice_path", lambda: None, create=True)
+    switch = "_set_triton_libdevice_path"
+    return patched(
+        [(async_compile, switch, lambda: None)] * (torch.__version__ >= "2.14" or hasattr(async_compile, switch))
+    )

@@ -3,9 +3,9 @@
 from typing import Any
 
 import torch
-from torch._inductor import config
 
-from bi_compile.kernels.caches import has_private_headers
+from bi_compile.kernels.runtime.caches import has_private_headers
+from bi_compile.kernels.runtime.private.inductor import SETTINGS
 
 PINNED: dict[str, Any] = {
     # One rounding for each operator: no fused multiply-adds, no approximate division, no fast math.
@@ -63,7 +63,7 @@ FREE = (
 
 
 def exists(name: str) -> bool:
-    return name in config._config  # type: ignore[attr-defined]
+    return name in SETTINGS
 
 
 PINNED |= {name: value for name, value in _NEWER.items() if exists(name)}
@@ -88,5 +88,5 @@ def pinned_settings(joint_pass: object, last_pass: object) -> dict[str, Any]:
 
 
 def accepts(name: str, value: Any) -> bool:
-    default = config._config[name].default  # type: ignore[attr-defined]
+    default = SETTINGS[name].default
     return isinstance(value, type(default)) if isinstance(default, bool | int | str) else True

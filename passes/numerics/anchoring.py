@@ -6,16 +6,15 @@ over padded tokens, so all of those are anchored, whatever function made their f
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
-from bi_compile.kernels.library import accumulator_type, on_gpu
-from bi_compile.kernels.matmul import matmul
-from bi_compile.passes.nodes import call_before, is_linear_layer, tensors, value
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul, first_nonzero
+from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.runtime.library import accumulator_type, on_gpu
+from bi_compile.passes.nodes import call_before, calls, is_linear_layer, named, tensors, value
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
@@ -26,25 +25,25 @@ _COPIES = (convert, aten.clone.default, aten._unsafe_view.default, aten.reshape.
 def anchor_products(graph: Graph, parameters: Collection[int]) -> None:
     """For a joint or an inference graph. `parameters` are the places of the `nn.Parameter`s among Dynamo's inputs."""
     weights, gradients = _weights(graph, parameters), _gradients(graph)
-    products: list[Any] = [
-        node
-        for node in graph.find_nodes(op="call_function", target=matmul)
-        if on_gpu(value(node)) and not is_linear_layer(node) and weights.isdisjoint(node.args[:2])
-    ]
-    forward = [node for node in products if node not in gradients]
-    scores, by_right = _scores(graph, {*forward}), {}
-    for node in forward:
-        right = scores[node.args[1]] > scores[node.args[0]]
-        if value(node).ndim == 3 or _source(node.args[right]).op != "placeholder":  # else it is `x @ w` and no more
+    products = {
+        node: (named(node).a, named(node).b)
+        for node in calls(graph, matmul)
+        if on_gpu(value(node)) and not is_linear_layer(node) and weights.isdisjoint((named(node).a, named(node).b))
+    }
+    forward = {node: factors for node, factors in products.items() if node not in gradients}
+    scores, by_right = _scores(graph, forward), {}
+    for node, (a, b) in forward.items():
+        right = scores[b] > scores[a]
+        if value(node).ndim == 3 or _source(b if right else a).op != "placeholder":  # else it is `x @ w` and no more
             by_right[node] = right
     # A backward product is known by the factor that was saved for it.
-    factors = {_source(each) for node in forward for each in node.args[:2] if by_right}
-    for node in filter(gradients.__contains__, products):
-        saved = node.args[node.args[1] not in gradients]
-        if _source(saved) in factors or (value(node).ndim == 3 and scores[saved][0]):
-            by_right[node] = node.args[1] in gradients
+    sources = {_source(each) for factors in forward.values() for each in factors if by_right}
+    for node, (a, b) in products.items():
+        saved = a if b in gradients else b
+        if node in gradients and (_source(saved) in sources or (value(node).ndim == 3 and scores[saved][0])):
+            by_right[node] = b in gradients
     for node, right in by_right.items():
-        if not statically_known_true((value(node.args[0]).shape[-1] <= 1) | (value(node).numel() == 0)):
+        if not statically_known_true((value(named(node).a).shape[-1] <= 1) | (value(node).numel() == 0)):
             _anchor(node, right, node in gradients)
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from bi_compile.kernels.library import define
+from bi_compile.kernels.runtime.library import define
 from bi_compile.passes.inductor.inlining import inline_before
-from bi_compile.passes.nodes import usual_size, value
+from bi_compile.passes.nodes import named, set_arguments, size_hint, value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 MASKS = (torch.bool, torch.uint8)
@@ -26,17 +26,19 @@ def let_the_last_write_win(graph: Graph) -> None:
         if node.target is aten.scatter.src:
             x, dim, index, values = node.args
             if _is_several(index) and _is_several(values) and _may_repeat(index, dim, value(x).shape[dim]):
-                node.update_arg(3, inline_before(node, functools.partial(_scattered, dim), x, index, values))
+                set_arguments(node, src=inline_before(node, functools.partial(_scattered, dim), x, index, values))
         elif node.target in (aten.index_put.default, aten._unsafe_index_put.default):
-            x, indices, values, *accumulate = node.args
+            x, indices, values, accumulate = vars(named(node)).values()
             given = {dim: index for dim, index in enumerate(indices) if index is not None}
             lists = {dim: each for dim, each in given.items() if _is_several(each) and value(each).dtype not in MASKS}
-            if any(accumulate) or node.kwargs.get("accumulate") or not lists or not _is_several(values):
+            if accumulate or not lists or not _is_several(values):
                 continue
             if any(value(index).dtype in MASKS for index in given.values()):
                 node.target, node.args, node.kwargs = put_beside_masks, (x, indices, values), {}
             elif _may_collide(value(x).shape, lists):
-                node.update_arg(2, inline_before(node, functools.partial(_put, [*given]), x, values, *given.values()))
+                set_arguments(
+                    node, values=inline_before(node, functools.partial(_put, [*given]), x, values, *given.values())
+                )
 
 
 def _put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
@@ -83,7 +85,7 @@ def _put(dims: list[int], x: Tensor, values: Tensor, *indices: Tensor) -> Tensor
 
 def _last_turns(places: Tensor, count: int) -> Tensor:
     """For each of `places`, which are below `count`, the position of the last one that equals it."""
-    if usual_size(count) > PLACES_PER_WRITE * usual_size(places.shape[0]):
+    if size_hint(count) > PLACES_PER_WRITE * size_hint(places.shape[0]):
         ordered, turns = places.sort(stable=True)
         return turns[torch.searchsorted(ordered, places, right=True) - 1]
     turns = torch.arange(places.shape[0], device=places.device)
@@ -109,10 +111,10 @@ def _may_repeat(index: Node, dim: int, size: int) -> bool:
 
 def _is_run(index: Any) -> bool:
     """Consecutive positions, as in a KV cache."""
-    if index.target is aten.add.Tensor and not index.kwargs and index.args[0] is not index.args[1]:
+    if index.target is aten.add.Tensor and named(index).alpha == 1 and named(index).self is not named(index).other:
         runs = [each for each in index.all_input_nodes if _is_several(each)]
         return len(runs) == 1 and value(index).ndim == 1 and _is_run(runs[0])
-    if index.target is aten.clone.default or (index.target is aten.slice.Tensor and index.args[4:] in ((), (1,))):
+    if index.target is aten.clone.default or (index.target is aten.slice.Tensor and named(index).step == 1):
         return _is_run(index.args[0])
     return index.target is prims.iota.default and index.kwargs["step"] == 1
 
@@ -123,4 +125,5 @@ def _is_order(index: Any, dim: int) -> bool:
         return _is_order(index.args[0], dim)
     if index.target is not operator.getitem or index.args[0].target is not aten.sort.stable:
         return False
-    return index.args[1] == 1 and (index.args[0].kwargs.get("dim", -1) - dim) % value(index).ndim == 0
+    sort, result = index.args
+    return result == 1 and (named(sort).dim - dim) % value(index).ndim == 0

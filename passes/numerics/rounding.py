@@ -3,15 +3,17 @@
 from collections.abc import Collection
 
 import torch
-from torch._ops import OpOverload
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
-from bi_compile.passes.inductor.lowerings import is_generated, opaque, rounded
-from bi_compile.passes.nodes import call_before, tensors, value
-from bi_compile.passes.operators import Kind, kind_of, name_of
+from bi_compile.kernels.pointwise.op import no_constant_fold, round_to_dtype
+from bi_compile.kernels.runtime.private.core import OpOverload, flex_attention, schema
+from bi_compile.passes.audit.classify import Kind, kind_of, name_of
+from bi_compile.passes.inductor.lowerings import is_generated
+from bi_compile.passes.nodes import all_nodes, call_before, flex_arguments, named, set_arguments, tensors, value
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
+_WIDE = "bi_compile_stays_wide"
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 CLAMPS = (aten.relu, aten.maximum, aten.minimum, aten.clamp_min, aten.clamp_max)
 MAXIMA = (
@@ -42,9 +44,9 @@ def spell_out_conversions(graph: Graph) -> None:
                 node.update_kwarg("dtype", torch.float64)
         elif getattr(node.target, "overloadpacket", None) in COMPARISONS:
             if (common := torch.result_type(*value(node.args))) in LOW_PRECISION:
-                if _is_number(node.args[1]):
+                if _is_number(other := named(node).other):
                     place = {"dtype": torch.float32, "device": result.device}
-                    node.update_arg(1, call_before(node, aten.full.default, [], node.args[1], **place))
+                    set_arguments(node, other=call_before(node, aten.full.default, [], other, **place))
                     node.target = node.target.overloadpacket.Tensor
                 _convert_operands(node, common)
         elif _is_low(result) and node.target is not convert and torch.Tag.pointwise in getattr(node.target, "tags", ()):
@@ -61,11 +63,11 @@ def round_every_result(graph: Graph) -> None:
     for node in list(graph.nodes):
         node.meta.pop("low_precision_pointwise_barrier", None)  # Inductor's own mark misses decomposed operators
         if _is_low(value(node)) and (kind_of(node) is Kind.POINTWISE or _converts_as_it_moves(node)):
-            _follow(node, rounded)
+            _follow(node, round_to_dtype)
 
 
-def hide_constants(graph: Graph) -> None:
-    """Before: `rsqrt(x)` on a GPU. After: `rsqrt(opaque(x))`.
+def prevent_constant_folding(graph: Graph) -> None:
+    """Before: `rsqrt(x)` on a GPU. After: `rsqrt(no_constant_fold(x))`.
 
     The GPU's compilers work out a function of a constant with other last bits than its own instructions give,
     and a size is a constant only where shapes are static. Inductor moves some work on CPU tensors to the GPU too.
@@ -75,7 +77,7 @@ def hide_constants(graph: Graph) -> None:
     for node in list(graph.nodes):
         if _is_approximated(node):
             for operand in filter(tensors, node.all_input_nodes):
-                node.replace_input_with(operand, call_before(node, opaque, operand))
+                node.replace_input_with(operand, call_before(node, no_constant_fold, operand))
 
 
 def unsign_extreme_zeros(graph: Graph) -> None:
@@ -88,6 +90,20 @@ def unsign_extreme_zeros(graph: Graph) -> None:
                     _follow(result, aten.add.Tensor, 0.0)
 
 
+def leave_modifiers_wide(module: GraphModule) -> None:
+    """FlexAttention gives score and mask functions its float32 accumulator, though they were traced in 16 bits."""
+    for node in (node for node in all_nodes(module) if node.target is flex_attention):
+        given = flex_arguments(node.args)
+        for function in (given.score_mod, given.mask_mod):
+            for inner in getattr(node.graph.owning_module, function.target).graph.nodes:
+                inner.meta.pop("low_precision_pointwise_barrier", None)
+                inner.meta[_WIDE] = True
+
+
+def stays_wide(graph: Graph) -> bool:
+    return _WIDE in graph.output_node().meta
+
+
 def _follow(node: Node, operator: object, *arguments: object) -> None:
     follower = call_before(node.next, operator, node, *arguments)
     node.replace_all_uses_with(follower, lambda user: user is not follower)
@@ -97,7 +113,7 @@ def _is_approximated(node: Node) -> bool:
     target, result = node.target, value(node)
     if not isinstance(target, OpOverload) or not isinstance(result, torch.Tensor) or not result.is_floating_point():
         return False
-    is_square = target is aten.pow.Tensor_Scalar and node.args[1] == 2
+    is_square = target is aten.pow.Tensor_Scalar and named(node).exponent == 2
     exact = is_square or target is aten.div.Tensor or target.overloadpacket in CORRECTLY_ROUNDED
     return not exact and is_generated(target) and kind_of(node) is Kind.POINTWISE
 
@@ -119,7 +135,7 @@ def _converts_as_it_moves(node: Node) -> bool:
     if kind_of(node) is not Kind.EXACT or not isinstance(node.target, OpOverload) or node.target.is_view:
         return False
     sources = [x for x in tensors(node.all_input_nodes) if x.is_floating_point() or node.target is aten.copy.default]
-    return not node.target._schema.is_mutable and any(x.dtype != value(node).dtype for x in sources)
+    return not schema(node.target).is_mutable and any(x.dtype != value(node).dtype for x in sources)
 
 
 def _convert_operands(node: Node, dtype: torch.dtype, but: Collection[Node] = ()) -> None:

@@ -7,10 +7,10 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
-from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
-from bi_compile.kernels.paged_attention import page_table, paged_attention
-from bi_compile.passes.nodes import call_before, identity, value
+from bi_compile.kernels.attention.flashinfer_op import flashinfer_attention, page_table
+from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.passes.nodes import call_before, calls, identity, named, set_arguments, value
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
@@ -19,11 +19,11 @@ _RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
 
 def undo_repeated_heads(graph: Graph) -> None:
     """Before: attention(q, repeat_kv(k), repeat_kv(v)). After: attention(q, k, v)."""
-    for node in [node for node in graph.nodes if node.target in (*_OURS, paged_attention)]:
-        k, v = (_grouped_heads(argument) for argument in node.args[1:3])
+    for node in calls(graph, *_OURS, flashinfer_attention):
+        k, v = _grouped_heads(named(node).k), _grouped_heads(named(node).v)
         if k is not None and v is not None and statically_known_true(value(k).shape[1] == value(v).shape[1]):
-            node.update_arg(1, call_before(node, aten.select.int, k, 2, 0))
-            node.update_arg(2, call_before(node, aten.select.int, v, 2, 0))
+            set_arguments(node, k=call_before(node, aten.select.int, k, 2, 0))
+            set_arguments(node, v=call_before(node, aten.select.int, v, 2, 0))
 
 
 def _grouped_heads(node: Node) -> Node | None:
@@ -48,8 +48,8 @@ def _expands_nothing(node: Node) -> bool:
 def share_mask_summaries(graph: Graph) -> None:
     """Before: each layer's GPU attention summarizes its mask. After: each mask is summarized once, in the graph."""
     prepared: dict[Hashable, tuple[Node, Node]] = {}
-    for node in [node for node in graph.nodes if node.target in _OURS]:
-        q, mask = value(node.args[0]), node.args[3]
+    for node in calls(graph, *_OURS):
+        q, mask = value(named(node).q), named(node).mask
         if mask is None or not q.is_cuda:
             continue
         key = (identity(mask), q.dtype)
@@ -57,18 +57,16 @@ def share_mask_summaries(graph: Graph) -> None:
             if value(mask).dtype == torch.bool:
                 mask = call_before(node, additive_mask, mask, q.dtype)
             prepared[key] = mask, call_before(node, summarize_mask, mask)
-        node.update_arg(3, prepared[key][0])
-        node.update_arg(4, prepared[key][1])
+        set_arguments(node, mask=prepared[key][0], summary=prepared[key][1])
 
 
 def share_page_tables(graph: Graph) -> None:
-    """Before: each layer's paged attention makes a table from its mask. After: each is made once, in the graph."""
+    """Before: each layer's FlashInfer call makes a table from its mask. After: each is made once, in the graph."""
     prepared: dict[Hashable, list[Node]] = {}
-    for node in graph.find_nodes(op="call_function", target=paged_attention):
+    for node in graph.find_nodes(op="call_function", target=flashinfer_attention):
         q, k, _, mask, _, causal, _ = node.args
         key = (identity(mask), causal, str((value(q).shape, value(k).shape, value(q).device)))
         if key not in prepared:
             table = call_before(node, page_table, q, k, mask, causal)
             prepared[key] = [call_before(node, operator.getitem, table, part) for part in range(len(value(table)))]
-        node.update_arg(3, None)
-        node.update_arg(4, prepared[key])
+        set_arguments(node, mask=None, table=prepared[key])

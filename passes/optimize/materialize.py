@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from bi_compile.kernels.exact_sum import exact_sum
-from bi_compile.passes.inductor.lowerings import stored
-from bi_compile.passes.nodes import call_before, usual_size, value
+from bi_compile.kernels.pointwise.op import realize
+from bi_compile.kernels.reduce.op import exact_sum
+from bi_compile.passes.nodes import call_before, named, set_arguments, size_hint, value
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
@@ -16,12 +16,12 @@ _LARGE = 2**20  # elements, from which on a kernel takes longer than its launch
 def mark_sums_of_squares(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=exact_sum):
         terms = node.args[0]
-        product = terms.target is aten.mul.Tensor and terms.args[0] is terms.args[1]
-        if product or (terms.target is aten.pow.Tensor_Scalar and terms.args[1] == 2):
-            node.update_arg(3, "squares")
+        product = terms.target is aten.mul.Tensor and named(terms).self is named(terms).other
+        if product or (terms.target is aten.pow.Tensor_Scalar and named(terms).exponent == 2):
+            set_arguments(node, terms="squares")
 
 
-def store_costly_broadcasts(graph: Graph) -> None:
+def realize_costly_broadcasts(graph: Graph) -> None:
     """Inductor would work out a rotary cosine for each head, and a BatchNorm's root for each pixel.
 
     What comes from a sum is left alone, since it is fused with that sum.
@@ -36,14 +36,14 @@ def store_costly_broadcasts(graph: Graph) -> None:
         elif isinstance(value(node), Tensor) and (_is_elementwise(node) or _moves_values(node)):
             for operand in [each for each in node.all_input_nodes if each in costly and each not in summed]:
                 if _size(node) >= max(_LARGE, 8 * _size(operand)):
-                    node.replace_input_with(operand, call_before(node, stored, operand))
+                    node.replace_input_with(operand, call_before(node, realize, operand))
             if summed.intersection(node.all_input_nodes):
                 summed.add(node)
             if costly.intersection(node.all_input_nodes) or getattr(node.target, "overloadpacket", None) in _COSTLY:
                 costly.add(node)
 
 
-def read_what_is_stored(graph: Graph) -> None:
+def reuse_realized_inputs(graph: Graph) -> None:
     """A convolution's input is stored anyway. A residual connection would have a second copy of it stored.
 
     Inductor does not know that the two share memory, so nothing may be able to write the first in place.
@@ -71,4 +71,4 @@ def _moves_values(node: Node) -> bool:
 
 
 def _size(node: Node) -> int:
-    return usual_size(value(node).numel())
+    return size_hint(value(node).numel())

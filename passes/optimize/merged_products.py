@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.matmul import matmul, matmuls
-from bi_compile.kernels.routed_matmul import chosen_matmul
-from bi_compile.passes.anchoring import picks_matrices
-from bi_compile.passes.nodes import call_before, identity, value
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.matmul.routed_op import gather_matmul
+from bi_compile.passes.nodes import call_before, calls, identity, named, value
+from bi_compile.passes.numerics.anchoring import picks_matrices
 
 aten = torch.ops.aten
 
@@ -20,10 +20,10 @@ def read_experts_in_place(graph: Graph) -> None:
     """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and the grouped bits."""
     for node, left, right in _batched_products(graph):
         for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
-            if rows.target is aten.unsqueeze.default and rows.args[1] in (dim, dim - 3) and picks_matrices(gathered):
+            if rows.target is aten.unsqueeze.default and named(rows).dim in (dim, dim - 3) and picks_matrices(gathered):
                 experts, ids = gathered.all_input_nodes
                 experts = experts if dim == 1 else call_before(node, aten.permute.default, experts, [0, 2, 1])
-                product = call_before(node, chosen_matmul, rows.args[0], experts, ids, node.args[4])
+                product = call_before(node, gather_matmul, named(rows).self, experts, ids, named(node).tf32)
                 node.replace_all_uses_with(call_before(node, aten.unsqueeze.default, product, dim))
 
 
@@ -37,7 +37,7 @@ def _batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
 def group_sibling_products(graph: Graph) -> None:
     """Before: x @ q, x @ k and x @ v. After: one operator for all, which needs no copy of the weights."""
     families: dict[Hashable, list[Node]] = {}
-    for node in [node for node in graph.nodes if node.target is matmul]:
+    for node in calls(graph, matmul):
         a, b, bias, dtype, tf32 = node.args
         rows = value(a)
         fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > 32)
@@ -46,13 +46,13 @@ def group_sibling_products(graph: Graph) -> None:
     groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family) - 1, 3)]
     order = {node: place for place, node in enumerate(graph.nodes)}
     for group in groups:
-        first, matrices = group[0], [node.args[1] for node in group]
-        biases = [node.args[2] for node in group if node.args[2] is not None]
+        first, matrices = group[0], [named(node).b for node in group]
+        biases = [named(node).bias for node in group if named(node).bias is not None]
         for view in (view for operand in (*matrices, *biases) for view in _views_of_an_input(operand)):
             if view.op != "placeholder" and order[view] > order[first]:
                 first.prepend(view)
                 order[view] = order[first]
-        products = call_before(first, matmuls, first.args[0], matrices, biases, first.args[4])
+        products = call_before(first, sibling_matmul, named(first).a, matrices, biases, named(first).tf32)
         for place, node in enumerate(group):
             node.replace_all_uses_with(call_before(first, operator.getitem, products, place))
 

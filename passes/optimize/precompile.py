@@ -10,20 +10,18 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
-from bi_compile.kernels import anchored_matmul, attention, convolution, matmul, routed_matmul
-from bi_compile.kernels.library import gpu
-from bi_compile.passes.nodes import tensors, usual_size, value
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
+from bi_compile.kernels.runtime.private.core import tree_map_only, without_dispatch_modes
+from bi_compile.passes.nodes import size_hint, tensors, value
 
 THREADS = 4
-_REHEARSED = {
-    *(matmul.matmul, matmul.matmuls, convolution.convolution),
-    *(attention.attention, attention.attention_for_training, attention.attention_backward),
-    *(routed_matmul.grouped_matmul, routed_matmul.ragged_matmul),
-    *(routed_matmul.chosen_matmul, anchored_matmul.anchored_matmul),
-}
+_PRODUCTS = matmul, sibling_matmul, anchored_matmul, gather_matmul, grouped_matmul, ragged_matmul
+_PRECOMPILED = {*_PRODUCTS, convolution, attention, attention_for_training, attention_backward}
 _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("threads")
 
 
@@ -38,21 +36,23 @@ def builders() -> Iterator[None]:
             _threads.reset(token)
 
 
-def rehearse(graph: Graph) -> None:
+def precompile(graph: Graph) -> None:
     calls: dict[torch.device, dict[str, Any]] = {}
     for node in graph.nodes:
-        if node.target in _REHEARSED and (first := tensors(node)[0]).is_cuda:
-            with _disable_current_modes():
+        if node.target in _PRECOMPILED and (first := tensors(node)[0]).is_cuda:
+            with without_dispatch_modes():
                 call = node.target, tree_map_only((Tensor, SymInt), _as_traced, value(node.args))
             layouts = tree_map_only(Tensor, lambda x: (x.shape, x.stride(), x.dtype), call)
             calls.setdefault(first.device, {})[repr(layouts)] = call
     for device, distinct in calls.items():
-        with _disable_current_modes():
-            gpu("rehearsal").build_ahead(distinct.values(), device, _threads.get())
+        from bi_compile.kernels.runtime.precompile import build_ahead
+
+        with without_dispatch_modes():
+            build_ahead(distinct.values(), device, _threads.get())
 
 
 def _as_traced(operand: Any) -> Any:
     if isinstance(operand, SymInt):
-        return usual_size(operand)
-    shape, strides = ([*map(usual_size, sizes)] for sizes in (operand.shape, operand.stride()))
+        return size_hint(operand)
+    shape, strides = ([*map(size_hint, sizes)] for sizes in (operand.shape, operand.stride()))
     return torch.empty_strided(shape, strides, dtype=operand.dtype, device="meta")

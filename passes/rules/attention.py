@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
-from bi_compile.kernels.checks import floats, require, typed
-from bi_compile.passes.engines import FlashInferAttention, goes_to_flashinfer
-from bi_compile.passes.precision import widened
-from bi_compile.passes.sharding import attend_locally, is_distributed
-from bi_compile.passes.table import intercepts
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.runtime.checks import floats, require, typed
+from bi_compile.passes.nodes import is_distributed
+from bi_compile.passes.registry import intercepts
+from bi_compile.passes.rules.engines import FlashInferAttention, goes_to_flashinfer
+from bi_compile.passes.rules.precision import widened
+from bi_compile.passes.rules.sharding import attend_locally
 
 aten = torch.ops.aten
 
@@ -81,8 +82,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
         ctx.causal, ctx.scale, seeds, ctx.dropout = settings
-        out, log_totals = attention_for_training(q, k, v, mask, None, *settings)
-        ctx.save_for_backward(q, k, v, mask, seeds, out, log_totals)
+        out, lse = attention_for_training(q, k, v, mask, None, *settings)
+        ctx.save_for_backward(q, k, v, mask, seeds, out, lse)
         return out
 
     @staticmethod
@@ -91,11 +92,11 @@ class _Attention(torch.autograd.Function):
 
         Each query head's share of a key's gradient is rounded and then summed, as it is behind `repeat_kv`.
         """
-        (q, k, v, mask, seeds, out, log_totals), (gradient,) = ctx.saved_tensors, gradients
-        idle = (gradient == 0).all(-1) | (log_totals == math.inf)
-        log_totals = torch.where(idle, math.inf, log_totals)
+        (q, k, v, mask, seeds, out, lse), (gradient,) = ctx.saved_tensors, gradients
+        idle = (gradient == 0).all(-1) | (lse == math.inf)
+        lse = torch.where(idle, math.inf, lse)
         projections = torch.where(idle, 0, (widened(gradient) * widened(out)).sum(-1))
-        by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, log_totals, projections)]
+        by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, lse, projections)]
         forward = q, k, v, mask, None, ctx.causal, ctx.scale, by_head[0], ctx.dropout
         results = attention_backward(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
         of_q, of_k, of_v = (x.transpose(1, 2) for x in results[:3])

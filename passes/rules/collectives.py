@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
-from bi_compile.passes.nodes import usual_size
+from bi_compile.kernels.runtime.private.core import process_groups
+from bi_compile.passes.nodes import size_hint
+from bi_compile.passes.registry import rewrites
 from bi_compile.passes.rules.reductions import mean, sum_
-from bi_compile.passes.table import rewrites
 
 functional = torch.ops._c10d_functional
 _REDUCTIONS = {"sum": sum_, "avg": mean}
@@ -17,8 +18,7 @@ _SMALL = 2**16  # elements, up to which one exchange is quicker than two that mo
 
 def group_sizes() -> list[tuple[str, int]]:
     """A graph names a group without its size, so a cache key needs these."""
-    names = distributed.distributed_c10d._world.pg_names if distributed.is_available() else {}
-    return sorted((name, group.size()) for group, name in names.items())
+    return sorted((name, group.size()) for group, name in process_groups().items())
 
 
 def _adds_floats(x: Tensor, operation: Any) -> bool:
@@ -44,7 +44,7 @@ def all_reduce(x: Tensor, operation: Any, group: Any, *_: Any) -> Tensor:
     def gathered(part: Tensor) -> Tensor:
         return functional.wait_tensor(functional.all_gather_into_tensor(part.contiguous(), ranks, group))
 
-    if ranks <= 2 or usual_size(x.numel()) <= _SMALL:
+    if ranks <= 2 or size_hint(x.numel()) <= _SMALL:
         return _REDUCTIONS[operation](gathered(x.unsqueeze(0)), [0])
     share = (x.numel() + ranks - 1) // ranks
     padded = torch.nn.functional.pad(x.flatten(), (0, ranks * share - x.numel())).view(ranks, share)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bi_compile.kernels.checks import alike, require, shaped
-from bi_compile.passes.table import intercepts
+from bi_compile.kernels.runtime.checks import alike, require, shaped
+from bi_compile.passes.registry import intercepts
 
 aten = torch.ops.aten
 Label = str | int  # a letter, or a dimension under the ellipsis, counted from the right

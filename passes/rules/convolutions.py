@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 
-from bi_compile.kernels.checks import alike, floats, require
-from bi_compile.kernels.convolution import convolution as convolve
-from bi_compile.kernels.convolution import patches
-from bi_compile.passes.precision import uses_tf32
+from bi_compile.kernels.conv.op import convolution as convolve
+from bi_compile.kernels.conv.op import patches
+from bi_compile.kernels.runtime.checks import alike, floats, require
+from bi_compile.kernels.runtime.private.core import make_contiguous_strides_for, suggest_memory_format
+from bi_compile.passes.registry import rewrites
 from bi_compile.passes.rules.contractions import einsum
-from bi_compile.passes.table import rewrites
+from bi_compile.passes.rules.precision import uses_tf32
 
 aten = torch.ops.aten
 Sizes = Sequence[int]

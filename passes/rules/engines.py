@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.kernels import paged_attention as paged
+from bi_compile.kernels.attention import flashinfer_op
 
 ENGINES = ("triton", "flashinfer")
 _engine = contextvars.ContextVar("engine", default=ENGINES[0])
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def tracing_for(engine: str) -> Iterator[None]:
     if engine == "flashinfer":
-        from bi_compile.kernels.gpu import flashinfer_engine
+        from bi_compile.kernels.attention import flashinfer_engine
 
         flashinfer_engine.package()
     token = _engine.set(engine)
@@ -33,11 +33,11 @@ def goes_to_flashinfer(q: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """A mask that it cannot read is refused: the same model without a mask would get the other engine's bits."""
     if _engine.get() != "flashinfer":
         return False
-    if reason := paged.obstacle(q, v):
+    if reason := flashinfer_op.obstacle(q, v):
         _log.info("An attention call goes to bi_compile's kernel and not to FlashInfer, since %s.", reason)
         return False
     if mask is not None and (mask.dtype != torch.bool or mask.shape[1] != 1):
-        raise paged.EngineError(
+        raise flashinfer_op.EngineError(
             "The FlashInfer engine takes only a boolean mask that all heads share: no bias, and not the additive mask "
             "that nn.MultiheadAttention makes."
         )
@@ -51,10 +51,10 @@ class FlashInferAttention(torch.autograd.Function):
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None
     ) -> Tensor:
         ctx.shapes = q.shape, k.shape, v.shape
-        return paged.paged_attention(q, k, v, mask, [], causal, scale)
+        return flashinfer_op.flashinfer_attention(q, k, v, mask, [], causal, scale)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         """It raises only when it is run, since a model that is called without `no_grad` has it traced too."""
-        refused = paged.refused_gradient(gradients[0])
+        refused = flashinfer_op.refused_gradient(gradients[0])
         return *(refused.expand(shape) for shape in ctx.shapes), None, None, None

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bi_compile.kernels.routed_matmul import grouped_matmul, ragged_matmul
-from bi_compile.passes.precision import uses_tf32
-from bi_compile.passes.table import intercepts, rewrites
+from bi_compile.kernels.matmul.routed_op import grouped_matmul, ragged_matmul
+from bi_compile.passes.registry import intercepts, rewrites
+from bi_compile.passes.rules.precision import uses_tf32
 
 aten = torch.ops.aten
 _FALLBACK = "transformers::grouped_mm_fallback"

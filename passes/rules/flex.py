@@ -6,31 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-from torch._higher_order_ops.flex_attention import flex_attention
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.block_lists import in_use, merge_block_lists
-from bi_compile.passes.inductor.lowerings import stored
+from bi_compile.kernels.attention.flex import PINNED, in_use, merge_block_lists
+from bi_compile.kernels.pointwise.op import realize
+from bi_compile.kernels.runtime.private.core import TransformGetItemToIndex, flex_attention
 from bi_compile.passes.nodes import graphs
-from bi_compile.passes.precision import uses_tf32, widened
 from bi_compile.passes.rules.attention import repeated_heads
+from bi_compile.passes.rules.precision import uses_tf32, widened
 
 Modifier = Callable[..., Tensor]
-# The decoding template splits the keys by the batch size, and the others here choose between two codes by shape.
-PINNED = {
-    "BACKEND": "TRITON",
-    "IS_DIVISIBLE": False,
-    "PRESCALE_QK": False,
-    "ROWS_GUARANTEED_SAFE": False,
-    "BLOCKS_ARE_CONTIGUOUS": False,
-    "USE_TMA": False,
-    "num_warps": 4,
-}
 _KEPT = ("OUTPUT_LOGSUMEXP", "OUTPUT_MAX", "WRITE_DQ")
 _SMALLEST_TILE = 16
-_WIDE = "bi_compile_stays_wide"
 
 
 def rewrite_flex_attention(module: GraphModule) -> None:
@@ -39,24 +27,6 @@ def rewrite_flex_attention(module: GraphModule) -> None:
         for node in graph.find_nodes(op="call_function", target=flex_attention):
             node.target = _flex
             graph.owning_module.recompile()  # type: ignore[union-attr]
-
-
-def is_pinned(node: Node) -> bool:
-    return node.target is flex_attention and PINNED.items() <= node.args[6].items()  # type: ignore[union-attr]
-
-
-def leave_modifiers_wide(module: GraphModule) -> None:
-    """The template gives score and mask functions its float32 accumulator, though they were traced in 16 bits."""
-    for graph in graphs(module):
-        for node in graph.find_nodes(op="call_function", target=flex_attention):
-            for function in (node.args[3], node.args[4][-1]):
-                for inner in getattr(graph.owning_module, function.target).graph.nodes:
-                    inner.meta.pop("low_precision_pointwise_barrier", None)
-                    inner.meta[_WIDE] = True
-
-
-def stays_wide(graph: Graph) -> bool:
-    return _WIDE in graph.output_node().meta
 
 
 def _flex(
@@ -90,8 +60,8 @@ def _flex(
         visible = visible & _is_listed(counts, listed, places[2] // height, places[3] // width)
         scores = _over_places(lambda *place: score_mod(*place, *score_buffers), 1)(scores, *places)
         scores = torch.where(visible, widened(scores), -math.inf)
-        mixed = torch.ops.aten._safe_softmax(scores, -1).to(v.dtype) @ repeated_heads(v, q.shape[1])
-        out = _in_layout_of(q, mixed)
+        attended = torch.ops.aten._safe_softmax(scores, -1).to(v.dtype) @ repeated_heads(v, q.shape[1])
+        out = _in_layout_of(q, attended)
         return out, scores.logsumexp(-1).float() / math.log(2), scores.amax(-1).float() / math.log(2)
 
 
@@ -114,13 +84,13 @@ def _loading_wide(function: Modifier, buffers: tuple[Any, ...], itemsize: int) -
         numbered = enumerate(arguments, len(buffers) - len(arguments))
         return function(*(x.to(narrow[place]) if place in narrow else x for place, x in numbered))
 
-    wide = tuple(_stored_wide(x) if place in narrow else x for place, x in enumerate(buffers))
+    wide = tuple(_realized_wide(x) if place in narrow else x for place, x in enumerate(buffers))
     return (narrowing, wide) if narrow else (function, buffers)
 
 
-def _stored_wide(x: Tensor) -> Tensor:
+def _realized_wide(x: Tensor) -> Tensor:
     distinct = x[tuple(slice(1 if statically_known_true(step == 0) else None) for step in x.stride())]
-    return stored(distinct.float()).expand(x.shape)
+    return realize(distinct.float()).expand(x.shape)
 
 
 def _is_listed(counts: Tensor, listed: Tensor, block_rows: Tensor, block_columns: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bi_compile.kernels.checks import require, shaped, typed
-from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.runtime.checks import require, shaped, typed
+from bi_compile.kernels.runtime.library import accumulator_type
+from bi_compile.kernels.runtime.private.core import has_kernel
+from bi_compile.passes.registry import rewrites
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.passes.rules.products import linear, matmul
-from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten
 KEY_PADDING = 1  # the `mask_type` of a mask [batch, keys]
@@ -34,10 +35,10 @@ def multi_head_attention(
     if need_weights:
         scores = matmul(q * math.sqrt(1 / q.shape[-1]), k.mT)
         weights = (scores if mask is None else scores + mask).softmax(-1)
-        mixed, weights = matmul(weights, v), weights.mean(1) if average_attn_weights else weights
+        attended, weights = matmul(weights, v), weights.mean(1) if average_attn_weights else weights
     else:
-        mixed, weights = scaled_dot_product_attention(q, k, v, mask), q.new_empty(0)
-    return linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+        attended, weights = scaled_dot_product_attention(q, k, v, mask), q.new_empty(0)
+    return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias), weights
 
 
 @rewrites(aten._transformer_encoder_layer_fwd.default)
@@ -66,5 +67,5 @@ def encoder_layer(
 
 
 # Without a fake, which torch 2.11 lacks, Dynamo cannot trace the layer under dynamic shapes.
-if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_transformer_encoder_layer_fwd", "Meta"):
+if not has_kernel("aten::_transformer_encoder_layer_fwd", "Meta"):
     torch.library.register_fake(aten._transformer_encoder_layer_fwd.default, lambda x, *_: x.new_empty(x.shape))

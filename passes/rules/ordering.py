@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import require
-from bi_compile.passes.table import rewrites
+from bi_compile.kernels.runtime.checks import require
+from bi_compile.passes.registry import rewrites
 
 aten = torch.ops.aten
 

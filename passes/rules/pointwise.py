@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from bi_compile.kernels.checks import typed
-from bi_compile.passes.table import rewrites
+from bi_compile.kernels.runtime.checks import typed
+from bi_compile.passes.registry import rewrites
 
 aten = torch.ops.aten
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._prims_common import suggest_memory_format
 
-from bi_compile.kernels.checks import alike, floats, require
-from bi_compile.passes.precision import widened
-from bi_compile.passes.table import Rule, rewrites
+from bi_compile.kernels.runtime.checks import alike, floats, require
+from bi_compile.kernels.runtime.private.core import suggest_memory_format
+from bi_compile.passes.registry import Rule, rewrites
+from bi_compile.passes.rules.precision import widened
 
 aten = torch.ops.aten
 Sizes = Sequence[int]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.runtime.library import accumulator_type
 
 
 def widened(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products. Every one is the same chain over K, so a row's bits do not follow the operator that computed it."""
+"""Matrix products. All add their terms in one order, so a row's bits do not follow the operator that computed it."""
 
 import math
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import ScalingType
 
-from bi_compile.kernels.checks import alike, broadcasts, require, same_device, typed
-from bi_compile.kernels.library import accumulator_type
-from bi_compile.kernels.matmul import matmul as chain
-from bi_compile.passes.nodes import as_linear_layer
-from bi_compile.passes.precision import uses_tf32
-from bi_compile.passes.sharding import is_distributed, linear_locally
-from bi_compile.passes.table import intercepts, rewrites
+from bi_compile.kernels.matmul.op import matmul as product
+from bi_compile.kernels.runtime.checks import alike, broadcasts, require, same_device, typed
+from bi_compile.kernels.runtime.library import accumulator_type
+from bi_compile.passes.nodes import as_linear_layer, is_distributed
+from bi_compile.passes.registry import intercepts, rewrites
+from bi_compile.passes.rules.precision import uses_tf32
+from bi_compile.passes.rules.sharding import linear_locally
 
 aten = torch.ops.aten
 
@@ -39,16 +39,16 @@ def addmm(
     if beta == 0:
         bias = None
     if alpha == 1 and (bias is None or beta == 1):
-        return chain(a, b, bias, out_dtype, tf32)
+        return product(a, b, bias, out_dtype, tf32)
     wide = accumulator_type(a.dtype)
     if alpha == 0:
-        total = a.new_zeros((*a.shape[:-1], b.shape[-1]), dtype=wide)
+        acc = a.new_zeros((*a.shape[:-1], b.shape[-1]), dtype=wide)
     else:
-        total = chain(a, b, None, wide, tf32) * alpha
+        acc = product(a, b, None, wide, tf32) * alpha
     if bias is None:
-        return total.to(out_dtype)
-    broadcasts("the bias", bias.shape, total.shape)
-    return (total + bias.to(wide) * beta).to(out_dtype)
+        return acc.to(out_dtype)
+    broadcasts("the bias", bias.shape, acc.shape)
+    return (acc + bias.to(wide) * beta).to(out_dtype)
 
 
 @rewrites(aten.mm.default, aten.mm.dtype, aten.bmm.default, aten.bmm.dtype)
@@ -98,10 +98,10 @@ def scaled_mm(
     per_line = all(s.ndim < 2 or s.shape[inner] == 1 for s, inner in ((scale_a, 1), (scale_b, 0)))
     if not per_line or scale_a.dtype != torch.float32 or scale_result is not None:
         return NotImplemented
-    total = chain(a.bfloat16(), b.bfloat16(), None, torch.float32, False) * scale_a * scale_b
-    total, out_dtype = total if bias is None else total + bias, out_dtype or a.dtype
+    acc = product(a.bfloat16(), b.bfloat16(), None, torch.float32, False) * scale_a * scale_b
+    acc, out_dtype = acc if bias is None else acc + bias, out_dtype or a.dtype
     largest = torch.finfo(out_dtype).max
-    return (total.clamp(-largest, largest) if out_dtype.itemsize == 1 else total).to(out_dtype)
+    return (acc.clamp(-largest, largest) if out_dtype.itemsize == 1 else acc).to(out_dtype)
 
 
 @rewrites(aten._scaled_mm_v2.default)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from bi_compile.kernels.checks import require
-from bi_compile.passes.table import intercepts
+from bi_compile.kernels.runtime.checks import require
+from bi_compile.passes.registry import intercepts
 
 aten = torch.ops.aten
 Cell = Callable[[Tensor, Tensor, list[Tensor]], list[Tensor]]  # from the input's gates, the state's, and the state

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bi_compile.kernels.checks import floats, require
-from bi_compile.kernels.exact_sum import divide, exact_sum
-from bi_compile.passes.precision import widened
-from bi_compile.passes.table import intercepts, rewrites
+from bi_compile.kernels.reduce.op import divide, exact_sum
+from bi_compile.kernels.runtime.checks import floats, require
+from bi_compile.kernels.runtime.private.core import canonicalize_dim
+from bi_compile.passes.registry import intercepts, rewrites
+from bi_compile.passes.rules.precision import widened
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims = Sequence[int] | None
@@ -142,10 +142,10 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool, log: bool) -> Tensor:
     if guard_or_false(x.numel() == 0):
         return x.new_empty(x.shape, dtype=dtype)
     wide = widened(x)
-    peak = wide.amax(dims, keepdim=True)
-    shifted = wide - peak
+    row_max = wide.amax(dims, keepdim=True)
+    shifted = wide - row_max
     weights = shifted.exp()
-    total = torch.where(peak.abs() < math.inf, total_of(weights, dims, terms="weights"), math.nan)
+    total = torch.where(row_max.abs() < math.inf, total_of(weights, dims, terms="weights"), math.nan)
     return (shifted - total.log() if log else weights * total.reciprocal()).to(dtype).contiguous()
 
 

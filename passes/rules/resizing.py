@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.checks import floats, require
-from bi_compile.passes.inductor.lowerings import stored
-from bi_compile.passes.precision import widened
+from bi_compile.kernels.pointwise.op import realize
+from bi_compile.kernels.runtime.checks import floats, require
+from bi_compile.passes.registry import rewrites
 from bi_compile.passes.rules.pools import in_form_of
+from bi_compile.passes.rules.precision import widened
 from bi_compile.passes.rules.products import linear
-from bi_compile.passes.table import rewrites
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -32,7 +32,7 @@ def _weights(weigh: Filter, size: int, count: int, align_corners: bool, factor: 
     scale = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
     sources, targets = (torch.arange(n, device=wide.device, dtype=torch.float64) + 0.5 for n in (size, count))
     distances = ((sources - targets[:, None] * scale) / max(scale, 1)).abs()
-    weights = stored(weigh(distances))  # Inductor would take half a minute to copy the formula into a short sum
+    weights = realize(weigh(distances))  # Inductor would take half a minute to copy the formula into a short sum
     return (weights / weights.sum(1, keepdim=True)).to(wide.dtype)
 
 

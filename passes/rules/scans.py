@@ -5,12 +5,12 @@ import math
 
 import torch
 from torch import Tensor
-from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bi_compile.kernels.scan import scan, substitute
-from bi_compile.passes.precision import widened
-from bi_compile.passes.table import rewrites
+from bi_compile.kernels.runtime.private.core import canonicalize_dim
+from bi_compile.kernels.scan.op import scan, substitute
+from bi_compile.passes.registry import rewrites
+from bi_compile.passes.rules.precision import widened
 
 aten = torch.ops.aten
 

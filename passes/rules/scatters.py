@@ -4,17 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch._decomp import decompositions
-from torch._prims_common import canonicalize_dim
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
-from bi_compile.kernels.checks import INDICES, alike, floats, require, same_device, shaped, typed
-from bi_compile.kernels.exact_sum import exact_scatter_sum
-from bi_compile.kernels.indices import in_range, refuse
-from bi_compile.kernels.library import accumulator_type
-from bi_compile.passes.nodes import usual_size
-from bi_compile.passes.precision import widened
-from bi_compile.passes.table import intercepts, rewrites
+from bi_compile.kernels.indexing.op import in_range, refuse
+from bi_compile.kernels.reduce.op import exact_scatter_sum
+from bi_compile.kernels.runtime.checks import INDICES, alike, floats, require, same_device, shaped, typed
+from bi_compile.kernels.runtime.library import accumulator_type
+from bi_compile.kernels.runtime.private.core import canonicalize_dim, decompositions
+from bi_compile.passes.nodes import size_hint
+from bi_compile.passes.registry import intercepts, rewrites
+from bi_compile.passes.rules.precision import widened
 
 aten = torch.ops.aten
 MASKS = (torch.bool, torch.uint8)
@@ -43,7 +42,7 @@ def _rows_added(x: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
     """
     if guard_or_false(terms.numel() == 0):
         return x + 0.0
-    if usual_size(x.shape[0]) <= 8 * usual_size(rows.shape[0]):
+    if size_hint(x.shape[0]) <= 8 * size_hint(rows.shape[0]):
         return _row_sums(widened(x), rows, terms).to(x.dtype)
     touched = rows.sort().values
     slots = torch.searchsorted(touched, rows)

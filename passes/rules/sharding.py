@@ -1,52 +1,14 @@
-"""Products and attention of DTensors.
-
-Where operands do not fit together, DTensor picks what to move by its size, and so by the batch. A product that it
-then splits over ranks has other bits than one that it leaves whole.
-"""
+"""Products and attention of DTensors."""
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
-from torch.fx import GraphModule, Node
 
-from bi_compile.passes.nodes import graphs
-
-# For each product, the places of its two factors among the arguments, and the dimension of each that is summed.
-_FACTORS = {name: ((0, -1), (1, -2)) for name in ("matmul", "mm", "bmm", "mv", "dot")}
-_FACTORS |= {name: ((1, -1), (2, -2)) for name in ("addmm", "baddbmm", "addmv")} | {"linear": ((0, -1), (1, -1))}
-
-
-def is_distributed(x: object) -> bool:
-    return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
-
-
-def unsettled_products(module: GraphModule) -> list[Node]:
-    """Those of a Dynamo graph that are split over ranks only after DTensor has moved a factor."""
-    found = []
-    for node in (node for graph in graphs(module) for node in graph.nodes):
-        name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-        result = node.meta.get("example_value")
-        if node.op.startswith("call_") and name in (*_FACTORS, "einsum", "tensordot") and is_distributed(result):
-            split = [axis for axis, placement in enumerate(result.placements) if placement.is_partial()]
-            if any(_is_moved(node, name, axis) for axis in split):
-                found.append(node)
-    return found
-
-
-def _is_moved(node: Node, name: str, axis: int) -> bool:
-    if name not in _FACTORS or len(node.args) <= _FACTORS[name][1][0]:
-        return True
-    for place, summed in _FACTORS[name]:
-        factor = node.args[place].meta["example_value"]  # type: ignore[union-attr]
-        placement = factor.placements[axis]
-        if placement.is_shard() and placement.dim % factor.ndim != summed % factor.ndim:
-            return True
-    return False
+from bi_compile.kernels.runtime.private.core import make_contiguous_strides_for
+from bi_compile.passes.nodes import is_distributed
 
 
 def linear_locally(linear: Callable[..., Tensor], x: Any, weight: Any, bias: Any) -> Tensor | None:

@@ -9,11 +9,11 @@ import torch
 from support import DEVICE
 
 from bi_compile import fingerprint
-from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
-from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.exact_sum import exact_sum
-from bi_compile.kernels.matmul import matmul
-from bi_compile.kernels.scan import scan
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.reduce.op import exact_sum
+from bi_compile.kernels.scan.op import scan
 
 HASHES = {
     (4, "cpu"): {

@@ -9,14 +9,14 @@ import transformers
 from cases import FAMILIES, WITHOUT_BACKWARD
 from support import compiled
 
-from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
-from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
-from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
-from bi_compile.kernels.matmul import matmul, matmuls
-from bi_compile.kernels.routed_matmul import chosen_matmul, grouped_matmul, ragged_matmul
-from bi_compile.kernels.sampling import draw
-from bi_compile.kernels.scan import scan, substitute
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul, first_nonzero
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
+from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
+from bi_compile.kernels.sampling.op import draw
+from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.sampling import settings_for
 
 
@@ -34,9 +34,9 @@ def product_kernels(dtype, device):
     return {
         **{f"{rows} rows": matmul(make(rows, 704), weight, make(272), dtype, False) for rows in (1, 100, 8192)},
         "batched": matmul(make(3, 33, 701), make(3, 701, 50), make(33, 1), dtype, False),
-        "siblings": matmuls(make(3, 704), [weight, weight[:, :64]], [], False),
+        "siblings": sibling_matmul(make(3, 704), [weight, weight[:, :64]], [], False),
         "grouped": grouped_matmul(make(150, 160), experts, ends, False),
-        "gathered": chosen_matmul(make(3, 160), experts, ends % 3, False),
+        "gathered": gather_matmul(make(3, 160), experts, ends % 3, False),
         "ragged": ragged_matmul(make(150, 40).T, make(150, 72), ends, False),
         "anchored": anchored_matmul(causal, make(2, 150, 24), first_nonzero(causal), dtype, False),
         "convolution": convolution(image, make(8, 1, 3, 3, 24), make(8), *window),

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DEVICE, FLOATS, assert_accurate, assert_close_to, assert_same_bits, compiled, mixed, rewritten, slow
 
-from bi_compile.kernels.attention import attention
-from bi_compile.kernels.exact_sum import exact_sum
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.attention.op import attention
+from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.reduce.op import exact_sum
 
 seeds, types = st.integers(0, 2**31), st.sampled_from(FLOATS)
 sizes = st.integers(1, 20) | st.sampled_from([31, 33, 64, 65, 129, 193, 257, 300])

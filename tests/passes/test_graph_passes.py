@@ -7,27 +7,27 @@ from support import DEVICE, assert_same_bits, compiled, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
 
-from bi_compile.kernels import paged_attention as paged
-from bi_compile.kernels import routed_matmul as routed
-from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
-from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
-from bi_compile.kernels.block_lists import merge_block_lists
-from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
-from bi_compile.kernels.library import WRITTEN_IN_ATEN
-from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
-from bi_compile.kernels.matmul import matmul, matmuls
-from bi_compile.kernels.sampling import draw
-from bi_compile.kernels.scan import scan, substitute
-from bi_compile.passes.arithmetic import hide_constants
-from bi_compile.passes.attention_inputs import share_mask_summaries, undo_repeated_heads
+from bi_compile.kernels.attention import flashinfer_op as paged
+from bi_compile.kernels.attention.flex import merge_block_lists
+from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul import routed_op as routed
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul, first_nonzero
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
+from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
+from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
+from bi_compile.kernels.sampling.op import draw
+from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.passes.inductor.inlining import inline_kernels
-from bi_compile.passes.inductor.lowerings import opaque, rounded, stored
-from bi_compile.passes.merged_products import group_sibling_products, read_experts_in_place
 from bi_compile.passes.nodes import value
-from bi_compile.passes.overwrites import put_beside_masks
-from bi_compile.passes.pipeline import Finish
-from bi_compile.passes.savings import store_costly_broadcasts
+from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
+from bi_compile.passes.numerics.rounding import prevent_constant_folding
+from bi_compile.passes.optimize.attention_inputs import share_mask_summaries, undo_repeated_heads
+from bi_compile.passes.optimize.materialize import realize_costly_broadcasts
+from bi_compile.passes.optimize.merged_products import group_sibling_products, read_experts_in_place
+from bi_compile.passes.pipeline import PostGrad
 from bi_compile.sampling import settings_for
 
 
@@ -85,7 +85,7 @@ def test_gathered_experts_are_read_in_place():
         graph = fwd_only(experts, (x, weights, torch.empty(3, dtype=torch.long, device="cuda"))).graph
     read_experts_in_place(graph)
     graph.eliminate_dead_code()
-    assert [value(node.args[1]).stride() for node in calls(graph, routed.chosen_matmul)] == [(64, 1, 8), (64, 8, 1)]
+    assert [value(node.args[1]).stride() for node in calls(graph, routed.gather_matmul)] == [(64, 1, 8), (64, 8, 1)]
     assert [x.shape for x in value(graph.output_node().args[0])] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
 
 
@@ -99,7 +99,7 @@ def test_products_of_one_input_with_weights_are_grouped():
     group_sibling_products(graph)
     graph.eliminate_dead_code()
     graph.lint()
-    assert [len(node.args[1]) for node in calls(graph, matmuls)] == [3]
+    assert [len(node.args[1]) for node in calls(graph, sibling_matmul)] == [3]
     assert len(calls(graph, matmul)) == 3
 
 
@@ -109,15 +109,15 @@ def test_only_a_costly_factor_of_a_large_product_is_stored():
 
     with FakeTensorMode():
         graph = fwd_only(scale, [torch.empty(4096, 512), torch.empty(512)]).graph
-    store_costly_broadcasts(graph)
-    assert [node.args[0].target for node in calls(graph, stored)] == [torch.ops.aten.cos.default]
+    realize_costly_broadcasts(graph)
+    assert [node.args[0].target for node in calls(graph, realize)] == [torch.ops.aten.cos.default]
 
 
 def test_the_last_pass_rounds_each_16_bit_result_and_no_other():
     with FakeTensorMode():
         graph = fwd_only(lambda x, y: (x.sin().T * x).cos() + y.exp(), (torch.empty(3, 3).half(), torch.empty(3))).graph
-    Finish(None)(graph)
-    rounded_ones = [node.args[0].target.overloadpacket.__name__ for node in calls(graph, rounded)]
+    PostGrad(None)(graph)
+    rounded_ones = [node.args[0].target.overloadpacket.__name__ for node in calls(graph, round_to_dtype)]
     assert rounded_ones == ["sin", "mul", "cos"]
 
 
@@ -125,13 +125,13 @@ def test_the_last_pass_rounds_each_16_bit_result_and_no_other():
 def test_a_graph_for_a_gpu_hides_the_operands_of_its_functions_even_on_the_cpu(device, hidden):
     with FakeTensorMode():
         graph = fwd_only(lambda x, n: n.rsqrt() * x.exp() + x, (torch.empty(3, device=device), torch.empty(()))).graph
-    hide_constants(graph)
-    assert [value(node).device.type for node in calls(graph, opaque)] == hidden
+    prevent_constant_folding(graph)
+    assert [value(node).device.type for node in calls(graph, no_constant_fold)] == hidden
 
 
 def test_a_hidden_operand_keeps_its_value():
     def fn(x):
-        return [opaque(each) for each in (x, x[0], x.bfloat16(), x.double(), x.long(), x > 0)]
+        return [no_constant_fold(each) for each in (x, x[0], x.bfloat16(), x.double(), x.long(), x > 0)]
 
     x = torch.cat([mixed(40), torch.tensor([-0.0, 1e-42], device=DEVICE)])
     assert_same_bits(compiled(fn)(x), fn(x))
@@ -150,19 +150,19 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         exact_sum: (x.mT, [1, 3], True, "any"),
         additive_mask: (mask, torch.float16),
         summarize_mask: (additive_mask(mask, torch.float32),),
-        stored: (x,),
-        matmuls: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
-        rounded: (x.half(),),
-        opaque: (x,),
+        realize: (x,),
+        sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
+        round_to_dtype: (x.half(),),
+        no_constant_fold: (x,),
         put_beside_masks: (x, [ids[:2] == 1, None, ids], x[0, :, 0]),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
         routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),
-        routed.chosen_matmul: (x[0, 0, :4], x[1].mT, ids, False),
+        routed.gather_matmul: (x[0, 0, :4], x[1].mT, ids, False),
         anchored_matmul: (x[0], x[1].mT, first_nonzero(x[0]), x.dtype, False),
         first_nonzero: (x[0],),
         paged.page_table: (x, x[:, :2], mask, False),
-        paged.paged_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
+        paged.flashinfer_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
         draw: (x[0, 0], *settings_for(x[0, 0], top_k=3)),
         merge_block_lists: ([ids[None], ids[None] % 2], [ids.expand(1, 4, 4)] * 2),
         scan: (x, 2, "cumsum"),

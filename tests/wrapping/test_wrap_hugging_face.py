@@ -185,7 +185,7 @@ with torch.no_grad():
     logits = bi_compile.wrap(tiny.llama())(**tiny.padded([tiny.prompt(5), tiny.prompt(9)])).logits
 print(logits.view(torch.int32).sum().item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
-    first, second = (python(program, Path(__file__).parent) for _ in range(2))
+    first, second = (python(program, Path(__file__).parents[1]) for _ in range(2))
     assert second == [first[0], "1"]
 
 

@@ -5,8 +5,8 @@ import torch
 from attention_cases import causal, heads, kept, padded, reference, triton_call, triton_forward
 from support import DEVICE, assert_close_to, assert_same_bits, compiled, doubled, dtypes, mixed, slow
 
-from bi_compile.kernels import attention as operators
-from bi_compile.kernels import cpu
+from bi_compile.kernels.attention import op as operators
+from bi_compile.kernels.attention.call import Upstream
 from bi_compile.passes.rules.attention import _Attention
 
 GPU = torch.cuda.is_available()
@@ -20,24 +20,25 @@ def device(request, monkeypatch):
         return "cpu"
     if request.getfixturevalue("triton_device") == "cuda":
         return "cuda"
-    from bi_compile.kernels.gpu.attention import plan_gradients
-    from bi_compile.kernels.gpu.chip import HOPPER
+    from bi_compile.kernels.attention.gpu import plan_gradients
+    from bi_compile.kernels.runtime.chip import HOPPER
 
     def as_on_a_gpu(call):
         return triton_call(*call[:4], call.causal, call.seeds)._replace(threshold=call.threshold)
 
-    def forward(out, log_totals, call):
-        torch._foreach_copy_([out, log_totals], triton_forward(as_on_a_gpu(call)))
+    def forward(call, out, lse):
+        torch._foreach_copy_([out, lse], triton_forward(as_on_a_gpu(call)))
 
-    def backward(gradients, of_scores, upstream, call):
+    def backward(call, *others):
+        gradients, of_scores, upstream = others[:3], others[3], Upstream(*others[4:])
         for each in gradients:
             each.fill_(torch.nan)
         for plans in plan_gradients(gradients, of_scores, upstream, as_on_a_gpu(call), HOPPER):
             for launch in plans[0]:
                 launch.run(call.q.device)
 
-    monkeypatch.setattr(cpu, "attention_into", forward)
-    monkeypatch.setattr(cpu, "attention_gradients_into", backward)
+    kernels = {"attention/cpu_forward": forward, "attention/cpu_backward": backward}
+    monkeypatch.setattr(operators, "_on_cpu", lambda source, *operands: kernels[source](*operands))
     return "cpu"
 
 

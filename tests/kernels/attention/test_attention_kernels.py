@@ -5,7 +5,7 @@ import torch
 from attention_cases import causal, heads, padded, reference, triton_call, triton_forward
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
-from bi_compile.kernels.attention import attention
+from bi_compile.kernels.attention.op import attention
 
 GPU = torch.cuda.is_available()
 LENGTH = 600 if GPU else 290  # past the end of a segment
@@ -74,7 +74,7 @@ def test_a_later_nan_does_not_reach_earlier_rows(engine):
 
 @pytest.mark.parametrize("filler", [torch.nan, 6e4])
 def test_tiles_that_are_read_whole_ignore_what_the_padding_holds(triton_device, filler):
-    from bi_compile.kernels.gpu.attention_schedules import Schedule
+    from bi_compile.kernels.attention.schedule import Schedule
 
     tensors, mask, tall = (
         heads(90, torch.float16, triton_device, dim=80),
@@ -89,8 +89,8 @@ def test_tiles_that_are_read_whole_ignore_what_the_padding_holds(triton_device, 
 @pytest.mark.parametrize("dim", [64, 128, 256] if GPU else [16])
 @pytest.mark.parametrize("biased", [False, True], ids=["causal", "biased"])
 def test_schedules_agree(triton_device, dtype, dim, biased):
-    from bi_compile.kernels.gpu.attention_schedules import schedules
-    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+    from bi_compile.kernels.attention.schedule import schedules
+    from bi_compile.kernels.runtime.chip import HOPPER, chip_of
 
     chip = chip_of(torch.device("cuda", 0)) if GPU else HOPPER
     q, k, v = heads(LENGTH, dtype, triton_device, dim=dim)
@@ -107,7 +107,7 @@ def test_schedules_agree(triton_device, dtype, dim, biased):
 @pytest.mark.parametrize("count, dim, value_dim", [(8, 128, 128), (2, 64, 64), (14, 80, 80), (12, 128, 64)])
 def test_the_overlapped_schedule_agrees_on_every_kind_of_mask(dtype, count, dim, value_dim):
     """Each program takes several jobs. The last row tile is not full, and 7 or 6 heads do not divide one."""
-    from bi_compile.kernels.gpu.attention_schedules import Schedule
+    from bi_compile.kernels.attention.schedule import Schedule
 
     _, k, v = heads(1100, dtype, "cuda", 1, dim, value_dim)
     tensors = mixed(1, 1100, count, dim, dtype=dtype).transpose(1, 2), k, v

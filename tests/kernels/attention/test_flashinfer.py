@@ -11,8 +11,8 @@ from torch._dynamo.utils import counters
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 from bi_compile import wrap
-from bi_compile.kernels import paged_attention
-from bi_compile.kernels.gpu import flashinfer_engine as engine
+from bi_compile.kernels.attention import flashinfer_engine as engine
+from bi_compile.kernels.attention import flashinfer_op as flashinfer_attention
 
 FLASHINFER = {"attention": "flashinfer"}
 
@@ -54,7 +54,7 @@ def test_every_spelling_reaches_the_engine_with_its_meaning(install_flashinfer, 
 def test_old_plans_are_let_go(install_flashinfer):
     install_flashinfer(stand_in.module())
     for queries in range(1, 2 * engine.IDLE_PLANS):
-        paged_attention.paged_attention(*heads(1, queries, 3), None, [], False, None)
+        flashinfer_attention.flashinfer_attention(*heads(1, queries, 3), None, [], False, None)
     assert 0 < len(engine._plans) <= engine.IDLE_PLANS
 
 
@@ -68,7 +68,7 @@ def test_other_heads_go_to_our_kernel_and_the_log_says_so(install_flashinfer, ca
 
 
 def test_a_cpu_goes_to_our_kernel():
-    assert paged_attention.obstacle(*(x.cpu() for x in heads(1, 1, 1)[:2])) == "it is on the cpu"
+    assert flashinfer_attention.obstacle(*(x.cpu() for x in heads(1, 1, 1)[:2])) == "it is on the cpu"
 
 
 def test_what_flashinfer_would_get_wrong_is_refused():

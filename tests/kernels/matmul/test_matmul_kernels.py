@@ -7,9 +7,9 @@ import torch
 from attention_cases import heads
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
-from bi_compile.kernels import cpu
-from bi_compile.kernels.attention import attention
-from bi_compile.kernels.matmul import matmul, matmuls
+from bi_compile.kernels.attention.op import attention
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.runtime import cpp as cpu
 
 GPU = torch.cuda.is_available()
 
@@ -44,10 +44,10 @@ def test_stock_products_do_follow_the_other_rows():
 ], ids=str)  # fmt: skip
 @pytest.mark.parametrize("transposed", [True, False], ids=["weights", "rows"])
 def test_tiles_agree(triton_device, dtype, tf32, transposed):
-    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
-    from bi_compile.kernels.gpu.launch import dot_precision
-    from bi_compile.kernels.gpu.matmul import plan
-    from bi_compile.kernels.gpu.matmul_tiles import tiles
+    from bi_compile.kernels.matmul.gpu import plan
+    from bi_compile.kernels.matmul.schedule import tiles
+    from bi_compile.kernels.runtime.chip import HOPPER, chip_of
+    from bi_compile.kernels.runtime.launch import dot_precision
 
     chip, precision = chip_of(torch.device("cuda", 0)) if GPU else HOPPER, dot_precision(dtype, tf32)
     M, N, K = (300, 528, 552) if GPU else (20, 40, 40)
@@ -70,9 +70,9 @@ def test_tiles_agree(triton_device, dtype, tf32, transposed):
 
 @pytest.mark.parametrize("widths, biased", [((144, 40, 48), True), ((64, 200), False)], ids=["three", "two"])
 def test_siblings_have_the_bits_of_single_products(triton_device, widths, biased):
-    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
-    from bi_compile.kernels.gpu.matmul import plan, plan_siblings
-    from bi_compile.kernels.gpu.matmul_tiles import FEW_ROWS
+    from bi_compile.kernels.matmul.gpu import plan, plan_siblings
+    from bi_compile.kernels.matmul.schedule import FEW_ROWS
+    from bi_compile.kernels.runtime.chip import HOPPER, chip_of
 
     chip, a = chip_of(torch.device("cuda", 0)) if GPU else HOPPER, mixed(19, 1040, dtype=torch.float16)
     products = [
@@ -94,7 +94,7 @@ def test_a_repeated_launch_follows_its_tensors_their_alignment_and_the_stream(ro
         a, b = memory[0].view(rows, 512), memory[offset % 2].view(rows, 512).T
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            got = product(a, b), *matmuls(a, [b, b], [], False)
+            got = product(a, b), *sibling_matmul(a, [b, b], [], False)
         stream.synchronize()
         for each in got:
             assert_close_to(each, a.double() @ b.double(), 1)
@@ -122,8 +122,8 @@ def test_every_cpu_build_gives_the_same_bits(capability, monkeypatch):
 
 def test_a_single_row_streams_whatever_stride_inductor_gives_it():
     pytest.importorskip("triton")
-    from bi_compile.kernels.gpu.chip import HOPPER
-    from bi_compile.kernels.gpu.matmul import describe
+    from bi_compile.kernels.matmul.gpu import describe
+    from bi_compile.kernels.runtime.chip import HOPPER
 
     row, weight = torch.empty(512).as_strided((1, 512), (0, 1)), torch.empty(64, 512)
     assert describe(torch.empty(1, 64), row, weight.T, HOPPER).streams

@@ -4,9 +4,9 @@ import pytest
 import torch
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
-from bi_compile.kernels.anchored_matmul import first_nonzero
-from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.scan import scan, substitute
+from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul.anchored_op import first_nonzero
+from bi_compile.kernels.scan.op import scan, substitute
 
 GPU = torch.cuda.is_available()
 each_dtype = dtypes(torch.bfloat16, torch.float32) if GPU else dtypes(torch.float32)
@@ -14,13 +14,13 @@ each_dtype = dtypes(torch.bfloat16, torch.float32) if GPU else dtypes(torch.floa
 
 @pytest.fixture
 def chip(triton_device):
-    from bi_compile.kernels.gpu.chip import HOPPER, chip_of
+    from bi_compile.kernels.runtime.chip import HOPPER, chip_of
 
     return chip_of(torch.device("cuda", 0)) if GPU else HOPPER
 
 
 def routed(chip, route, a, b, routes):
-    from bi_compile.kernels.gpu.routed_matmul import plan, tile_for
+    from bi_compile.kernels.matmul.routed_gpu import plan, tile_for
 
     out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
     plan(out, a, b, routes, route, False, tile_for(a, b, route, chip)).run(a.device)
@@ -28,16 +28,16 @@ def routed(chip, route, a, b, routes):
 
 
 def anchored(chip, a, b):
-    from bi_compile.kernels.gpu.anchored_matmul import plan
+    from bi_compile.kernels.matmul.anchored_gpu import plan
 
     plan(out := plain(chip, a, b), a, b, first_nonzero(a), False).run(a.device)
     return out
 
 
 def plain(chip, a, b):
-    from bi_compile.kernels.gpu.launch import dot_precision
-    from bi_compile.kernels.gpu.matmul import plan
-    from bi_compile.kernels.gpu.matmul_tiles import reference_tile
+    from bi_compile.kernels.matmul.gpu import plan
+    from bi_compile.kernels.matmul.schedule import reference_tile
+    from bi_compile.kernels.runtime.launch import dot_precision
 
     out = a.new_empty(*a.shape[:-1], b.shape[-1])
     plan(out, a, b, None, dot_precision(a.dtype), reference_tile(a.itemsize), chip).run(a.device)
@@ -53,7 +53,7 @@ def test_experts_have_the_bits_of_the_plain_product(triton_device, chip, dtype, 
     want = torch.stack([plain(chip, a[:-2], matrix) for matrix in b.mT])[ids, torch.arange(len(ids))]
     grouped = routed(chip, "grouped", a, b.mT, counts.cumsum(0).int())
     assert_same_bits(grouped, torch.cat([want, want.new_zeros(2, 72)]))
-    assert_same_bits(routed(chip, "chosen", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
+    assert_same_bits(routed(chip, "gather", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
 
 
 @each_dtype
@@ -82,7 +82,7 @@ def test_an_anchored_row_meets_an_infinity_on_its_left_alone_as_in_a_batch(trito
     (32, 6, [1, 1, 1, 1, -1, 2, 1, 1, 1, 1, 2, 3]),
 ], ids=["plain", "grouped", "depthwise", "transposed"])  # fmt: skip
 def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
-    from bi_compile.kernels.gpu.convolution import plan
+    from bi_compile.kernels.conv.gpu import plan
 
     shapes = [(3000 if GPU else 2, 2, 5, 6, 64), (outputs, 2, 3, 2, channels), (outputs,)]
     x, weight, bias = (mixed(*shape, dtype=dtype, device=triton_device) for shape in shapes)
@@ -100,7 +100,7 @@ def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
 
 @pytest.mark.parametrize("kind", ["cumsum", "cumprod", "logcumsumexp"])
 def test_scans_equal_the_cpus(triton_device, kind):
-    from bi_compile.kernels.gpu.scan import plan_scan
+    from bi_compile.kernels.scan.gpu import plan_scan
 
     x = mixed(5, 7, 43, device=triton_device).mT
     x[0, :2], x[1, 9], x[2, 9] = -torch.inf, torch.nan, torch.inf
@@ -111,7 +111,7 @@ def test_scans_equal_the_cpus(triton_device, kind):
 
 @pytest.mark.parametrize("unit", [False, True])
 def test_substitution_equals_the_cpus(triton_device, unit):
-    from bi_compile.kernels.gpu.scan import plan_substitution
+    from bi_compile.kernels.scan.gpu import plan_substitution
 
     lower, b = mixed(2, 21, 21, device=triton_device).mT, mixed(2, 21, 40, device=triton_device)
     x = b.clone()
@@ -121,7 +121,7 @@ def test_substitution_equals_the_cpus(triton_device, unit):
 
 @each_dtype
 def test_a_ragged_product_is_one_plain_product_for_each_group(triton_device, chip, dtype):
-    from bi_compile.kernels.gpu.routed_matmul import plan, tile_for
+    from bi_compile.kernels.matmul.routed_gpu import plan, tile_for
 
     a, b = (mixed(300, width, dtype=dtype, device=triton_device) for width in (160, 72))
     out, bounds = a.new_full((3, 160, 72), torch.nan), [(0, 37), (37, 37), (37, 290)]

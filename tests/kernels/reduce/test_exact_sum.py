@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import DEVICE, assert_same_bits, changed, compiled, dtypes, mixed
 
-from bi_compile.kernels import exact_sum as module
+from bi_compile.kernels.reduce import op as module
 
 wide = dtypes(torch.float32, torch.float64)
 

@@ -10,13 +10,19 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.gpu import anchored_matmul, attention, convolution, matmul, routed_matmul, sampling, scan
-from bi_compile.kernels.gpu.attention_schedules import fallbacks, schedules
-from bi_compile.kernels.gpu.chip import HOPPER, Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit
-from bi_compile.kernels.gpu.launch import dot_precision
-from bi_compile.kernels.gpu.matmul_tiles import tiles
-from bi_compile.kernels.library import accumulator_type
+from bi_compile.kernels.attention import gpu as attention
+from bi_compile.kernels.attention.schedule import fallbacks, schedules
+from bi_compile.kernels.conv import gpu as convolution
+from bi_compile.kernels.matmul import anchored_gpu as anchored_matmul
+from bi_compile.kernels.matmul import gpu as matmul
+from bi_compile.kernels.matmul import routed_gpu as routed_matmul
+from bi_compile.kernels.matmul.schedule import tiles
+from bi_compile.kernels.runtime.chip import HOPPER, Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.launch import dot_precision
+from bi_compile.kernels.runtime.library import accumulator_type
+from bi_compile.kernels.sampling import gpu as sampling
+from bi_compile.kernels.scan import gpu as scan
 from bi_compile.sampling import settings_for
 
 CHIPS = {
@@ -112,7 +118,7 @@ def products(chip):
 
 def attentions(chip):
     for dtype, dim in [*itertools.product(TYPES[:1], (128, 256, 320, 512)), *itertools.product(TYPES[1:], (512,))]:
-        call = attention._call(*heads(dim, dtype), None, False, 1.0, 0)
+        call = attention.Call(*heads(dim, dtype), None, False, 1.0, 0)
         out = call.q.transpose(1, 2).contiguous()
         for schedule in schedules(chip, dtype.itemsize):
             plans = (attention.plan(out, None, call, each, chip) for each in fallbacks(chip, schedule))
@@ -124,7 +130,7 @@ def others(chip):
     for dtype in TYPES:
         yield from small_kernels(chip, dtype)
         x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(2, dtype=torch.int32)
-        for route, b in (("chosen", x.expand(2, -1, -1)), ("ragged", x)):
+        for route, b in (("gather", x.expand(2, -1, -1)), ("ragged", x)):
             yield route, routed_matmul._launcher.plan(chip, x, x, b, routes, route, False)
         for channels in (128, 1):
             image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, channels)

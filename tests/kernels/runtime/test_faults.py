@@ -15,8 +15,7 @@ import pytest
 import torch
 from support import DEVICE, assert_same_bits, compiled, mixed, python
 
-from bi_compile.kernels import caches
-from bi_compile.kernels.cpu import build
+from bi_compile.kernels.runtime import build, caches
 
 PRODUCT = """
 import torch

@@ -11,15 +11,15 @@ import torch
 from support import assert_close_to, assert_same_bits, dtypes, mixed, slow
 
 pytest.importorskip("triton")
-from bi_compile.kernels.gpu import chip as chips
-from bi_compile.kernels.gpu import matmul as products
-from bi_compile.kernels.gpu import matmul_check
-from bi_compile.kernels.gpu.attention_schedules import choose_schedule, heights
-from bi_compile.kernels.gpu.chip import HOPPER, Chip
-from bi_compile.kernels.gpu.fitting import first_to_fit
-from bi_compile.kernels.gpu.launch import Launch
-from bi_compile.kernels.gpu.matmul_tiles import Tile
-from bi_compile.kernels.matmul import matmul, matmuls
+from bi_compile.kernels.attention.schedule import choose_schedule, heights
+from bi_compile.kernels.matmul import first_use as matmul_check
+from bi_compile.kernels.matmul import gpu as products
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.matmul.schedule import Tile
+from bi_compile.kernels.runtime import chip as chips
+from bi_compile.kernels.runtime.chip import HOPPER, Chip
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.launch import Launch
 
 EVERYTHING = [
     slow(f"{capability} {family}")
@@ -115,7 +115,7 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
     a, b, _ = cases["weights"]
 
     def results():
-        return [matmul(*each, dtype, False) for each in cases.values()], matmuls(a, [b, b[:, :72]], [], False)
+        return [matmul(*each, dtype, False) for each in cases.values()], sibling_matmul(a, [b, b[:, :72]], [], False)
 
     want = results()
     for got, (left, right, bias) in zip(want[0], cases.values(), strict=True):
@@ -134,7 +134,8 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [128, 512])
 def test_a_chip_with_little_shared_memory_gives_the_same_bits(monkeypatch, dim):
-    from bi_compile.kernels.gpu import attention, launcher
+    from bi_compile.kernels.attention import gpu as attention
+    from bi_compile.kernels.runtime import launcher
 
     q, mask = mixed(2, 4, 600, dim, dtype=torch.bfloat16) / 4, mixed(1, 1, 600, 600, dtype=torch.bfloat16)
 

@@ -10,7 +10,7 @@ import transformers
 from support import DEVICE, compiled, dtypes, mixed, slow
 
 from bi_compile import sample
-from bi_compile.kernels import sampling
+from bi_compile.kernels.sampling import op as sampling
 from bi_compile.sampling import settings_for
 
 NAMES = ("temperature", "top_k", "top_p", "min_p")
@@ -78,7 +78,7 @@ def test_rows_that_are_not_finite(settings):
 
 
 def assert_kernels_follow_the_definition(logits, settings):
-    from bi_compile.kernels.gpu.sampling import plan
+    from bi_compile.kernels.sampling.gpu import plan
 
     got = logits.new_empty(2, len(logits), dtype=torch.long)
     for launch in plan(*got, logits, sampling.Settings(*(each.to(logits.device) for each in settings))):

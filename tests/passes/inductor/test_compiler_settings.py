@@ -16,8 +16,8 @@ from bi_compile.passes.inductor.codegen import one_formula_everywhere
 triton = pytest.importorskip("triton")
 from triton.backends.nvidia.compiler import CUDAOptions  # noqa: E402
 
-from bi_compile.kernels.gpu.launch import Launch  # noqa: E402
-from bi_compile.kernels.gpu.math_library import BUNDLED  # noqa: E402
+from bi_compile.kernels.runtime.launch import Launch  # noqa: E402
+from bi_compile.kernels.runtime.math_library import BUNDLED  # noqa: E402
 
 OTHER_NUMERICS = {
     "eager_numerics.disable_ftz": True,

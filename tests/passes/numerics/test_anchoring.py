@@ -9,8 +9,8 @@ from support import DEVICE, assert_same_bits, changed, compiled, dtypes, mixed
 from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
 
-from bi_compile.kernels.anchored_matmul import anchored_matmul
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
+from bi_compile.kernels.matmul.op import matmul
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.nodes import value
 
@@ -48,7 +48,7 @@ def graphs(monkeypatch):
         seen.append(module.graph)
         return make_boxed_func(module.forward)
 
-    monkeypatch.setattr("bi_compile.passes.anchoring.on_gpu", lambda _: True)
+    monkeypatch.setattr("bi_compile.passes.numerics.anchoring.on_gpu", lambda _: True)
     monkeypatch.setattr(driver, "compile_fx_inner", as_it_is)
     with torch.compiler.config.patch(force_disable_caches=True):
         yield seen

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 
 from bi_compile.passes.inductor.driver import decompositions
 from bi_compile.passes.nodes import tensors
-from bi_compile.passes.overwrites import let_the_last_write_win
+from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
 
 aten = torch.ops.aten
 

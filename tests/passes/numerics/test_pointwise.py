@@ -6,7 +6,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, slow
 
-from bi_compile.passes.operators import _is_scalar_loop
+from bi_compile.passes.audit.classify import _is_scalar_loop
 
 UNARY = """acos acosh asin asinh atan atanh cos cosh erf erfc erfinv exp exp2 expm1 lgamma log log10 log1p log2
 reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh"""

@@ -4,15 +4,15 @@ import pytest
 import torch
 from support import compiled, mixed
 
-from bi_compile.kernels.attention import attention
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.attention.op import attention
+from bi_compile.kernels.matmul.op import matmul
 
 triton = pytest.importorskip("triton")
 
 
 def test_a_rehearsal_finds_the_launches_and_runs_none(monkeypatch):
-    from bi_compile.kernels.gpu import chip
-    from bi_compile.kernels.gpu.rehearsal import launches_of
+    from bi_compile.kernels.runtime import chip
+    from bi_compile.kernels.runtime.precompile import launches_of
 
     monkeypatch.setattr(chip, "_chip", lambda _: chip.HOPPER)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)

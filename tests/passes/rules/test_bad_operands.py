@@ -9,16 +9,16 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from bi_compile.kernels import routed_matmul as routed
-from bi_compile.kernels.attention import attention, attention_backward, attention_for_training
-from bi_compile.kernels.convolution import convolution
-from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
-from bi_compile.kernels.indices import in_range
-from bi_compile.kernels.mask_summary import summarize_mask
-from bi_compile.kernels.matmul import matmul, matmuls
-from bi_compile.kernels.paged_attention import page_table, paged_attention
-from bi_compile.kernels.sampling import draw
-from bi_compile.kernels.scan import scan, substitute
+from bi_compile.kernels.attention.flashinfer_op import flashinfer_attention, page_table
+from bi_compile.kernels.attention.mask_summary import summarize_mask
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.indexing.op import in_range
+from bi_compile.kernels.matmul import routed_op as routed
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
+from bi_compile.kernels.sampling.op import draw
+from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.sampling import settings_for
 
 aten = torch.ops.aten
@@ -93,15 +93,15 @@ def calls():
     visible, geometry = mask[:, :1] > 0, ([1] * 3, [0] * 3, [1] * 3, [1] * 3)
     return {
         matmul: (a, b, b[0, 0], torch.float32, False),
-        matmuls: (a[0], [b[0], b[1]], [b[0, 0], b[0, 1]], False),
+        sibling_matmul: (a[0], [b[0], b[1]], [b[0, 0], b[0, 1]], False),
         attention: (q, k, k, mask, summarize_mask(mask), False, None),
         attention_for_training: (q, k, k, mask, None, False, None, rows.mT.int(), 0.5),
         attention_backward: (q, k, k, mask, None, False, None, rows.int(), 0.5, q, rows, rows, True),
-        paged_attention: (q, k, k, None, page_table(q, k, visible, False), False, None),
+        flashinfer_attention: (q, k, k, None, page_table(q, k, visible, False), False, None),
         convolution: (mixed(1, 1, 3, 3, 4), mixed(6, 1, 2, 2, 2), b[0, 0], [1, 2, 2], *geometry, False),
         routed.grouped_matmul: (a[0], b, ends, False),
         routed.ragged_matmul: (a[0], b[0], ends, False),
-        routed.chosen_matmul: (a[:, 0], b, ends % 3, False),
+        routed.gather_matmul: (a[:, 0], b, ends % 3, False),
         substitute: (a, a[..., :5], False),
         scan: (a, 2, "cumsum"),
         draw: (a[0], *settings_for(a[0])),
@@ -121,7 +121,7 @@ SPOILERS = {
 FREE = {
     "size": {
         *((operator, 0) for operator in (scan, exact_sum, substitute, draw)),
-        *((operator, 1) for operator in (routed.grouped_matmul, routed.ragged_matmul, routed.chosen_matmul)),
+        *((operator, 1) for operator in (routed.grouped_matmul, routed.ragged_matmul, routed.gather_matmul)),
         *((operator, 2) for operator in (attention, attention_for_training, routed.ragged_matmul, exact_scatter_sum)),
     },
     "float": {(scan, 0), (exact_sum, 0), (draw, 0)},
@@ -159,11 +159,11 @@ def test_the_checks_pass_valid_calls_and_add_no_guard():
         lambda x: matmul(x, x, None, torch.float16, False),
         lambda x: matmul(x.double(), x.double(), None, torch.bfloat16, False),
         lambda x: matmul(x.long(), x.long(), None, torch.long, False),
-        lambda x: matmuls(x, [x] * 4, [], False),
-        lambda x: matmuls(x, [x, x], [x[0]], False),
+        lambda x: sibling_matmul(x, [x] * 4, [], False),
+        lambda x: sibling_matmul(x, [x, x], [x[0]], False),
         lambda x: attention(x.expand(1, 3, 4, 4), *[x.expand(1, 2, 4, 4)] * 2, None, None, False, None),
         lambda x: attention(*[x.expand(1, 1, 4, 4)] * 4, None, True, None),
-        lambda x: routed.chosen_matmul(x, x[None][:0], x[0].long(), False),
+        lambda x: routed.gather_matmul(x, x[None][:0], x[0].long(), False),
         lambda x: scan(x, 0, "sum"),
         lambda x: substitute(x[None].half(), x[None].half(), False),
     ],
@@ -186,8 +186,8 @@ def test_sizes_that_follow_the_data_are_checked_when_the_graph_runs():
 
 def test_attention_without_keys_gives_zeros():
     q = mixed(1, 2, 3, 16)
-    out, log_totals = attention_for_training(q, q[:, :, :0], q[:, :, :0], None, None, False, None, None, 0.0)
-    assert_same_bits((out, log_totals), (q.new_zeros(1, 3, 2, 16), q.new_full((1, 3, 2), torch.inf)))
+    out, lse = attention_for_training(q, q[:, :, :0], q[:, :, :0], None, None, False, None, None, 0.0)
+    assert_same_bits((out, lse), (q.new_zeros(1, 3, 2, 16), q.new_full((1, 3, 2), torch.inf)))
 
 
 def test_an_index_for_a_gpu_stays_out_of_range_without_a_wait():

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
 import bi_compile
-from bi_compile.kernels.exact_sum import exact_sum
+from bi_compile.kernels.reduce.op import exact_sum
 
 PADDING = 37
 DECODER = TEXT | {"num_key_value_heads": 2, "head_dim": 32}
