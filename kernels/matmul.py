@@ -18,7 +18,7 @@ def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dt
     rank = len(left)
     if rank != len(right) or not (rank == 2 or (rank == 3 and left[0] == right[0])) or left[-1] != right[-2]:
         raise Unmet("the shapes [M, K] and [K, N], or [B, M, K] and [B, K, N]")
-    if bias is not None:
+    if bias is not None and not (bias.shape == (right[-1],) and bias.dtype is dtype and bias.device == a.device):
         same_device(a, bias)
         typed("bias", bias, (dtype, out_dtype))
         left[-1] = right[-1]

@@ -25,8 +25,8 @@ RULES = {op: rule for op, rule in present(REWRITES | INTERCEPTS).items() if op.n
 CALLS = 3  # of each operator, that differ in their operands' ranks
 FAULTS = ("ACCEPTED", "REJECTED, though eager accepts it")
 DTYPES = (torch.float64, torch.bfloat16, torch.long, torch.bool)
-# Some of ATen's kernels for these check a bias's dtype and others do not, and sizes choose among them.
-LAX = ("convolution", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+# Some of ATen's kernels for these check each parameter's dtype and others do not, and sizes choose among them.
+LAX = ("convolution", "convolution_backward", "lstm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 # Autograd or a module gives these their shapes, and ATen crashes on some others. A GPU asserts on a bad index.
 TRUSTING = re.compile(r".*backward|lstm|gru|rnn_.*")
 RESHAPINGS = {
@@ -111,7 +111,7 @@ def verdict(operator, call, fake=None):
     if error_of(operator, call, fake=place):
         return "rejected by Dynamo's fake tensors alone" if eager else "valid, but PyTorch cannot trace it"
     ours = traced or (None if fake else error_of(operator, call, decompositions()))
-    if not ours and "not implemented for 'BFloat16'" in str(eager):
+    if not ours and re.search("not implemented for 'BFloat16'|descriptor for the LSTM", str(eager)):
         return "valid, though ATen has no kernel for the type"
     if ours and not eager and ((operator._opname in LAX and "dtype" in str(ours)) or (fake and _unchecked(operator))):
         return "rejected, where ATen does not always check"
@@ -123,8 +123,8 @@ def verdict(operator, call, fake=None):
 
 
 def _unchecked(operator):
-    """Fake tensors let these mix devices."""
-    return operator._opname.startswith(("_unsafe", "nll_loss"))
+    """Fake tensors let many operators mix devices, and eager only these."""
+    return operator._opname not in ("index_put", "mul", "pow", "remainder")
 
 
 def _declines(operator, call):
