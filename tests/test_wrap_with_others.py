@@ -79,6 +79,16 @@ def test_a_replica_runs_its_own_weights_in_one_graph(graphs, wrapped):
     assert counters["stats"]["unique_graphs"] <= 2
 
 
+def test_the_replicas_of_a_model_with_an_inner_one_share_a_graph(graphs):
+    model, x = wrap(nn.Sequential(wrap(Scaled()))), mixed(4, 8)
+    for scale in (2, 3):
+        twin = replica(model)
+        twin[0].layer.bias.fill_(scale)
+        twin[0].layer.weight.zero_()
+        assert (twin(x) == scale).all()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("parallel", [
     lambda model: nn.DataParallel(wrap(model), [0, 0]),
@@ -90,11 +100,11 @@ def test_data_parallel_has_the_bits_of_one_device(parallel):
     assert_same_bits(spread(x), want)
     with torch.enable_grad():
         result = spread(x)
-        result.square().sum().backward()
+        result.backward(mixed(30, 100))
     assert_same_bits(result, want)
     assert model[0].weight.grad.any()
-    spread.replicate = lambda module, devices: [module, replica(module)]
-    assert changed(spread(x)[15:], want[15:]) > 0
+    spread.replicate = lambda module, devices: [replica(module) for _ in devices]
+    assert changed(spread(x), want) > 0
 
 
 def test_a_shallow_copy_is_wrapped_and_runs_itself(graphs):

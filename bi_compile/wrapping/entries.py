@@ -260,7 +260,7 @@ class Watch(Companion):
     def check(self, called: nn.Module) -> None:
         """`called` runs outside any graph. Inside one, a replaced `forward` is compiled like all else."""
         forward = vars(self.module).get("forward")
-        if isinstance(forward, Compiled) or id(called) not in self.parts or leads_to_us(forward, self.module):
+        if type(forward) is Compiled or id(called) not in self.parts or leads_to_us(forward, self.module):
             return
         if not isinstance(dynamo.function_mode(), fully_sharded.CallByCall):
             warn_once(
@@ -283,7 +283,10 @@ class Replication(Companion):
     """nn.DataParallel asks each module for a shallow copy, at each step."""
 
     def __call__(self) -> nn.Module:
-        return _with_own_entries(self.method(), self.module)
+        replica = _with_own_entries(self.method(), self.module)
+        if "forward" in vars(replica):
+            vars(replica)["forward"] = other_libraries.as_function(replica.forward)
+        return replica
 
 
 class Copying(Companion):

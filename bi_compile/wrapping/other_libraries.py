@@ -1,6 +1,7 @@
 """Sees through the wrappers that other libraries put around a `forward`, if they are known to compute nothing."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 SAVED_FORWARDS = ("_old_forward", "_original_forward")
 
 _PASSING = (
+    __name__,
     "accelerate.utils.operations",
     "torch.amp.autocast_mode",
     "torch.utils._contextlib",
@@ -28,6 +30,11 @@ def innermost(forward: Any, module: nn.Module) -> Any:
             forward = forward.__wrapped__
         else:
             return forward
+
+
+def as_function(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo tells an instance's `forward` by its code if it is a function, and else compiles again for each object."""
+    return functools.wraps(forward, updated=())(lambda *args, **kwargs: forward(*args, **kwargs))
 
 
 def home(function: Any) -> str:
