@@ -250,6 +250,20 @@ def test_a_hook_that_pytorch_has_dropped_is_an_error(monkeypatch, target, replac
         compiled(lambda x: x.t())(mixed(2, 3))
 
 
+def test_a_patch_whose_target_is_gone_is_an_error_and_leaves_no_other_in_place(monkeypatch):
+    from torch._inductor import lowering
+    from torch._inductor.codegen.cpp import CppKernel
+
+    stock = lowering.get_constant_value
+    monkeypatch.delattr(CppKernel, "cache_dtype_convert")
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        pytest.raises(RuntimeError, match="needs cache_dtype_convert"),
+    ):
+        compiled(lambda x: x.t() * 1.5)(mixed(2, 3))
+    assert lowering.get_constant_value is stock
+
+
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="a newer option")
 def test_a_nested_region_cannot_change_a_pinned_setting():
     from torch._higher_order_ops.invoke_subgraph import get_invoke_subgraph_compile_options

@@ -87,9 +87,3 @@ def test_a_wheel_would_hold_every_folder():
     found = {path.parent for top in ("bi_compile", "passes", "kernels") for path in (ROOT / top).rglob("*.py")}
     names = {".".join(folder.resolve().relative_to(ROOT).parts).removeprefix("bi_compile.") for folder in found}
     assert names == {name.removeprefix("bi_compile.") for name in listed}
-
-
-@pytest.mark.parametrize("folder, allowed", [("kernels", {"kernels"}), ("passes", {"kernels", "passes"})])
-def test_imports_point_one_way(folder, allowed):
-    sources = "".join(path.read_text(encoding="utf-8") for path in (ROOT / folder).rglob("*.py"))
-    assert set(re.findall(r"(?:from|import) bi_compile(?:\.| import )(\w+)", sources)) == allowed

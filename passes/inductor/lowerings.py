@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
+from bi_compile.kernels.runtime.private.core import OpOverload
+from bi_compile.kernels.runtime.private.inductor import lowering, ops
 
 # No GPU has 2^20 bytes of shared memory, so this is 0, which neither Triton nor the assembler can tell.
 UNKNOWN_ZERO = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 20;"
-from bi_compile.kernels.runtime.private.core import OpOverload
-from bi_compile.kernels.runtime.private.inductor import lowering, ops
 
 
 @lowering.register_lowering(round_to_dtype, type_promotion_kind=None)

@@ -1,0 +1,38 @@
+"""The passes that only save time change no bit."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_same_bits, compiled, dtypes, mixed, slow
+from torch._inductor.utils import run_and_get_code
+
+from bi_compile.passes import pipeline
+
+
+def block(x, weights, mask, angles):
+    """Something for each of them: siblings, repeated heads, one mask twice, a sum of squares, a costly broadcast."""
+    q, k, v = (F.linear(x, each).view(3, 9, 4, 16).transpose(1, 2) for each in weights.unbind())
+    k, v = (each[:, :2, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
+    attended = F.scaled_dot_product_attention(F.scaled_dot_product_attention(q, k, v, mask), k, v, mask)
+    image = (attended * attended).mean(-1, keepdim=True).rsqrt() * attended
+    experts = weights[torch.arange(27, device=DEVICE) % 3] @ x[..., None]
+    return F.conv2d(image, weights[0, :4, :4, None, None]) + image, experts, x.view(-1, 1) * angles.cos()
+
+
+@dtypes(torch.bfloat16, slow(torch.float32))
+@pytest.mark.parametrize("trains", [False, slow(True)])
+def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, trains):
+    x, weights = (mixed(*shape, dtype=dtype).requires_grad_(trains) for shape in [(27, 64), (3, 64, 64)])
+    others = torch.rand(3, 1, 9, 9, device=DEVICE) > 0.3, mixed(640, dtype=dtype)
+
+    def run():
+        with torch.set_grad_enabled(trains):
+            results = compiled(block)(x, weights, *others)
+            return results, torch.autograd.grad(results, (x, weights), results) if trains else ()
+
+    want, optimized = run_and_get_code(run)
+    monkeypatch.setattr(pipeline, "JOINT_OPTIMIZATIONS", [])
+    monkeypatch.setattr(pipeline, "OPTIMIZATIONS", [])
+    got, plain = run_and_get_code(run)
+    assert_same_bits(got, want)
+    assert ["bi_compile.exact_sum.default(" in code[0] for code in (optimized, plain)] == [False, True]
