@@ -71,6 +71,13 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert not heading or heading in anchors, f"{page.name}: {target}#{heading}"
 
 
+def test_every_path_that_is_mentioned_exists():
+    folders = "bi_compile|passes|kernels|tests|examples|benchmarks|docs"
+    paths = {path.rstrip(".") for text in PAGES.values() for path in re.findall(rf"\b(?:{folders})/[\w./]*", text)}
+    assert {"passes/pipeline.py", "passes/audit/", "examples/grpo.py"} <= paths
+    assert {path for path in paths if not (ROOT / path).exists()} == set()
+
+
 def test_the_interface_page_names_all_that_is_public():
     from typer.main import get_command
 
