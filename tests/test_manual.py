@@ -91,6 +91,7 @@ def test_the_interface_page_names_all_that_is_public():
 
 def test_a_wheel_would_hold_every_folder():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {path.parent for top in ("bi_compile", "passes", "kernels") for path in (ROOT / top).rglob("*.py")}
+    tops = [ROOT / top for top in ("bi_compile", "passes", "kernels")]
+    found = {*tops, *(path.parent for top in tops for path in top.rglob("*.py"))}
     names = {".".join(folder.resolve().relative_to(ROOT).parts).removeprefix("bi_compile.") for folder in found}
     assert names == {name.removeprefix("bi_compile.") for name in listed}
