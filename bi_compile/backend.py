@@ -8,11 +8,12 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from bi_compile import declarations, dynamo
-from bi_compile.checking import chunked_scans
-from bi_compile.checking.remarks import Remarks
+from bi_compile import declarations
+from bi_compile.diagnostics import chunked_scans, graph_breaks
+from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
+from bi_compile.kernels.runtime.private import dynamo, fallbacks
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
@@ -20,17 +21,17 @@ from bi_compile.passes.pipeline import compile_graph
 TESTED_RELEASES = ("2.11", "2.14", "2.16")
 _BREAK = "The graph breaks here"
 
-dynamo.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
+fallbacks.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
 
 
 def batch_invariant(
     module: GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """An error that Dynamo would wrap, or answer with eager kernels, is raised when the result is called."""
-    dynamo.lift_recompile_limits()
+    fallbacks.lift_recompile_limits()
     try:
         chosen = Options.parse(mode, options)
-        if dynamo.has_own_recompile_limit():
+        if fallbacks.has_own_recompile_limit():
             raise ValueError("batch_invariant takes no recompile_limit: past it, the function would run stock kernels.")
     except ValueError as error:
         return _raising(error)
@@ -44,7 +45,7 @@ def batch_invariant(
             module, inputs, chosen.inductor, chosen.attention, frozenset(declarations.declared), report
         )
     except Exception as error:
-        if not (isinstance(error, UncoveredOpError | EngineError | Warning) or dynamo.would_swallow(error)):
+        if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
             raise
         compiled = _raising(error)
     return remarks.attached_to(compiled)
@@ -79,8 +80,8 @@ def _warn_about_release(version: str) -> None:
 
 
 def _remark_on_eager_code(module: GraphModule, remarks: Remarks) -> None:
-    ending = dynamo.graph_break(module)
-    if found := ending or dynamo.break_before(module):
+    ending = graph_breaks.break_after(module)
+    if found := ending or graph_breaks.break_before(module):
         message = (
             f"{_BREAK}, and what runs between graphs is not batch-invariant: {found[0]}\n  {found[1]}\n"
             "Pass fullgraph=True to make every break an error."
@@ -91,7 +92,7 @@ def _remark_on_eager_code(module: GraphModule, remarks: Remarks) -> None:
             return not any(topic.startswith(_BREAK) for topic in said_to(dynamo.running_function()) - {message})
 
         remarks.add(message, applies=None if ending else is_news)
-    if dynamo.suppresses_errors():
+    if dynamo.config.suppress_errors:
         remarks.add(
             "torch._dynamo.config.suppress_errors is set, so a function that Dynamo fails to trace runs eagerly, "
             "without the guarantee. Unset it, or pass fullgraph=True."

@@ -3,9 +3,8 @@
 from typing import Any, TypeVar
 
 import torch
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
 
+from bi_compile.kernels.runtime.private.eager import an_overload
 from bi_compile.passes.audit.classify import name_of
 from bi_compile.passes.audit.findings import kernel_name
 
@@ -30,12 +29,8 @@ def declare_invariant(op: Operator) -> Operator:
 
 
 def _name(op: Any) -> str:
-    if isinstance(op, CustomOpDef):
-        return name_of(op._opoverload)
-    if isinstance(op, OpOverloadPacket):
-        return name_of(getattr(op, op.overloads()[0]))
-    if isinstance(op, OpOverload):
-        return name_of(op)
+    if (overload := an_overload(op)) is not None:
+        return name_of(overload)
     if type(op).__module__.startswith("triton."):
         return kernel_name(op)
     raise TypeError(f"declare_invariant takes a custom op, an entry of torch.ops or a Triton kernel, not {op!r}")

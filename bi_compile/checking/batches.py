@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from bi_compile.kernels.runtime.private.core import pytree
+from bi_compile.kernels.runtime.private.dynamo import ORIGINAL_MODULE
 
 BatchDims = int | tuple[int | None, ...] | Mapping[int | str, int | None]
 MASK = "attention_mask"
@@ -154,7 +156,7 @@ def _take(value: Any, dim: int | None, places: list[int]) -> Any:
 
 
 def _parameter_names(fn: Any) -> dict[int, str]:
-    fn = getattr(fn, "_orig_mod", fn)
+    fn = getattr(fn, ORIGINAL_MODULE, fn)
     with contextlib.suppress(TypeError, ValueError):
         parameters = inspect.signature(getattr(fn, "forward", fn)).parameters.values()
         return {place: each.name for place, each in enumerate(parameters) if each.kind <= each.POSITIONAL_OR_KEYWORD}

@@ -6,13 +6,13 @@ import functools
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.overrides import TorchFunctionMode
 
-from bi_compile import dynamo
-from bi_compile.checking import tracing
 from bi_compile.checking.batches import Batch
 from bi_compile.checking.results import Comparison, snapshot
 from bi_compile.checking.trials import Trial
+from bi_compile.kernels.runtime.private.core import pytree
+from bi_compile.kernels.runtime.private.dynamo import ORIGINAL_MODULE, OptimizedModule
 
 Calls = dict[tuple[str, int], tuple[Any, Any]]  # by name and number, in the order in which they returned
 
@@ -24,9 +24,9 @@ def culprit(fn: Any, trial: Trial) -> str | None:
     if not isinstance(root, nn.Module):
         return None
     modules = {
-        ".".join(part for part in name.split(".") if part != "_orig_mod"): module
+        ".".join(part for part in name.split(".") if part != ORIGINAL_MODULE): module
         for name, module in root.named_modules()
-        if not dynamo.is_compiled_module(module)
+        if not isinstance(module, OptimizedModule)
     }
     first, second, guide = _watched(fn, modules, [trial.first, trial.second, trial.guide])
     for key in filter(second.__contains__, first):
@@ -39,6 +39,13 @@ def culprit(fn: Any, trial: Trial) -> str | None:
     return None
 
 
+class _Afresh(TorchFunctionMode):
+    """Dynamo does not notice new hooks, but it traces again under a new function mode, and keeps its old graphs."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
 def _watched(fn: Any, modules: dict[str, nn.Module], batches: list[Batch | None]) -> list[Calls]:
     events: list[tuple[str, bool, Any]] = []
     with contextlib.ExitStack() as stack:
@@ -46,7 +53,7 @@ def _watched(fn: Any, modules: dict[str, nn.Module], batches: list[Batch | None]
             before, after = (functools.partial(hook, events, name) for hook in (_before, _after))
             stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(after))
-        stack.enter_context(tracing.afresh())
+        stack.enter_context(_Afresh())
         recordings = []
         for batch in batches:
             if batch is not None:
@@ -66,7 +73,7 @@ def _after(events: list[Any], name: str, _: nn.Module, __: Any, output: Any) -> 
 
 def _tensors(values: Any) -> Any:
     """Dynamo traces this."""
-    return tree_map(lambda value: value.detach().clone() if isinstance(value, Tensor) else None, values)
+    return pytree.tree_map(lambda value: value.detach().clone() if isinstance(value, Tensor) else None, values)
 
 
 def _paired(events: list[tuple[str, bool, Any]]) -> Calls:

@@ -4,23 +4,28 @@ import collections
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
-from torch.utils._pytree import tree_map_only
+from torch.fx import GraphModule, map_arg
 
-from bi_compile import declarations, dynamo
-from bi_compile.checking import chunked_scans, tracing
+from bi_compile import declarations
 from bi_compile.checking.verification import check_call, summary
+from bi_compile.diagnostics import chunked_scans
+from bi_compile.diagnostics.graph_breaks import described, recording_breaks
+from bi_compile.kernels.runtime.private import dynamo, eager
+from bi_compile.kernels.runtime.private.core import tree_map_only
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import audit, batch_statistics, dtensor_findings
 from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
 from bi_compile.wrapping import is_wrapped
+from bi_compile.wrapping.compiler import require_compilation
 
 
 class Rewrite(NamedTuple):
@@ -90,20 +95,22 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
     check_call("explain", fn, args, kwargs)
     tracer, breaks, error = _Tracer(whole=True), [], None  # type: ignore[var-annotated]
     try:
-        dynamo.require_compilation()
-        with tracing.recording_breaks() as breaks:
+        require_compilation()
+        with recording_breaks() as breaks:
             tracer.trace(fn, args, kwargs or {})
     except Exception as failure:
         error = summary(failure)
     if breaks and error:
         first, tracer, error = breaks[-1], _Tracer(whole=False), None
-        with tracing.recording_breaks() as breaks, tracing.forgetting_graphs(), _attributes_restored(fn):
+        with recording_breaks() as breaks, _attributes_restored(fn):
             try:
                 copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
-                with tracing.EagerCalls(tracer.outside):
+                with _EagerCalls(tracer.outside):
                     tracer.trace(fn, *copies)
             except Exception as failure:
                 error = summary(failure)
+            finally:  # a function that Dynamo gave up on is marked, and would run eagerly even under fullgraph=True
+                dynamo.reset_code_caches()
         breaks = [first, *(each for each in breaks if each[1] != NO_LINE)]
     else:
         breaks = []
@@ -137,7 +144,7 @@ class _Tracer:
             torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs), wrapped)
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        examples = tracing.example_results(module)
+        examples: Any = map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
         self.warnings |= {
             Remark("BatchNorm mixes the samples of a batch", line): None for line in batch_statistics(module)
         }
@@ -156,10 +163,31 @@ class _Tracer:
             self.rewrites.update(calls)
             if self.whole:
                 raise _Traced
-            with torch._C.DisableTorchFunction():
-                return [_zeros_like(example) for example in examples]
+            with eager.DisableTorchFunction():
+                return [_stand_in_for(example) for example in examples]
 
         return stand_in
+
+
+class _EagerCalls(torch.overrides.TorchFunctionMode):
+    """Enters the name and the user's line of each call that gives floats outside a graph into `found`."""
+
+    def __init__(self, found: dict[tuple[str, str], None]) -> None:
+        super().__init__()
+        dynamo.skip_code(self.__torch_function__.__code__)  # or Dynamo would make a graph of each such call
+        self.note = torch.compiler.disable(functools.partial(_note, found))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return func(*args, **(kwargs or {}))
+        return self.note(func, args, kwargs or {})
+
+
+def _note(found: dict[tuple[str, str], None], func: Any, args: Any, kwargs: Any) -> Any:
+    result = func(*args, **kwargs)
+    if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex()):
+        found[described(getattr(func, "__name__", "call"), traceback.extract_stack())] = None
+    return result
 
 
 def _call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], as_wrap_does: bool) -> Any:
@@ -169,10 +197,12 @@ def _call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], as_wrap_doe
     return fn(*args, **kwargs)
 
 
-def _zeros_like(example: Any) -> Any:
+def _stand_in_for(example: Any) -> Any:
+    """A symbol becomes the number that it stood for in the trace, or 0 if it follows the data."""
     if isinstance(example, Tensor):
-        return torch.zeros([*map(tracing.hint, example.shape)], dtype=example.dtype, device=example.device)
-    return tracing.hint(example)
+        return torch.zeros([*map(_stand_in_for, example.shape)], dtype=example.dtype, device=example.device)
+    is_symbol = isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool)
+    return example.node.pytype(example.node.hint or 0) if is_symbol else example
 
 
 @contextlib.contextmanager

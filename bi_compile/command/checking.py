@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from bi_compile.checking import chunked_scans
 from bi_compile.checking.batches import Batch
 from bi_compile.checking.explanation import explain
 from bi_compile.checking.fingerprints import fingerprint
@@ -18,6 +17,7 @@ from bi_compile.checking.results import Difference
 from bi_compile.checking.trials import NotApplicable
 from bi_compile.checking.verification import Verifier, summary
 from bi_compile.command import WrongCall, scoring
+from bi_compile.diagnostics import chunked_scans
 from bi_compile.errors import InvarianceWarning
 from bi_compile.wrapping import unwrap, wrap
 

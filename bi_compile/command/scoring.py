@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.checking import tracing
 from bi_compile.checking.results import Comparison, Difference, Selection, difference, snapshot
 from bi_compile.checking.trials import NotApplicable
+from bi_compile.kernels.runtime.private.inductor import counters
 from bi_compile.wrapping import hugging_face, wrap
+from bi_compile.wrapping.hugging_face import caches
 
 Inputs = dict[str, Tensor]
 DECODE_STEPS = 4
@@ -29,12 +30,12 @@ class Scores:
 def arguments(model: Any, inputs: Inputs) -> dict[str, Any]:
     """Stock PyTorch gets the positions that a wrapped model would, so that it is not failed for their meaning."""
     caching = {"use_cache": _has_phases(model)} if "use_cache" in inspect.signature(model.forward).parameters else {}
-    return hugging_face.with_cache(model, hugging_face.Inputs(model).with_positions((), inputs | caching)[1])
+    return caches.with_cache(model, hugging_face.Inputs(model).with_positions((), inputs | caching)[1])
 
 
 def _has_phases(model: Any) -> bool:
     """A recurrent model has one algorithm for a prompt and another for a step."""
-    takes_cache = bool(hugging_face.cache_parameter(model))
+    takes_cache = bool(caches.cache_parameter(model))
     return model.can_generate() and takes_cache and not getattr(model, "_is_stateful", False)
 
 
@@ -55,7 +56,7 @@ def between_phases(model: Any, inputs: Inputs) -> Difference:
         return model(**arguments(model, sample | {name: tokens[:, start:end]} | mask | cache))
 
     start = min(max(length - DECODE_STEPS, 2), length - 1)
-    outputs, steps, cache = run(0, start), [], hugging_face.cache_parameter(model)
+    outputs, steps, cache = run(0, start), [], caches.cache_parameter(model)
     for place in range(start, length):
         outputs = run(place, place + 1, **{cache: outputs[cache]})
         steps.append(outputs.logits)
@@ -66,7 +67,7 @@ def under_cuda_graphs(model: Any, inputs: Inputs) -> Difference:
     """A replay, on other values than those of the capture, against a call without graphs."""
     if model.device.type != "cuda":
         raise NotApplicable("the model is not on a GPU")
-    scores, skips = Scores(model), tracing.skipped_captures()
+    scores, skips = Scores(model), counters["inductor"]["cudagraph_skips"]
     plain = snapshot(scores(**inputs))
     wrap(model, mode="reduce-overhead")
     for _ in range(3):
@@ -74,6 +75,6 @@ def under_cuda_graphs(model: Any, inputs: Inputs) -> Difference:
         scores(**{name: values.flip(0) for name, values in inputs.items()})
     torch.compiler.cudagraph_mark_step_begin()
     replayed = snapshot(scores(**inputs))
-    if tracing.skipped_captures() > skips:
+    if counters["inductor"]["cudagraph_skips"] > skips:
         raise NotApplicable("Inductor does not capture this model")
     return Comparison(Selection(0, 0, [], []))(plain, replayed)

@@ -1,4 +1,4 @@
-"""Compiles a model in place, on every road into it."""
+"""Compiles a model in place, however it is called."""
 
 import re
 import types
@@ -6,23 +6,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from bi_compile import dynamo
-from bi_compile.wrapping import hugging_face, other_libraries
-from bi_compile.wrapping.compiler import Compiler
-from bi_compile.wrapping.entries import (
-    OWN_FORWARD,
-    RECORD,
-    Call,
-    Compiled,
-    Entry,
-    Generation,
-    GradientHooks,
-    GraphedDecoding,
-    Loop,
-    Processors,
-    Watch,
-    leads_to_us,
-)
+from bi_compile.kernels.runtime.private.dynamo import OptimizedModule
+from bi_compile.kernels.runtime.private.eager import COMPILED_CALL
+from bi_compile.wrapping import other_libraries
+from bi_compile.wrapping.companions import RECORD, Watch, add_companions
+from bi_compile.wrapping.compiler import Compiler, require_compilation
+from bi_compile.wrapping.entries import MODEL_METHODS, OWN_FORWARD, Call, Compiled, Entry, Loop, leads_to_us
+from bi_compile.wrapping.hugging_face import Inputs, hooks, support
 
 Module = TypeVar("Module", bound=nn.Module)
 _LOOPS = ("generate", "encode", "predict")
@@ -38,12 +28,12 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     """
     _check_is_module(model, "wrap")
     compiler = Compiler(**compile_arguments)
-    dynamo.require_compilation()
+    require_compilation()
     for module in model.modules():
-        hugging_face.check_supported(module, model)
-    for module in filter(hugging_face.is_model, model.modules()):
-        hugging_face.prepare_to_record(module, vars(module.config))
-    hugging_face.replace_gradient_hooks(model)
+        support.check_supported(module, model)
+    for module in filter(support.is_model, model.modules()):
+        hooks.prepare_to_record(module, vars(module.config))
+    hooks.replace_gradient_hooks(model)
     compiler.owner = model
     entries = _take_entries(model)  # other libraries may hold those of an earlier wrap, so they stay in use
     for entry in entries:
@@ -119,44 +109,42 @@ def _only_replicates(module: nn.Module) -> bool:
 def _cover(module: nn.Module, is_root: bool, compiler: Compiler) -> None:
     attributes = vars(module)
     kinds: dict[str, type[Entry]] = {name: Loop for name in _LOOPS}
-    if hugging_face.is_model(module):
-        kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)}
-        kinds |= {"generate": Generation, "_get_logits_processor": Processors, "get_compiled_call": GraphedDecoding}
-        kinds["enable_input_require_grads"] = GradientHooks
+    if support.is_model(module):
+        kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)} | MODEL_METHODS
     for name, kind in kinds.items():
         if callable(getattr(type(module), name, None)) and not isinstance(attributes.get(name), kind):
             attributes[name] = kind(module, name, attributes.get(name), compiler)
-    if is_root or hugging_face.is_model(module) or OWN_FORWARD in attributes:
+    if is_root or support.is_model(module) or OWN_FORWARD in attributes:
         _cover_forward(module, compiler)
     elif not _only_replicates(module):
-        if not isinstance(attributes.get("_compiled_call_impl"), Call):
-            attributes["_compiled_call_impl"] = Call(module, "_compiled_call_impl", None, compiler)
-        attributes["_compiled_call_impl"].add_companions()
+        if not isinstance(attributes.get(COMPILED_CALL), Call):
+            attributes[COMPILED_CALL] = Call(module, COMPILED_CALL, None, compiler)
+        add_companions(attributes[COMPILED_CALL])
 
 
 def _cover_forward(module: nn.Module, compiler: Compiler) -> None:
     """Also where accelerate has saved it, so that the model is still wrapped when accelerate puts it back."""
     attributes = vars(module)
-    if isinstance(attributes.get("_compiled_call_impl"), Call):
-        del attributes["_compiled_call_impl"]
+    if isinstance(attributes.get(COMPILED_CALL), Call):
+        del attributes[COMPILED_CALL]
     own = attributes.get(OWN_FORWARD) or Compiled(module, "forward", None, compiler)
-    own.add_companions()
+    add_companions(own)
     for name in (*filter(attributes.__contains__, other_libraries.SAVED_FORWARDS), "forward"):
         present = attributes.get(name)
         if present is None or (isinstance(present, types.MethodType) and present == own.method):
             attributes[name] = own
         elif not leads_to_us(present, module):
             attributes[name] = Compiled(module, "forward", present, compiler)
-    inputs = hugging_face.Inputs(module) if hugging_face.is_model(module) else None
+    inputs = Inputs(module) if support.is_model(module) else None
     for entry in attributes.values():
         if isinstance(entry, Compiled) and entry.name == "forward" and entry.module is module:
             entry.inputs = inputs
-    if isinstance(watch := attributes["_compiled_call_impl"], Watch):
+    if isinstance(watch := attributes[COMPILED_CALL], Watch):
         watch.report_to(compiler)
 
 
 def _check_is_module(model: object, function: str) -> None:
-    if dynamo.is_compiled_module(model):
+    if isinstance(model, OptimizedModule):
         raise TypeError(f"{function} takes the model itself, not the result of torch.compile(model)")
     if not isinstance(model, nn.Module):
         hint = f"Pass its model: {function}(pipe.model)." if isinstance(getattr(model, "model", 0), nn.Module) else ""

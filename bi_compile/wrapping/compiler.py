@@ -4,14 +4,15 @@ import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from bi_compile import dynamo
 from bi_compile.backend import batch_invariant
-from bi_compile.checking.remarks import wrapped_model
+from bi_compile.diagnostics.remarks import wrapped_model
+from bi_compile.kernels.runtime.private import dynamo, fallbacks
 from bi_compile.options import Options
+from bi_compile.wrapping.resuming import setting
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
 
@@ -58,15 +59,12 @@ class Compiler:
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None = None
     ) -> Any:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
-        dynamo.require_compilation()
+        require_compilation()
         if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
             function, args = _call_method, (function.__name__, *args)
         compiled = self._plain if cuda_graphs is None else self._graphed if cuda_graphs else self._ungraphed
-        token = wrapped_model.set(self.owner)
-        try:
+        with setting(wrapped_model, self.owner):
             return dynamo.call_beside_other_threads(compiled, function, args, kwargs)
-        finally:
-            wrapped_model.reset(token)
 
     @functools.cached_property
     def _plain(self) -> Callable[..., Any]:
@@ -85,10 +83,22 @@ class Compiler:
         return torch.compile(_call, backend=batch_invariant, fullgraph=True, dynamic=self.dynamic, options=options)
 
 
+def require_compilation() -> None:
+    if switch := fallbacks.eager_switch():
+        _refuse(switch)
+
+
+def _refuse(switch: str) -> NoReturn:
+    raise RuntimeError(
+        f"With {switch} a wrapped model would run stock kernels, and lose its batch invariance. "
+        "Switch that off, or call bi_compile.unwrap(model)."
+    )
+
+
 def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """The one frame that Dynamo compiles. It skips the frames of torch.nn, but not what this one calls."""
     if not torch.compiler.is_dynamo_compiling():
-        dynamo.refuse_eager_run()
+        _refuse("a switch of Dynamo's, or a tracer such as torch.jit.trace,")
     dynamo.trace_for_any_shape()
     return function(*args, **kwargs)
 

@@ -3,16 +3,17 @@
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from bi_compile import dynamo
+from bi_compile.diagnostics.graph_breaks import described
 from bi_compile.errors import UncoveredOpError, warn_once
+from bi_compile.kernels.runtime.private import dynamo, eager
+from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.wrapping.rerouting import Rerouting, has_floats
 
 # These read a tensor's attributes, move its values, or make new ones without arithmetic.
@@ -41,18 +42,18 @@ def units_inside(module: nn.Module) -> list[nn.Module]:
 
 
 def has_other_hooks(unit: nn.Module) -> bool:
-    everywhere = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    hooks = [hook for each in (unit._forward_pre_hooks, unit._forward_hooks, *everywhere) for hook in each.values()]
-    return not all(getattr(hook, "__module__", "").startswith("torch.distributed.fsdp") for hook in hooks)
+    homes = (getattr(hook, "__module__", "") for hook in eager.hooks_around_forward(unit))
+    return not all(home.startswith("torch.distributed.fsdp") for home in homes)
 
 
 class CallByCall(Rerouting):
     def run(self, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        first_node, self.has_backward = torch.autograd._get_sequence_nr(), torch.is_grad_enabled()
+        first_node, self.has_backward = eager.next_node_number(), torch.is_grad_enabled()
         with self:
             result = method(*args, **kwargs)
-        for name in _own_backward_passes(result, first_node):
-            self._report(f"The backward pass of {name}", "")
+        for function in eager.autograd_functions([x for x in tree_leaves(result) if isinstance(x, Tensor)], first_node):
+            if not function.__module__.startswith("torch."):  # PyTorch's own are graphs or hooks; this one runs eagerly
+                self._report(f"The backward pass of {function.__module__}.{function.__qualname__}", "")
         return result
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -63,7 +64,7 @@ class CallByCall(Rerouting):
             return func(*args, **kwargs)
         return self._compiled_or_refused(func, name, tensors, args, kwargs)
 
-    @dynamo.never_traced("between FSDP units, another backend would take away a wrapped model's batch invariance")
+    @torch.compiler.disable(reason="between FSDP units, another backend would take away the batch invariance")
     def _compiled_or_refused(
         self, func: Callable[..., Any], name: str, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]
     ) -> Any:
@@ -76,7 +77,7 @@ class CallByCall(Rerouting):
             return result
         if name in _ESCAPES or (self.has_backward and "torch.utils.checkpoint" in modules):
             what = _ESCAPES.get(name, "What a checkpoint computes again")
-            self._report(what, dynamo.described(what, traceback.StackSummary.extract(iter(callers[::-1])))[1])
+            self._report(what, described(what, traceback.StackSummary.extract(iter(callers[::-1])))[1])
             return func(*args, **kwargs)
         if name in ("matmul", "__matmul__", "bmm", "einsum") and all(x.is_cuda and x.ndim > 2 for x in tensors):
             warn_once(
@@ -97,17 +98,3 @@ def _callers() -> list[tuple[FrameType, int]]:
     """From the innermost frame to the method that is run call by call."""
     frames = traceback.walk_stack(sys._getframe(2))
     return list(itertools.takewhile(lambda each: each[0].f_code is not CallByCall.run.__code__, frames))
-
-
-def _own_backward_passes(result: Any, first_node: int) -> Iterable[str]:
-    """The autograd Functions behind `result` that would run eagerly. PyTorch's own are graphs or hooks."""
-    nodes, seen = [leaf.grad_fn for leaf in tree_leaves(result) if isinstance(leaf, Tensor)], set()
-    while nodes:
-        node: Any = nodes.pop()
-        if node is None or node in seen or node._sequence_nr() < first_node:
-            continue
-        seen.add(node)
-        nodes += [before for before, _ in node.next_functions]
-        function = getattr(node, "_forward_cls", nn.Module)
-        if not function.__module__.startswith("torch."):
-            yield f"{function.__module__}.{function.__qualname__}"

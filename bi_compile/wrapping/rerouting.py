@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from bi_compile import dynamo
-from bi_compile.wrapping import seeding
+from bi_compile.kernels.runtime.private import eager
+from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.hugging_face import seeding
 
 _NAMES = """
     linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot vdot vecdot inner einsum
@@ -50,15 +50,17 @@ def has_floats(args: Any) -> bool:
 @contextlib.contextmanager
 def rerouting(compiler: Compiler, suspended: list[Any]) -> Iterator[None]:
     """For one step of a loop. `suspended` holds the loop's own modes, which it has left open, until the next."""
-    with contextlib.nullcontext() if isinstance(dynamo.function_mode(), Rerouting) else Rerouting(compiler):
-        ours = dynamo.function_mode()
-        dynamo.push_function_modes(suspended)
+    with contextlib.nullcontext() if isinstance(eager.function_mode(), Rerouting) else Rerouting(compiler):
+        ours = eager.function_mode()
+        while suspended:
+            eager.push_function_mode(suspended.pop())
         try:
             yield
         finally:
-            suspended += dynamo.pop_function_modes(down_to=ours)
+            while eager.function_mode() not in (ours, None):
+                suspended.append(eager.pop_function_mode())
 
 
 def not_rerouting() -> contextlib.AbstractContextManager[Any]:
     """Dynamo would trace the mode, and need other graphs with it than without."""
-    return dynamo.without_function_mode() if isinstance(dynamo.function_mode(), Rerouting) else contextlib.nullcontext()
+    return eager.without_function_mode() if isinstance(eager.function_mode(), Rerouting) else contextlib.nullcontext()

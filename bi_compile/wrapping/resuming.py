@@ -1,6 +1,7 @@
 """Runs each step of a generator or a coroutine in a context, which its caller's code between the steps stays out of."""
 
 import contextlib
+import contextvars
 import types
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
@@ -22,6 +23,15 @@ def covered(call: Callable[[], Any], context: Context, at_end: Callable[[], None
         return _generator(_Steps((item for item in result), context), at_end)
     at_end()
     return result
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class _Steps(Generator[Any, Any, Any]):

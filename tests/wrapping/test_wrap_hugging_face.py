@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, unwrap, wrap
 from bi_compile.wrapping.compiler import Compiler
-from bi_compile.wrapping.hugging_face import cache_parameter
+from bi_compile.wrapping.hugging_face.caches import cache_parameter
 
 bert = {"kind": "bert", "auto": transformers.AutoModel, **TEXT}
 

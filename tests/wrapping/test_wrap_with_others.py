@@ -143,6 +143,17 @@ def test_a_pickle_of_the_first_release_is_wrapped_like_any_other(graphs):
     assert (len(graphs), len(messages)) == (4, 1)
 
 
+@pytest.mark.parametrize("module, names", [
+    ("wrapping", "Wrapping"),
+    ("wrapping.compiler", "Compiler"),
+    ("wrapping.entries", "Entry Compiled Call Loop Generation Processors GradientHooks GraphedDecoding"),
+    ("wrapping.hugging_face", "Inputs _RequireGradient"),
+])  # fmt: skip
+def test_every_class_that_the_first_release_pickled_is_found(module, names):
+    found = [pickle.loads(f"cbi_compile.{module}\n{name}\n.".encode()) for name in names.split()]
+    assert [each.__name__ for each in found] == names.split()
+
+
 @pytest.fixture
 def accelerator():
     yield Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")

@@ -16,6 +16,7 @@ from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._prims_common import canonicalize_dim, make_contiguous_strides_for, suggest_memory_format
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm as memory_order
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils._triton import has_triton_package

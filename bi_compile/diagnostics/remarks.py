@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bi_compile import dynamo
 from bi_compile.errors import said_to, warn_once
+from bi_compile.kernels.runtime.private import dynamo, eager
 
 Condition = Callable[[Sequence[Any]], bool]  # of a graph's inputs
 
@@ -32,7 +32,7 @@ class Remarks:
         topic = topic or message
         self.topics = {topic: (message, applies)} | self.topics  # a new one, as another thread may be reading
         for owner in list(self.callers.values()):
-            dynamo.after_backward(functools.partial(self._tell, topic, owner))
+            eager.after_backward(functools.partial(self._tell, topic, owner))
 
     def attached_to(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         return functools.partial(self._run, compiled) if self.topics or self.has_backward else compiled

@@ -1,10 +1,9 @@
 """`generate(seed=...)`: our filters in the place of transformers' warpers, and our draw in that of its multinomial."""
 
-import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -38,27 +37,18 @@ class Request:
             _refuse(_OTHER_LOOP)
 
 
-_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
-
-
-@contextlib.contextmanager
-def seeded(request: Request) -> Iterator[None]:
-    token = _request.set(request)
-    try:
-        yield
-    finally:
-        _request.reset(token)
+current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
 
 
 def check_stock_draw() -> None:
     """A loop that yields would hand out tokens that ignore the seed, long before its end."""
-    if (request := _request.get()) is not None:
+    if (request := current_request.get()) is not None:
         request.check_served()
 
 
 def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:
     """`arguments` are those with which transformers built `processors`."""
-    request, config = _request.get(), arguments["generation_config"]
+    request, config = current_request.get(), arguments["generation_config"]
     if request is not None:
         request.was_seen = True
     if not config.do_sample:
@@ -82,12 +72,12 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
 
 
 def has_drawn() -> bool:
-    return (request := _request.get()) is not None and request.tokens is not None
+    return (request := current_request.get()) is not None and request.tokens is not None
 
 
 def take_tokens() -> Tensor:
     """As `torch.multinomial` would return them."""
-    request: Any = _request.get()
+    request: Any = current_request.get()
     tokens, request.tokens = request.tokens, None
     return tokens[:, None]
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from bi_compile.passes.audit.origins import user_line
-from bi_compile.passes.nodes import graphs
+from bi_compile.passes.nodes import all_nodes
 
 REASON = "A chunked scan counts its chunks from the first pad, so left padding changes a row's bits"
 
@@ -31,7 +31,7 @@ class Scan(NamedTuple):
 def find(module: GraphModule, inputs: Sequence[Any]) -> Scan | None:
     """In a Dynamo graph. None also if it is given no padding."""
     traces: dict[str, Node] = {}
-    for node in (node for graph in graphs(module) for node in graph.nodes):
+    for node in all_nodes(module):
         traces.setdefault(node.meta.get("stack_trace") or "", node)
     for trace in filter(_NAMES.search, traces):
         masks = _masks(module, inputs) if _takes_a_mask(traces[trace]) else None

@@ -1,0 +1,1 @@
+"""What the backend warns about, and whom it tells."""

@@ -1,0 +1,140 @@
+"""The entries that keep a module wrapped when it is copied or changed, or else say that it is not."""
+
+import copy
+import functools
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from bi_compile.errors import warn_once
+from bi_compile.kernels.runtime.private import dynamo, eager
+from bi_compile.wrapping import fully_sharded, other_libraries
+from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.entries import OWN_FORWARD, Call, Compiled, Entry, leads_to_us, outside_the_other_graph
+from bi_compile.wrapping.hugging_face import support
+
+RECORD = "_bi_compile_wrapping"
+
+
+def add_companions(entry: Compiled) -> None:
+    """The entries that are not pickled. The module's own state may not be there yet."""
+    kinds: dict[str, type[Entry]] = {eager.REPLICATE: Replication, "__reduce_ex__": Copying}
+    if entry.name == "forward":
+        kinds[eager.COMPILED_CALL] = Watch
+        if entry.hidden is None:
+            vars(entry.module).setdefault(OWN_FORWARD, entry)
+    if hasattr(type(entry.module), "init_continuous_batching"):
+        kinds["init_continuous_batching"] = ContinuousBatching
+    for name, kind in kinds.items():
+        if vars(entry.module).get(name) is None:
+            vars(entry.module)[name] = kind(entry.module, name, None, entry.compiler)
+
+
+class Companion(Entry):
+    """It keeps another entry of its module true. That one brings it back after pickling."""
+
+
+class ContinuousBatching(Companion):
+    """Refuses in the caller's thread, before transformers starts its own or changes the model's attention."""
+
+    def __call__(self, *_: Any, **__: Any) -> None:
+        support.refuse_continuous_batching()
+
+
+class Watch(Companion):
+    """The call of a module whose `forward` is an entry, until another library replaces that."""
+
+    _find_method = Call._find_method
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.report_to(self.compiler)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            self.check(self.module)
+        elif not dynamo.is_tracing_for_us():
+            return outside_the_other_graph(self, args, kwargs)
+        return self.method(*args, **kwargs)
+
+    def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self(*args, **kwargs)
+
+    def report_to(self, compiler: Compiler) -> None:
+        vars(self).pop("parts", None)
+        if eager.IS_REPLICA not in vars(self.module):
+            compiler.watches = [*(each for each in compiler.watches if each() not in (None, self)), weakref.ref(self)]
+
+    @functools.cached_property
+    def parts(self) -> set[int]:
+        return set(map(id, self.module.modules()))
+
+    def check(self, called: nn.Module) -> None:
+        """`called` runs outside any graph. Inside one, a replaced `forward` is compiled like all else."""
+        forward = vars(self.module).get("forward")
+        if type(forward) is Compiled or id(called) not in self.parts or leads_to_us(forward, self.module):
+            return
+        if not isinstance(eager.function_mode(), fully_sharded.CallByCall):
+            warn_once(
+                f"The forward of a wrapped {type(self.module).__name__} has been replaced, by code from "
+                f"{other_libraries.home(other_libraries.innermost(forward or self.module.forward, self.module))}. "
+                "What that computes outside the model's layers runs stock kernels, without the guarantee. "
+                "Call bi_compile.wrap(model) again to compile it too.",
+                self.compiler.owner,
+                topic="forward",
+            )
+
+
+class Replication(Companion):
+    """nn.DataParallel asks each module for a shallow copy, at each step."""
+
+    def __call__(self) -> nn.Module:
+        replica = _with_own_entries(self.method(), self.module)
+        if "forward" in vars(replica):
+            vars(replica)["forward"] = other_libraries.as_function(replica.forward)
+        return replica
+
+
+class Copying(Companion):
+    """`copy` and `pickle` ask the instance for this method, but only the class for `__copy__`."""
+
+    def __call__(self, protocol: int) -> Any:
+        recipe = self.method(protocol)
+        if len(recipe) < 3 or not isinstance(recipe[2], dict):
+            return recipe
+        state = {name: value for name, value in recipe[2].items() if not isinstance(value, Companion)}
+        recipe = *recipe[:2], state, *recipe[3:]
+        if sys._getframe(1).f_code is not copy.copy.__code__:
+            return recipe
+        twin = copy.copy(types.SimpleNamespace(__reduce_ex__=lambda _: recipe))  # type: ignore[arg-type]
+        if isinstance(call := vars(self.module).get(eager.COMPILED_CALL), Call):
+            vars(twin)[call.name] = call
+        return _with_own_entries, (twin, self.module)
+
+
+def _with_own_entries(twin: Any, original: nn.Module) -> nn.Module:
+    """A shallow copy holds the entries of the original, and would run the original's weights."""
+    made: dict[int, Entry] = {}
+
+    def rebound(value: Any) -> Any:
+        if isinstance(value, types.MethodType) and value.__self__ is original:
+            return types.MethodType(value.__func__, twin)
+        if not isinstance(value, Entry) or value.module is not original:
+            return value
+        if id(value) not in made:
+            made[id(value)] = type(value)(twin, value.name, rebound(value.hidden), value.compiler)
+            made[id(value)].inputs = value.inputs
+        return made[id(value)]
+
+    attributes = vars(twin)
+    attributes.update({name: rebound(value) for name, value in attributes.items() if callable(value)})
+    for entry in made.values():
+        if isinstance(entry, Compiled):
+            add_companions(entry)
+    if RECORD in attributes:
+        attributes[RECORD] = attributes[RECORD].for_copy(twin, made)
+    return twin

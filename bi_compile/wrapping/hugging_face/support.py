@@ -1,0 +1,53 @@
+"""Which models are transformers', and which of their settings are refused."""
+
+import sys
+from typing import NoReturn
+
+from torch import nn
+
+from bi_compile.errors import warn_once
+
+# What each switch may be set to, and the call that sets it.
+_IMPLEMENTATIONS = {
+    "_attn_implementation": (("sdpa", "eager"), 'model.set_attn_implementation("sdpa")'),
+    "_experts_implementation": (("grouped_mm", "batched_mm", "auto"), 'model.set_experts_implementation("grouped_mm")'),
+}
+
+
+def is_model(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def check_supported(module: nn.Module, model: nn.Module) -> None:
+    """Refuses by name what would void the guarantee, in a part of `model`."""
+    kinds = getattr(module, "rope_type", None)
+    for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+        if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
+            raise ValueError(
+                f"{type(module).__name__} has rope_type={kind!r}, a RoPE whose frequencies follow the longest sequence "
+                'in the batch. Load the model with a fixed one, such as "default", "linear" or "yarn".'
+            )
+    if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
+        warn_once(
+            f"With attn_temperature_tuning, the model counts left padding as positions, so a batch that is padded to "
+            f"{module.floor_scale} tokens or more is not invariant.",
+            model,
+        )
+    check_switches(module)
+
+
+def check_switches(module: nn.Module) -> None:
+    """They can be set after `wrap` too."""
+    has_experts = hasattr(module, "num_experts") and hasattr(module, "down_proj")
+    for switch, (allowed, remedy) in _IMPLEMENTATIONS.items():
+        applies = has_experts if "experts" in switch else is_model(module)
+        chosen = getattr(getattr(module, "config", None), switch, None) if applies else None
+        if chosen is not None and chosen not in allowed:
+            raise ValueError(f"bi_compile cannot see into {switch[1:]}={chosen!r}. Call {remedy}.")
+
+
+def refuse_continuous_batching() -> NoReturn:
+    raise ValueError(
+        'A wrapped model cannot serve continuous batching (generate_batch, cache_implementation="paged"), which packs '
+        "its requests into one row of a paged cache. Call generate with a padded batch, or bi_compile.unwrap(model)."
+    )
