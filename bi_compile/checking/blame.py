@@ -6,7 +6,7 @@ import functools
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode
 
 from bi_compile.checking.batches import Batch
 from bi_compile.checking.results import Comparison, snapshot
@@ -39,13 +39,6 @@ def culprit(fn: Any, trial: Trial) -> str | None:
     return None
 
 
-class _Afresh(TorchFunctionMode):
-    """Dynamo does not notice new hooks, but it traces again under a new function mode, and keeps its old graphs."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
 def _watched(fn: Any, modules: dict[str, nn.Module], batches: list[Batch | None]) -> list[Calls]:
     events: list[tuple[str, bool, Any]] = []
     with contextlib.ExitStack() as stack:
@@ -53,7 +46,8 @@ def _watched(fn: Any, modules: dict[str, nn.Module], batches: list[Batch | None]
             before, after = (functools.partial(hook, events, name) for hook in (_before, _after))
             stack.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
             stack.enter_context(module.register_forward_hook(after))
-        stack.enter_context(_Afresh())
+        # Dynamo does not notice new hooks, but it traces again under a new function mode, and keeps its old graphs.
+        stack.enter_context(BaseTorchFunctionMode())
         recordings = []
         for batch in batches:
             if batch is not None:

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import copy
 import dataclasses
-import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +25,7 @@ from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
 from bi_compile.wrapping import is_wrapped
 from bi_compile.wrapping.compiler import require_compilation
+from bi_compile.wrapping.rerouting import has_floats
 
 
 class Rewrite(NamedTuple):
@@ -93,33 +93,23 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
     To get past a graph break, the code between graphs does run, on zeros, and Dynamo's graphs are then forgotten.
     """
     check_call("explain", fn, args, kwargs)
-    tracer, breaks, error = _Tracer(whole=True), [], None  # type: ignore[var-annotated]
-    try:
-        require_compilation()
-        with recording_breaks() as breaks:
-            tracer.trace(fn, args, kwargs or {})
-    except Exception as failure:
-        error = summary(failure)
-    if breaks and error:
-        first, tracer, error = breaks[-1], _Tracer(whole=False), None
-        with recording_breaks() as breaks, _attributes_restored(fn):
-            try:
-                copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
-                with _EagerCalls(tracer.outside):
-                    tracer.trace(fn, *copies)
-            except Exception as failure:
-                error = summary(failure)
-            finally:  # a function that Dynamo gave up on is marked, and would run eagerly even under fullgraph=True
-                dynamo.reset_code_caches()
-        breaks = [first, *(each for each in breaks if each[1] != NO_LINE)]
-    else:
-        breaks = []
+    tracer, breaks = _Tracer(whole=True), []
+    tracer.trace(fn, args, kwargs or {})
+    if tracer.breaks and tracer.error:
+        first, tracer = tracer.breaks[-1], _Tracer(whole=False)
+        copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
+        try:
+            with _attributes_restored(fn), _EagerCalls(tracer.outside):
+                tracer.trace(fn, *copies)
+        finally:  # a function that Dynamo gave up on is marked, and would later run eagerly even under fullgraph=True
+            dynamo.reset_code_caches()
+        breaks = [first, *(each for each in tracer.breaks if each[1] != NO_LINE)]
     rewrites = [Rewrite(*pair, calls) for pair, calls in tracer.rewrites.most_common()]
     remarks: dict[str, Remark] = {}
     for reason, line in breaks:
         remarks.setdefault(line, Remark(reason, line))
-    outside = [Uncovered(*call) for call in tracer.outside]
-    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], outside, [*tracer.warnings], error)
+    outside, warnings = [*tracer.outside], [*tracer.warnings]
+    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], outside, warnings, tracer.error)
 
 
 class _Traced(Exception):
@@ -136,12 +126,18 @@ class _Tracer:
         self.rewrites: collections.Counter[tuple[str, str]] = collections.Counter()
         self.uncovered: dict[Uncovered, None] = {}
         self.warnings: dict[Remark, None] = {}
-        self.outside: dict[tuple[str, str], None] = {}
+        self.outside: dict[Uncovered, None] = {}
+        self.breaks: list[tuple[str, str]] = []
+        self.error: str | None = None
 
     def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
         wrapped = is_wrapped(getattr(fn, "__self__", fn))
-        with contextlib.suppress(_Traced):
-            torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs), wrapped)
+        try:
+            require_compilation()
+            with recording_breaks() as self.breaks, contextlib.suppress(_Traced):
+                torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs), wrapped)
+        except Exception as failure:
+            self.error = summary(failure)
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         examples: Any = map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
@@ -172,22 +168,22 @@ class _Tracer:
 class _EagerCalls(torch.overrides.TorchFunctionMode):
     """Enters the name and the user's line of each call that gives floats outside a graph into `found`."""
 
-    def __init__(self, found: dict[tuple[str, str], None]) -> None:
+    def __init__(self, found: dict[Uncovered, None]) -> None:
         super().__init__()
         dynamo.skip_code(self.__torch_function__.__code__)  # or Dynamo would make a graph of each such call
-        self.note = torch.compiler.disable(functools.partial(_note, found))
+        self.found = found
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        return self.note(func, args, kwargs or {})
+        return self._note(func, args, kwargs or {})
 
-
-def _note(found: dict[tuple[str, str], None], func: Any, args: Any, kwargs: Any) -> Any:
-    result = func(*args, **kwargs)
-    if isinstance(result, torch.Tensor) and (result.is_floating_point() or result.is_complex()):
-        found[described(getattr(func, "__name__", "call"), traceback.extract_stack())] = None
-    return result
+    @torch.compiler.disable
+    def _note(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        if isinstance(result, Tensor) and has_floats(result):
+            self.found[Uncovered(*described(getattr(func, "__name__", "call"), traceback.extract_stack()))] = None
+        return result
 
 
 def _call(fn: Callable[..., Any], args: Any, kwargs: dict[str, Any], as_wrap_does: bool) -> Any:

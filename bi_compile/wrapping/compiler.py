@@ -3,7 +3,7 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -21,6 +21,7 @@ class Compiler:
     """torch.compile with one set of arguments, for one model."""
 
     _model: "weakref.ref[Any] | None" = None
+    watches: Sequence["weakref.ref[Any]"] = ()  # those on the `forward` methods of the model
 
     def __init__(
         self,
@@ -36,11 +37,6 @@ class Compiler:
             if value != _FIXED[name]:
                 raise ValueError(f"wrap needs {name}={_FIXED[name]!r}: with {value!r} the guarantee would not hold.")
         self.options, self.dynamic = Options.parse(mode, options).spelled_out(), dynamic
-
-    @functools.cached_property
-    def watches(self) -> list["weakref.ref[Any]"]:
-        """Those on the `forward` methods of the model."""
-        return []
 
     def __getstate__(self) -> dict[str, Any]:
         return {"options": self.options, "dynamic": self.dynamic}
@@ -62,22 +58,15 @@ class Compiler:
         require_compilation()
         if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
             function, args = _call_method, (function.__name__, *args)
-        compiled = self._plain if cuda_graphs is None else self._graphed if cuda_graphs else self._ungraphed
         with setting(wrapped_model, self.owner):
-            return dynamo.call_beside_other_threads(compiled, function, args, kwargs)
+            return dynamo.call_beside_other_threads(self._compiled[cuda_graphs], function, args, kwargs)
 
     @functools.cached_property
-    def _plain(self) -> Callable[..., Any]:
-        return self._compile(self.options)
-
-    @functools.cached_property
-    def _graphed(self) -> Callable[..., Any]:
-        return self._compile({"triton.cudagraphs": True} | self.options)
-
-    @functools.cached_property
-    def _ungraphed(self) -> Callable[..., Any]:
-        asked = self.options.get("triton.cudagraphs")
-        return self._compile(self.options | {"triton.cudagraphs": False}) if asked else self._plain
+    def _compiled(self) -> dict[bool | None, Callable[..., Any]]:
+        """For each value of `cuda_graphs`."""
+        name, plain = "triton.cudagraphs", self._compile(self.options)
+        ungraphed = self._compile(self.options | {name: False}) if self.options.get(name) else plain
+        return {None: plain, True: self._compile({name: True} | self.options), False: ungraphed}
 
     def _compile(self, options: dict[str, Any]) -> Callable[..., Any]:
         return torch.compile(_call, backend=batch_invariant, fullgraph=True, dynamic=self.dynamic, options=options)

@@ -35,13 +35,6 @@ class Entry:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module, self.name, self.hidden, self.compiler), {"inputs": self.inputs}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if isinstance(self, Compiled):
-            from bi_compile.wrapping.companions import add_companions  # which imports this module
-
-            add_companions(self)
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.method(*args, **kwargs)
 
@@ -55,6 +48,12 @@ class Entry:
 
 class Compiled(Entry):
     """A method that is one graph, or a part of the graph that calls it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        from bi_compile.wrapping.companions import add_companions  # which imports this module
+
+        vars(self).update(state)
+        add_companions(self)
 
     def __eq__(self, other: object) -> bool:
         """accelerate puts back the `forward` that it saved only if it equals a function under its own wrappers."""
@@ -138,7 +137,7 @@ def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
 class Loop(Entry):
     """A library's own loop around the model, such as `generate`. It runs eagerly, but its reductions are ours."""
 
-    __call__ = Compiled.__call__
+    __call__: Callable[..., Any] = Compiled.__call__  # in a graph of ours, the loop is traced like any method
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         return covered(lambda: self.method(*args, **kwargs), functools.partial(rerouting, self.compiler, []))

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.wrapping.compiler import Compiler
-from bi_compile.wrapping.hugging_face import seeding
+from bi_compile.wrapping.hugging_face.seeding import current_request
 
 _NAMES = """
     linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot vdot vecdot inner einsum
@@ -32,13 +32,14 @@ class Rerouting(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **(kwargs or {}))
-        if func is torch.multinomial and seeding.has_drawn():
-            return seeding.take_tokens()
-        if func is torch.multinomial or func is Tensor.multinomial:
-            seeding.check_stock_draw()
-        # After our draw, the probabilities for `multinomial` are not used, and so not worth a graph.
-        unused = func is functional.softmax and seeding.has_drawn()
-        if func in REROUTED and not unused and has_floats((args, kwargs)):
+        if (request := current_request.get()) is not None:
+            if func is functional.softmax and request.tokens is not None:
+                return func(*args, **(kwargs or {}))  # after our draw it is not used, and so not worth a graph
+            if func is torch.multinomial and request.tokens is not None:
+                return request.take_tokens()
+            if func is torch.multinomial or func is Tensor.multinomial:
+                request.check_served()  # a loop that yields would hand out unseeded tokens long before its end
+        if func in REROUTED and has_floats((args, kwargs)):
             return self.compiler.run(func, args, kwargs or {}, cuda_graphs=False)  # a loop keeps its results
         return func(*args, **(kwargs or {}))
 

@@ -22,7 +22,8 @@ def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) 
         counting["no_repeat_ngram_size"] = config.no_repeat_ngram_size
         counting["min_length"] = config.min_length and config.min_new_tokens is None
         counting["forced_bos_token_id"] = config.forced_bos_token_id is not None
-        sequences = [*(config.bad_words_ids or ()), *(each for each, _ in _pairs(config.sequence_bias))]
+        biases = config.sequence_bias.items() if isinstance(config.sequence_bias, dict) else config.sequence_bias or ()
+        sequences = [*(config.bad_words_ids or ()), *(each for each, _ in biases)]
         counting["bad_words_ids or sequence_bias"] = max(map(len, sequences), default=0) > int(mask.sum(1).min())
         unseen = mask.shape[1] - (arguments["input_ids_seq_length"] or 0)  # given as embeddings, or in a cache
         pads = ((mask != 0).int().argmax(1) - unseen).clamp(min=0)
@@ -38,10 +39,6 @@ def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) 
             message = f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch."
             warn_once(message, model)
     return processors
-
-
-def _pairs(biases: Any) -> Any:
-    return biases.items() if isinstance(biases, dict) else biases or ()
 
 
 @dataclasses.dataclass

@@ -32,18 +32,18 @@ class Request:
     was_seen: bool = False
     tokens: Tensor | None = None  # drawn, until `generate` asks for them
 
+    def take_tokens(self) -> Tensor:
+        """As `torch.multinomial` would return them."""
+        tokens: Any = self.tokens
+        self.tokens = None
+        return tokens[:, None]
+
     def check_served(self) -> None:
         if not self.was_seen or self.tokens is not None:
             _refuse(_OTHER_LOOP)
 
 
 current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
-
-
-def check_stock_draw() -> None:
-    """A loop that yields would hand out tokens that ignore the seed, long before its end."""
-    if (request := current_request.get()) is not None:
-        request.check_served()
 
 
 def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:
@@ -69,17 +69,6 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
     last = len(ours) - bool(config.renormalize_logits)  # which shifts the scores, and so rounds them
     ours.insert(last, _Draw(request, config.num_return_sequences or 1, _uncounted(model, arguments)))
     return ours
-
-
-def has_drawn() -> bool:
-    return (request := current_request.get()) is not None and request.tokens is not None
-
-
-def take_tokens() -> Tensor:
-    """As `torch.multinomial` would return them."""
-    request: Any = current_request.get()
-    tokens, request.tokens = request.tokens, None
-    return tokens[:, None]
 
 
 @dataclasses.dataclass
