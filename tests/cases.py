@@ -180,7 +180,7 @@ RARE_CALLS = {
         x, 40, 4, *projections(w), False, False, 1e-5, *w[:4], w, w[0], w, w[1]
     ),
     "selections": lambda x, w: (x.kthvalue(2), x.nanmedian(1), x.sort(), x.sort(stable=True)),
-    "pointwise": lambda x, w: (x % w[0], x % 2, aten.remainder(2, x), x**2, 2**x),
+    "pointwise": lambda x, w: (x % w[0], x % 2, aten.remainder(2, x), x**2, 2**x, x.fmax(w[0]), x.fmin(w[0])),
     "moments": lambda x, w: (torch.var_mean(x, 1), x.std(1), x.mean(), prims.sum(x, [1]), prims.var(x, [1], 1)),
     "old norms": lambda x, w: [
         aten.norm(x, 2, *dim, **to) for dim in ((), ([1], False)) for to in ({}, {"dtype": x.dtype})

@@ -14,6 +14,7 @@ from bi_compile.kernels.attention import attention, attention_backward, attentio
 from bi_compile.kernels.block_lists import merge_block_lists
 from bi_compile.kernels.convolution import convolution
 from bi_compile.kernels.exact_sum import exact_scatter_sum, exact_sum
+from bi_compile.kernels.indices import refuse
 from bi_compile.kernels.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.matmul import matmul, matmuls
@@ -165,6 +166,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         paged.paged_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
         draw: (x[0, 0], *settings_for(x[0, 0], top_k=3)),
         merge_block_lists: ([ids[None], ids[None] % 2], [ids.expand(1, 4, 4)] * 2),
+        refuse: (ids, ids < 0, ""),
         scan: (x, 2, "cumsum"),
         substitute: (x[0], x[1, :, :, :5], False),
     }

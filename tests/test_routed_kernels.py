@@ -54,6 +54,8 @@ def test_experts_have_the_bits_of_the_plain_product(triton_device, chip, dtype, 
     grouped = routed(chip, "grouped", a, b.mT, counts.cumsum(0).int())
     assert_same_bits(grouped, torch.cat([want, want.new_zeros(2, 72)]))
     assert_same_bits(routed(chip, "chosen", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
+    missing = routed(chip, "chosen", a[:3], b.mT, ids.new_tensor([4, 3, -5]))
+    assert missing.isnan().all(1).tolist() == [True, False, True]
 
 
 @each_dtype

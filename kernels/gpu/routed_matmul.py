@@ -47,7 +47,8 @@ def routed_matmul(  # type: ignore[no-untyped-def]
         row = tl.sum(tl.where(mine, starts + (tile - before) * ROWS, 0))
         depth = K * ((matrix < matrices) & (end > 0)).to(tl.int32)
     elif ROUTE == "chosen":
-        matrix, row, end, depth = (tl.load(routes + tile) % matrices + matrices) % matrices, tile, tile + 1, K
+        choice = tl.load(routes + tile)
+        matrix, row, end, depth = (choice % matrices + matrices) % matrices, tile, tile + 1, K
     else:
         matrix, row, end, depth = tile // tl.cdiv(M, ROWS), tile % tl.cdiv(M, ROWS) * ROWS, M, K
     m, matrix = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], matrix.to(tl.int64)
@@ -61,6 +62,8 @@ def routed_matmul(  # type: ignore[no-untyped-def]
         tl.store(out + (matrix * M + m) * N + n, total, (m < end) & (n < N))
     else:
         total = chain(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        if ROUTE == "chosen":  # a matrix that does not exist gives NaN, and not another one's product
+            total = tl.where((choice >= -matrices) & (choice < matrices), total, float("nan"))
         tl.store(out + m * N + n, total, (m < end) & (n < N))
 
 

@@ -25,6 +25,17 @@ def remainder(a: Tensor | float, b: Tensor | float) -> Tensor:
     return torch.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
 
 
+@rewrites(aten.fmax.default)
+def fmax(a: Tensor, b: Tensor) -> Tensor:
+    """Through `maximum`, whose zero has one sign."""
+    return torch.maximum(torch.where(a != a, b, a), torch.where(b != b, a, b))
+
+
+@rewrites(aten.fmin.default)
+def fmin(a: Tensor, b: Tensor) -> Tensor:
+    return torch.minimum(torch.where(a != a, b, a), torch.where(b != b, a, b))
+
+
 @rewrites(aten.pow.Tensor_Scalar, aten.pow.Scalar)
 def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
     """Inductor picks its formula by the number, so one that comes from a size is made static."""
