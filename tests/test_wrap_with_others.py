@@ -9,12 +9,14 @@ import pickle
 import types
 import zlib
 
+import accelerate
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
+from packaging.version import Version
 from support import DEVICE, assert_same_bits, changed, mixed
 from tiny_models import llama, padded, prompt, run_uncompiled, said
 from torch import nn
@@ -159,6 +161,8 @@ def accelerator():
     "wrap hook prepare unwrap wrap restore unhook",
 ])  # fmt: skip
 def test_accelerate_and_wrap_undo_only_their_own_work(graphs, accelerator, steps):
+    if {"hook", "restore"} <= {*steps.split()} and Version(accelerate.__version__) < Version("1.16"):
+        pytest.skip("this breaks a model that is not wrapped too")
     model, x, done = Scaled(), mixed(4, 8), set()
     plain, attributes = model(x), set(vars(model))
     with torch.autocast(DEVICE, torch.bfloat16):

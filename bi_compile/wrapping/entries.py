@@ -60,7 +60,8 @@ class Compiled(Entry):
 
     def __eq__(self, other: object) -> bool:
         """accelerate puts back the `forward` that it saved only if it equals a function under its own wrappers."""
-        return other is self or (self.hidden is None and other is getattr(self.method, "__func__", self))
+        function = getattr(other, "__wrapped__", None) if _is_our_function(other) else other
+        return other is self or (self.hidden is None and function is getattr(self.method, "__func__", self))
 
     __hash__ = Entry.__hash__
 
@@ -240,6 +241,7 @@ class Watch(Companion):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
+            self.take_back_forward()
             self.check(self.module)
         elif not dynamo.is_tracing_for_us():
             return _outside_the_other_graph(self, args, kwargs)
@@ -247,6 +249,13 @@ class Watch(Companion):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         return self(*args, **kwargs)
+
+    def take_back_forward(self) -> None:
+        """When it removes its autocast, accelerate before 1.16 binds the class's own function anew."""
+        attributes = vars(self.module)
+        forward, own = attributes.get("forward"), attributes.get(OWN_FORWARD)
+        if isinstance(forward, types.MethodType) and own is not None and forward == own.method:
+            attributes["forward"] = own
 
     def report_to(self, compiler: Compiler) -> None:
         vars(self).pop("parts", None)
@@ -275,8 +284,11 @@ class Watch(Companion):
 
 def leads_to_us(forward: Any, module: nn.Module) -> bool:
     inner = other_libraries.innermost(forward, module)
-    is_our_function = getattr(inner, "__globals__", None) is globals()
-    return isinstance(inner, Compiled) or (is_our_function and OWN_FORWARD in vars(module))
+    return isinstance(inner, Compiled) or (_is_our_function(inner) and OWN_FORWARD in vars(module))
+
+
+def _is_our_function(function: object) -> bool:
+    return getattr(function, "__globals__", None) is globals()
 
 
 class Replication(Companion):

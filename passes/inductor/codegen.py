@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import cpu_vec_isa, ir, lowering, select_algorithm
-from torch._inductor.codegen import cpp, triton
+from torch._inductor.codegen import cpp, simd, triton
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 from torch._inductor.virtualized import V
 
@@ -50,6 +50,8 @@ def _replacements() -> Iterator[tuple[Any, str, Any]]:
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
     yield ir, "get_stride_order", _ordering_symbolic_strides()
+    if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
+        yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
     yield from _numbers_in_float64()
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
@@ -94,6 +96,16 @@ def _ordering_symbolic_strides() -> Callable[..., Any]:
             return stock(strides, V.graph.sizevars.shape_env)
 
     return get_stride_order
+
+
+def _or_no_analysis(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """It only picks a tiling, and in torch 2.11 it fails on equal sizes that are spelled apart, as in Mamba-2."""
+
+    def analyze(node: Any) -> Any:
+        with contextlib.suppress(AssertionError):
+            return stock(node)
+
+    return analyze
 
 
 def _with_our_math_library() -> Any:

@@ -65,7 +65,8 @@ def addbmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float 
 
 @rewrites(aten.addmv.default)
 def addmv(bias: Tensor, matrix: Tensor, vector: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
-    """A vector is a matrix of one column."""
+    """A vector is a matrix of one column. On a GPU, eager takes a bias of any dtype."""
+    bias = bias.to(matrix.dtype) if bias.is_cuda else bias
     return aten.addmm(bias.unsqueeze(-1), matrix, vector.unsqueeze(-1), beta=beta, alpha=alpha).squeeze(-1)
 
 
@@ -95,6 +96,7 @@ def scaled_mm(
 ) -> Tensor:
     """With one scale for a tensor or for each line. bfloat16 holds every 8-bit float, and its tiles agree."""
     require(all(x.is_floating_point() and x.itemsize == 1 for x in (a, b)), "matrices of an 8-bit floating-point dtype")
+    same_device(a, scale_a, scale_b, bias)
     per_line = all(s.ndim < 2 or s.shape[inner] == 1 for s, inner in ((scale_a, 1), (scale_b, 0)))
     if not per_line or scale_a.dtype != torch.float32 or scale_result is not None:
         return NotImplemented

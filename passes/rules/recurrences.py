@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from bi_compile.kernels.checks import require
+from bi_compile.kernels.checks import alike, require
 from bi_compile.passes.table import intercepts
 
 aten = torch.ops.aten
@@ -43,6 +43,8 @@ def _unrolled(
     require(all(each.ndim == 3 for each in (x, *initial)), "an input and states of 3 dimensions")
     require(all(each.shape[0] == layers * directions for each in initial), "a state for each layer and direction")
     require(all(each.is_floating_point() for each in initial), "states of a floating-point dtype")
+    if x.is_cuda and not torch.is_autocast_enabled():  # the CPU's kernel promotes
+        alike(x, *initial)
     x, count, finals = x.transpose(0, 1) if batch_first else x, len(weights) // (layers * directions), []
     for layer in range(layers):
         x, outputs = torch.dropout(x, dropout, train) if layer else x, []

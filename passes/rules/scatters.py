@@ -57,6 +57,7 @@ def _row_sums(old: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
 
 @rewrites(aten.embedding_dense_backward.default)
 def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
+    floats(gradient)
     typed("indices", ids, INDICES)
     ids, size = ids.flatten().long(), gradient.shape[-1]
     terms = widened(gradient).reshape(ids.shape[0], size)
@@ -189,6 +190,7 @@ def nll_loss_backward(
 ) -> Tensor:
     """Reductions 0, 1 and 2 are none, mean and sum."""
     alike(gradient, x, weight, total_weight if reduction == 1 else None)
+    same_device(x, target, total_weight)
     typed("target", target, (torch.long, torch.uint8))
     dim, counted = min(1, x.ndim - 1), target != ignored
     terms = gradient / total_weight if reduction == 1 else gradient
