@@ -5,43 +5,62 @@ anchored product counts its groups from each row's first term that is not 0. Onl
 over padded tokens, so all of those are anchored, whatever function made their factors. No choice here follows a size.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch._dynamo.source import AttrSource
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import Parameter
 
 from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
 from bi_compile.kernels.library import accumulator_type, on_gpu
 from bi_compile.kernels.matmul import matmul
 from bi_compile.passes.nodes import call_before, is_linear_layer, tensors, value
+from bi_compile.passes.operators import Kind, kind_of
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
 _EXPONENTIALS = (aten.exp.default, aten.exp2.default, aten.sigmoid.default)
 _COPIES = (convert, aten.clone.default, aten._unsafe_view.default, aten.reshape.default)
+_KEEP_ZEROS = (convert, aten.clamp_max.default, aten.clamp_min.default, aten.pow.Tensor_Scalar, aten.relu.default)
+
+
+def places_of_weights(module: GraphModule, inputs: Sequence[object]) -> list[int]:
+    """For a Dynamo graph. A replica of `nn.DataParallel` holds its weights as plain attributes of its modules."""
+    sources = [getattr(node, "_dynamo_source", None) for node in module.graph.find_nodes(op="placeholder")]
+    return [
+        place
+        for place, (x, source) in enumerate(zip(inputs, sources, strict=True))
+        if isinstance(x, Parameter)
+        or (isinstance(source, AttrSource) and source.guard_source.is_unspecialized_nn_module())
+    ]
 
 
 def anchor_products(graph: Graph, parameters: Collection[int]) -> None:
-    """For a joint or an inference graph. `parameters` are the places of the `nn.Parameter`s among Dynamo's inputs."""
+    """For a joint or an inference graph. `parameters` are the places of the model's weights among Dynamo's inputs."""
     weights, gradients = _weights(graph, parameters), _gradients(graph)
+    scores, masked = _with_zeros_of(graph, lambda node: node.target in _EXPONENTIALS), _with_zeros_of(graph, _is_mask)
     products: list[Any] = [
         node
         for node in graph.find_nodes(op="call_function", target=matmul)
-        if on_gpu(value(node)) and not is_linear_layer(node) and weights.isdisjoint(node.args[:2])
+        if on_gpu(value(node)) and not is_linear_layer(node)
+        if weights.isdisjoint(node.args[:2]) or (node.args[0] in scores and node.args[0] not in weights)
     ]
-    forward = [node for node in products if node not in gradients]
-    scores, by_right = _scores(graph, {*forward}), {}
+    forward, by_right = [node for node in products if node not in gradients], {}
     for node in forward:
-        right = scores[node.args[1]] > scores[node.args[0]]
-        if value(node).ndim == 3 or _source(node.args[right]).op != "placeholder":  # else it is `x @ w` and no more
+        a, b = node.args[:2]
+        right = (b in scores or _is_mask(_source(b))) and a not in scores and a not in masked
+        # A matrix that is an input may be a weight, as under `functional_call`.
+        if right or a in scores or value(node).ndim == 3 or all(_source(x).op != "placeholder" for x in (a, b)):
             by_right[node] = right
+    attended = _results_of(graph, {*forward})
     # A backward product is known by the factor that was saved for it.
     factors = {_source(each) for node in forward for each in node.args[:2] if by_right}
     for node in filter(gradients.__contains__, products):
         saved = node.args[node.args[1] not in gradients]
-        if _source(saved) in factors or (value(node).ndim == 3 and scores[saved][0]):
+        if _source(saved) in factors or (value(node).ndim == 3 and saved in attended):
             by_right[node] = node.args[1] in gradients
     for node, right in by_right.items():
         if not statically_known_true((value(node.args[0]).shape[-1] <= 1) | (value(node).numel() == 0)):
@@ -110,19 +129,35 @@ def _gradients(graph: Graph) -> set[Node]:
     return found
 
 
-def _scores(graph: Graph, products: Collection[Node]) -> dict[Node, tuple[int, int]]:
-    """The places of the last of `products` and of the last exponential that each node comes from, since any product.
-
-    Of two factors, the higher by this measure holds the attention weights, and with them the zeros.
-    """
-    found: dict[Node, tuple[int, int]] = {}
-    for place, node in enumerate(graph.nodes, 1):
-        if node.target is matmul:
-            found[node] = (place if node in products else 0, 0)
-        else:
-            product, exponential = max((found[each] for each in node.all_input_nodes), default=(0, 0))
-            found[node] = (product, place if node.target in _EXPONENTIALS else exponential)
+def _results_of(graph: Graph, products: Collection[Node]) -> set[Node]:
+    """What comes from one of `products` with no other product in between."""
+    found = set(products)
+    for node in graph.nodes:
+        if node.target is not matmul and not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
     return found
+
+
+def _with_zeros_of(graph: Graph, is_origin: Callable[[Node], bool]) -> set[Node]:
+    """The origins, and the floats that are 0 where an origin is."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if is_origin(node) or not found.isdisjoint(_passing_on_zeros(node)):
+            found.add(node)
+    return found
+
+
+def _passing_on_zeros(node: Node) -> list[Node]:
+    operands = [each for each in node.all_input_nodes if tensors(each)]
+    if node.target is aten.mul.Tensor:  # a sigmoid that multiplies a tensor is a gate, and no attention weight
+        return [x for x in operands if len(operands) == 1 or _source(x).target is not aten.sigmoid.default]
+    if node.target is aten.div.Tensor or node.target in _KEEP_ZEROS:
+        return [x for x in operands if x is node.args[0]]
+    return [x for x in operands if tensors(x)[0].is_floating_point()] if kind_of(node) is Kind.EXACT else []
+
+
+def _is_mask(node: Node) -> bool:
+    return getattr(value(node), "dtype", None) in (torch.bool, torch.int32, torch.int64)
 
 
 def _source(node: Node) -> Node:

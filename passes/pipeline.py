@@ -9,13 +9,12 @@ from typing import Any
 
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
-from torch.nn import Parameter
 
 from bi_compile.kernels import library
 from bi_compile.kernels.caches import use_private_caches
 from bi_compile.kernels.cpu.forking import end_threads_before_a_fork
 from bi_compile.passes import rules
-from bi_compile.passes.anchoring import anchor_products
+from bi_compile.passes.anchoring import anchor_products, places_of_weights
 from bi_compile.passes.arithmetic import hide_constants, round_every_result, spell_out_conversions, unsign_extreme_zeros
 from bi_compile.passes.attention_inputs import share_mask_summaries, share_page_tables, undo_repeated_heads
 from bi_compile.passes.audit import Finding, audit, dtensor_findings
@@ -58,7 +57,7 @@ def compile_graph(
     skip_cuda_notice()
     sparing = sparing_idle_parameters(module)
     prepare(module)
-    parameters = [place for place, x in enumerate(inputs) if isinstance(x, Parameter)]
+    parameters = places_of_weights(module, inputs)
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
     key = source_digest(), engine, sorted(declared), parameters, machine
     pinned = pinned_settings(Joint(key, frozenset(parameters)), Finish(key))

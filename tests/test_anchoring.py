@@ -1,6 +1,7 @@
 """Attention that is written by hand ignores left padding, whatever makes its weights."""
 
 import math
+import sys
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from support import DEVICE, assert_same_bits, changed, compiled, dtypes, mixed
 from torch import nn
 from torch._functorch.aot_autograd import make_boxed_func
 
-from bi_compile.kernels.anchored_matmul import anchored_matmul
+from bi_compile.kernels.anchored_matmul import anchored_matmul, first_nonzero
 from bi_compile.kernels.matmul import matmul
 from bi_compile.passes.inductor import driver
 from bi_compile.passes.nodes import value
@@ -35,7 +36,15 @@ SPELLINGS = {
     "with a residual": lambda q, k, v, m: torch.baddbmm(q, scores(q, k, m).sigmoid(), v),
     "with a factor": lambda q, k, v, m: torch.baddbmm(q, scores(q, k, m).sigmoid(), v, alpha=0.5),
     "pooling": lambda q, k, v, m: (v.mT @ (k[..., 0] + m).exp()[..., None]).mT.expand_as(q),
+    "mean pooling": lambda q, k, v, m: (v.mT @ (m == 0).expand(2, 1, -1).mT.to(v.dtype)).mT.expand_as(q),
+    "gated values": lambda q, k, v, m: scores(q, k, m).relu().square() @ (v * (v + k).sigmoid()),
+    "later values": lambda q, k, v, m: scores(q, k, m).softmax(-1) @ (scores(k, q, m).softmax(-1) @ v).exp(),
+    "a mask on activations": lambda q, k, v, m: (m == 0).to(v.dtype).expand(2, q.shape[1], -1) @ F.silu(v).softmax(-1),
 }
+
+
+def runner(module):
+    return module.forward
 
 
 @pytest.fixture
@@ -46,7 +55,7 @@ def graphs(monkeypatch):
     def as_it_is(module, *_, **__):
         driver.note_last_pass()
         seen.append(module.graph)
-        return make_boxed_func(module.forward)
+        return make_boxed_func(runner(module))
 
     monkeypatch.setattr("bi_compile.passes.anchoring.on_gpu", lambda _: True)
     monkeypatch.setattr(driver, "compile_fx_inner", as_it_is)
@@ -84,6 +93,20 @@ def test_every_product_over_tokens_is_anchored_and_right(name, graphs):
     assert not {*over_tokens} & {*depths(graphs, matmul)}
 
 
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_the_factor_that_holds_the_zeros_gives_the_starts(name, graphs, monkeypatch):
+    class Spy(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if target is first_nonzero and args[0].shape[-1] == PADS + TOKENS:
+                padding.append(args[0][..., :PADS])
+            return target(*args, **kwargs)
+
+    padding = []
+    monkeypatch.setattr(sys.modules[__name__], "runner", lambda module: Spy(module).run)
+    compiled(SPELLINGS[name])(*operands())
+    assert padding and not any(each.any() for each in padding)
+
+
 @pytest.mark.parametrize("grad_mode", [torch.no_grad, torch.enable_grad])
 def test_products_with_weights_are_left_alone(graphs, grad_mode):
     first, second, experts = (nn.Parameter(mixed(*shape)) for shape in [(8, 8), (8, 8), (3, 8, 8)])
@@ -98,6 +121,25 @@ def test_products_with_weights_are_left_alone(graphs, grad_mode):
         if torch.is_grad_enabled():
             sum(each.sum() for each in results).backward()
     assert len(depths(graphs, matmul)) >= 7
+    assert depths(graphs, anchored_matmul) == []
+
+
+@pytest.mark.parametrize("held_as", [nn.Parameter, torch.Tensor.detach])
+def test_a_replica_is_anchored_like_its_model(graphs, held_as):
+    class Layers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w, self.experts, self.codes = (held_as(mixed(*shape)) for shape in [(8, 8), (3, 8, 7), (7, 4)])
+
+        def forward(self, x):
+            return torch.einsum("tk,ekn->etn", F.silu(x @ self.w), self.experts).softmax(-1) @ self.codes
+
+    compiled(Layers())(mixed(5, 8))
+    assert depths(graphs, anchored_matmul) == [7]
+
+
+def test_a_weight_that_is_an_argument_is_left_alone(graphs):
+    compiled(lambda x, w, bias: torch.addmm(bias, F.silu(x @ w), w))(mixed(5, 8), mixed(8, 8), mixed(8))
     assert depths(graphs, anchored_matmul) == []
 
 

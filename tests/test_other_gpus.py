@@ -132,6 +132,14 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
 
 
 @pytest.mark.gpu
+def test_an_unproven_gpu_takes_a_product_of_no_terms(monkeypatch):
+    monkeypatch.setattr(chips, "PROVEN", ())
+    monkeypatch.setattr(products._one, "known", {})
+    bias = mixed(40)
+    assert_same_bits(matmul(mixed(30, 0), mixed(0, 40), bias, torch.float32, False), bias.expand(30, 40))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dim", [128, 512])
 def test_a_chip_with_little_shared_memory_gives_the_same_bits(monkeypatch, dim):
     from bi_compile.kernels.gpu import attention, launcher

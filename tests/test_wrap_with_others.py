@@ -241,6 +241,16 @@ def test_a_replaced_forward_is_named_until_the_next_wrap(graphs, replace, road):
         assert len(messages) == (not is_wrapped_again)
 
 
+def test_wrapping_again_follows_a_change_of_class(graphs):
+    class Doubled(Scaled):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    model, x = wrap(Scaled()), mixed(4, 8)
+    want, model.__class__ = model(x) * 2, Doubled
+    assert_same_bits(wrap(model)(x), want)
+
+
 def test_a_forward_that_is_replaced_inside_the_graph_or_compiled_again_is_covered(graphs):
     inner = wrap(Scaled())
     model, x = wrap(nn.Sequential(inner)), mixed(4, 8)

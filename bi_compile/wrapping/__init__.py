@@ -47,7 +47,7 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     compiler.owner = model
     entries = _take_entries(model)  # other libraries may hold those of an earlier wrap, so they stay in use
     for entry in entries:
-        entry.compiler = compiler
+        entry.renew(compiler)
     root = model
     while _only_replicates(root):
         root = root.module  # type: ignore[assignment]

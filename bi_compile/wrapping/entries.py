@@ -32,9 +32,14 @@ class Entry:
     inputs: hugging_face.Inputs | None = None  # for the `forward` of a transformers model
 
     def __init__(self, module: nn.Module, name: str, hidden: Callable[..., Any] | None, compiler: Compiler) -> None:
-        self.module, self.name, self.hidden, self.compiler = module, name, hidden, compiler
+        self.module, self.name, self.hidden = module, name, hidden
+        self.renew(compiler)
+
+    def renew(self, compiler: Compiler) -> None:
+        """The module's class, or the class's method, may have changed since the last `wrap`."""
+        self.compiler = compiler
         self.__wrapped__ = self.method = self._find_method()  # transformers reads the signature of `forward`
-        self.__name__, self.__doc__ = name, self.method.__doc__
+        self.__name__, self.__doc__ = self.name, self.method.__doc__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module, self.name, self.hidden, self.compiler), {"inputs": self.inputs}

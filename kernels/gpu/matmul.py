@@ -51,7 +51,8 @@ def _on_a_tile(
     planner: Callable[..., Launch], a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip
 ) -> list[Launch]:
     """`tile` gives way to the reference tile if it does not fit, or has other bits on this GPU."""
-    tiles, trusted = dict.fromkeys((tile, reference_tile(a.itemsize))), chip.proven or not a.is_cuda
+    tiles = dict.fromkeys((tile, reference_tile(a.itemsize)))
+    trusted = chip.proven or not a.is_cuda or a.shape[-1] == 0  # a sum of no terms has no order
     sound = (each for each in tiles if trusted or has_reference_bits(planner, a, products, precision, each, chip))
     return first_to_fit(([planner(a, products, precision, each, chip)] for each in sound), chip)
 

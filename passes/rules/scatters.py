@@ -166,7 +166,7 @@ def _one_hot(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
-    """PyTorch's own decomposition, behind eager's checks."""
+    """PyTorch's own decomposition, behind eager's checks. It ignores the class -1, which `in_range` never gives."""
     floats(x, weight)
     same_device(x, target)
     typed("target", target, (torch.long, torch.uint8))
@@ -175,7 +175,7 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, i
     if weight is not None:
         shaped("weight", weight, x.shape[dim])
     classes = in_range("nll_loss", torch.where(counted, target.long(), 0), x.shape[dim])
-    return decompositions.nll_loss2d_forward(x, torch.where(counted, classes, ignored), weight, reduction, ignored)
+    return decompositions.nll_loss2d_forward(x, torch.where(counted, classes, -1), weight, reduction, -1)
 
 
 @rewrites(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
