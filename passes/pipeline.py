@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from torch.fx import Graph, GraphModule
-from torch.nn import Parameter
 
 from bi_compile.kernels.runtime.caches import use_private_caches
 from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
@@ -24,7 +23,7 @@ from bi_compile.passes.inductor.notices import skip_cuda_notice
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.numerics import rounding
-from bi_compile.passes.numerics.anchoring import anchor_products
+from bi_compile.passes.numerics.anchoring import anchor_products, places_of_weights
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
 from bi_compile.passes.optimize import attention_inputs, materialize, merged_products
 from bi_compile.passes.optimize.precompile import precompile
@@ -73,7 +72,7 @@ def compile_graph(
     skip_cuda_notice()
     sparing = sparing_idle_parameters(module)
     prepare(module)
-    parameters = [place for place, x in enumerate(inputs) if isinstance(x, Parameter)]
+    parameters = places_of_weights(module, inputs)
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
     key = source_digest(), engine, sorted(declared), parameters, machine
     pinned = pinned_settings(Joint(key, frozenset(parameters)), PostGrad(key))
@@ -108,7 +107,7 @@ class _Passes(CustomGraphPass):
 
 @dataclasses.dataclass
 class Joint(_Passes):
-    """The passes over a forward and a backward graph together, before it is settled what the first saves."""
+    """The passes over a forward and a backward graph together, before AOTAutograd decides what the first saves."""
 
     parameters: frozenset[int] = frozenset()  # their places among the inputs
 

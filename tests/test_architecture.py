@@ -65,9 +65,9 @@ def private_uses(tree, ours):
         if within(name, "unittest") or (within(name, "torch") and any(map(is_private, name.split(".")))):
             yield name
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours | NOT_PYTORCHS:
-            if not re.match(r"(aten|torch\.ops)\.", ast.unparse(node)):  # an operator's name, such as aten._softmax
-                yield ast.unparse(node)
+        is_foreign = isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours | NOT_PYTORCHS
+        if is_foreign and not re.match(r"(aten|torch\.ops)\.", ast.unparse(node)):  # aten._softmax is an operator
+            yield ast.unparse(node)
 
 
 def test_only_one_folder_uses_private_names_of_pytorch():

@@ -56,6 +56,7 @@ class Watch(Companion):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
+            self.take_back_forward()
             self.check(self.module)
         elif not dynamo.is_tracing_for_us():
             return outside_the_other_graph(self, args, kwargs)
@@ -63,6 +64,13 @@ class Watch(Companion):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         return self(*args, **kwargs)
+
+    def take_back_forward(self) -> None:
+        """When it removes its autocast, accelerate before 1.16 binds the class's own function anew."""
+        attributes = vars(self.module)
+        forward, own = attributes.get("forward"), attributes.get(OWN_FORWARD)
+        if isinstance(forward, types.MethodType) and own is not None and forward == own.method:
+            attributes["forward"] = own
 
     def report_to(self, compiler: Compiler) -> None:
         vars(self).pop("parts", None)

@@ -28,9 +28,14 @@ class Entry:
     inputs: Inputs | None = None  # for the `forward` of a transformers model
 
     def __init__(self, module: nn.Module, name: str, hidden: Callable[..., Any] | None, compiler: Compiler) -> None:
-        self.module, self.name, self.hidden, self.compiler = module, name, hidden, compiler
+        self.module, self.name, self.hidden = module, name, hidden
+        self.renew(compiler)
+
+    def renew(self, compiler: Compiler) -> None:
+        """The module's class, or the class's method, may have changed since the last `wrap`."""
+        self.compiler = compiler
         self.__wrapped__ = self.method = self._find_method()  # transformers reads the signature of `forward`
-        self.__name__, self.__doc__ = name, self.method.__doc__
+        self.__name__, self.__doc__ = self.name, self.method.__doc__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.module, self.name, self.hidden, self.compiler), {"inputs": self.inputs}
@@ -57,7 +62,8 @@ class Compiled(Entry):
 
     def __eq__(self, other: object) -> bool:
         """accelerate puts back the `forward` that it saved only if it equals a function under its own wrappers."""
-        return other is self or (self.hidden is None and other is getattr(self.method, "__func__", self))
+        function = getattr(other, "__wrapped__", None) if _is_our_function(other) else other
+        return other is self or (self.hidden is None and function is getattr(self.method, "__func__", self))
 
     __hash__ = Entry.__hash__
 
@@ -190,8 +196,11 @@ def _decode(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def leads_to_us(forward: Any, module: nn.Module) -> bool:
     inner = other_libraries.innermost(forward, module)
-    is_our_function = getattr(inner, "__globals__", None) is globals()
-    return isinstance(inner, Compiled) or (is_our_function and OWN_FORWARD in vars(module))
+    return isinstance(inner, Compiled) or (_is_our_function(inner) and OWN_FORWARD in vars(module))
+
+
+def _is_our_function(function: object) -> bool:
+    return getattr(function, "__globals__", None) is globals()
 
 
 MODEL_METHODS: dict[str, type[Entry]] = {  # of a transformers model

@@ -42,7 +42,8 @@ def routed_matmul(  # type: ignore[no-untyped-def]
         row = tl.sum(tl.where(mine, starts + (tile - before) * ROWS, 0))
         depth = K * ((matrix < matrices) & (end > 0)).to(tl.int32)
     elif ROUTE == "gather":
-        matrix, row, end, depth = (tl.load(routes + tile) % matrices + matrices) % matrices, tile, tile + 1, K
+        choice = tl.load(routes + tile)
+        matrix, row, end, depth = (choice % matrices + matrices) % matrices, tile, tile + 1, K
     else:
         matrix, row, end, depth = tile // tl.cdiv(M, ROWS), tile % tl.cdiv(M, ROWS) * ROWS, M, K
     m, matrix = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], matrix.to(tl.int64)
@@ -56,6 +57,8 @@ def routed_matmul(  # type: ignore[no-untyped-def]
         tl.store(out + (matrix * M + m) * N + n, acc, (m < end) & (n < N))
     else:
         acc = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        if ROUTE == "gather":  # a matrix that does not exist gives NaN, and not another one's product
+            acc = tl.where((choice >= -matrices) & (choice < matrices), acc, float("nan"))
         tl.store(out + m * N + n, acc, (m < end) & (n < N))
 
 

@@ -56,6 +56,7 @@ def _row_sums(old: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
 
 @rewrites(aten.embedding_dense_backward.default)
 def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
+    floats(gradient)
     typed("indices", ids, INDICES)
     ids, size = ids.flatten().long(), gradient.shape[-1]
     terms = widened(gradient).reshape(ids.shape[0], size)
@@ -164,7 +165,7 @@ def _one_hot(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @rewrites(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
-    """PyTorch's own decomposition, behind eager's checks."""
+    """PyTorch's own decomposition, behind eager's checks. It ignores the class -1, which `in_range` never gives."""
     floats(x, weight)
     same_device(x, target)
     typed("target", target, (torch.long, torch.uint8))
@@ -173,7 +174,7 @@ def nll_loss(x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, i
     if weight is not None:
         shaped("weight", weight, x.shape[dim])
     classes = in_range("nll_loss", torch.where(counted, target.long(), 0), x.shape[dim])
-    return decompositions.nll_loss2d_forward(x, torch.where(counted, classes, ignored), weight, reduction, ignored)
+    return decompositions.nll_loss2d_forward(x, torch.where(counted, classes, -1), weight, reduction, -1)
 
 
 @rewrites(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
@@ -188,6 +189,7 @@ def nll_loss_backward(
 ) -> Tensor:
     """Reductions 0, 1 and 2 are none, mean and sum."""
     alike(gradient, x, weight, total_weight if reduction == 1 else None)
+    same_device(x, target, total_weight)
     typed("target", target, (torch.long, torch.uint8))
     dim, counted = min(1, x.ndim - 1), target != ignored
     terms = gradient / total_weight if reduction == 1 else gradient

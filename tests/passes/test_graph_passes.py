@@ -12,6 +12,7 @@ from bi_compile.kernels.attention.flex import merge_block_lists
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
 from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.indexing.op import refuse
 from bi_compile.kernels.matmul import routed_op as routed
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul, first_nonzero
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
@@ -165,6 +166,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         paged.flashinfer_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
         draw: (x[0, 0], *settings_for(x[0, 0], top_k=3)),
         merge_block_lists: ([ids[None], ids[None] % 2], [ids.expand(1, 4, 4)] * 2),
+        refuse: (ids, ids < 0, ""),
         scan: (x, 2, "cumsum"),
         substitute: (x[0], x[1, :, :, :5], False),
     }

@@ -9,12 +9,14 @@ import pickle
 import types
 import zlib
 
+import accelerate
 import pytest
 import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
 from accelerate.state import AcceleratorState
+from packaging.version import Version
 from support import DEVICE, assert_same_bits, changed, mixed
 from tiny_models import llama, padded, prompt, run_uncompiled, said
 from torch import nn
@@ -170,6 +172,8 @@ def accelerator():
     "wrap hook prepare unwrap wrap restore unhook",
 ])  # fmt: skip
 def test_accelerate_and_wrap_undo_only_their_own_work(graphs, accelerator, steps):
+    if {"hook", "restore"} <= {*steps.split()} and Version(accelerate.__version__) < Version("1.16"):
+        pytest.skip("this breaks a model that is not wrapped too")
     model, x, done = Scaled(), mixed(4, 8), set()
     plain, attributes = model(x), set(vars(model))
     with torch.autocast(DEVICE, torch.bfloat16):
@@ -246,6 +250,16 @@ def test_a_replaced_forward_is_named_until_the_next_wrap(graphs, replace, road):
             run = road(wrap(model) if is_wrapped_again else model)
             run(x), run(x)
         assert len(messages) == (not is_wrapped_again)
+
+
+def test_wrapping_again_follows_a_change_of_class(graphs):
+    class Doubled(Scaled):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    model, x = wrap(Scaled()), mixed(4, 8)
+    want, model.__class__ = model(x) * 2, Doubled
+    assert_same_bits(wrap(model)(x), want)
 
 
 def test_a_forward_that_is_replaced_inside_the_graph_or_compiled_again_is_covered(graphs):

@@ -5,7 +5,7 @@ from typing import Any
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import count_calls, counters
 from torch._inductor import async_compile, config, cpu_vec_isa, ir, lowering, select_algorithm
-from torch._inductor.codegen import cpp, triton
+from torch._inductor.codegen import cpp, simd, triton
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.decomposition import select_decomp_table
