@@ -38,7 +38,9 @@ def load(name: str, capability: str | None = None) -> ctypes.CDLL:
     if not _is_whole(library):
         _compile([*command, str(source)], library)
     end_threads_before_a_fork()
-    return ctypes.CDLL(str(library))
+    loaded = ctypes.CDLL(str(library))
+    loaded.run.restype = ctypes.c_bool
+    return loaded
 
 
 def _thread_flags() -> list[str]:

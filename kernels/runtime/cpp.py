@@ -1,9 +1,8 @@
 """Calls into the C++ kernels."""
 
 import ctypes
-import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,15 +16,9 @@ _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
 
 def call(source: str, tensors: Sequence[Tensor | None], *settings: Any) -> None:
     """Runs the function `run` of kernels/`source`.cpp. `settings` are ctypes values."""
-    if not _function(source)(b"".join(map(_describe, tensors)), torch.get_num_threads(), *settings):
+    described, threads = b"".join(map(_describe, tensors)), ctypes.c_int64(torch.get_num_threads())
+    if not build.load(source).run(described, threads, *settings):
         raise MemoryError(f"bi_compile's {source} kernel could not allocate its working memory")
-
-
-@functools.cache
-def _function(source: str) -> Callable[..., bool]:
-    function = build.load(source).run
-    function.argtypes, function.restype = [ctypes.c_char_p, ctypes.c_int64], ctypes.c_bool
-    return function
 
 
 def _describe(tensor: Tensor | None) -> bytes:
