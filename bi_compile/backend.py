@@ -40,10 +40,8 @@ def batch_invariant(
         _warn_about_release(torch.__version__)
         _remark_on_eager_code(module, remarks)
         _remark_on_the_model(module, inputs, remarks)
-        report = functools.partial(_report, chosen, remarks)
-        compiled = compile_graph(
-            module, inputs, chosen.inductor, chosen.attention, frozenset(declarations.declared), report
-        )
+        report, declared = functools.partial(_report, chosen, remarks), frozenset(declarations.declared)
+        compiled = compile_graph(module, inputs, chosen.inductor, chosen.attention, declared, report)
     except Exception as error:
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
             raise

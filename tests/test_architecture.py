@@ -16,7 +16,16 @@ TREES = {
     for path in (each.relative_to(ROOT) for each in (ROOT / top).rglob("*.py"))
 }
 # Those of Python's named tuples and frames, and of the Hugging Face libraries.
-NOT_PYTORCHS = {"_replace", "_fields", "_asdict", "_getframe", "_slotnames", "_from_config", "_get_logits_processor"}
+NOT_PYTORCHS = {
+    "_replace",
+    "_make",
+    "_fields",
+    "_asdict",
+    "_getframe",
+    "_slotnames",
+    "_from_config",
+    "_get_logits_processor",
+}
 
 
 def imported(tree):

@@ -165,7 +165,7 @@ class Generation(Loop):
 
 
 class Processors(Entry):
-    """`generate` asks for its logits processors here, once it has settled its configuration."""
+    """`generate` asks for its logits processors here, once its configuration is final."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         names = inspect.signature(sys.modules["transformers"].GenerationMixin._get_logits_processor).parameters

@@ -3,7 +3,7 @@
 
 #include "../matmul/panel.h"
 
-// Call in attention_call.py. Its tensors come first in the list that a kernel is given.
+// Call in call.py. Its tensors come first in the list that a kernel is given.
 struct Call {
   static constexpr int TENSORS = 5;
   const Tensor &q, &k, &v, &mask, &seeds;
@@ -15,7 +15,7 @@ struct Call {
 template <class T>
 using Words = Vector<uint32_t, LANES<T>>;
 
-// 1 for the weights that dropout keeps, and 0 for the others. This is `kept` in gpu/attention_steps.py.
+// 1 for the weights that dropout keeps, and 0 for the others. This is `kept` in triton_softmax.py.
 template <class T>
 INLINE Vector<T> kept(Words<T> seeds, Words<T> keys, uint32_t threshold) {
   auto bits = seeds + keys * 0x9e3779b9u;

@@ -1,6 +1,6 @@
 // The gradients of attention, with one key in each vector lane. The weights are computed again, a block at a time.
 //
-// Order:    a query's gradient is one ascending chain over the keys, and a key's or a value's is one over the queries.
+// Order:    a query's gradient is one running sum over the keys, and a key's or a value's is one over the queries.
 //           What is masked, and a query that takes no part, adds an exact zero.
 // Rounding: once, to the output type.
 // Free:     the blocks, the vector width and the threads.

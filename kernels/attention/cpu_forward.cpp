@@ -1,7 +1,7 @@
 // out = softmax(scale * q k' + mask) v, with one query in each vector lane.
 //
-// Order:    a score is one ascending chain over the head dimension. The largest visible score is found first. The
-//           weights, and the weights times v, are then each one ascending chain over the keys, in which a masked key
+// Order:    a score is one running sum over the head dimension. The largest visible score is found first. The
+//           weights, and the weights times v, are then each one running sum over the keys, in which a masked key
 //           adds an exact zero. So it cannot matter where the visible keys lie.
 // Rounding: once, to the output type, after the division.
 // Free:     which queries share a panel, the vector width and the threads.
@@ -125,7 +125,7 @@ class Queries {
     }
   }
 
-  // 0 times inf or NaN is NaN. This is the same chain without the masked keys, whose weight is -0.
+  // 0 times inf or NaN is NaN. This is the same sum without the masked keys, whose weight is -0.
   Vector<T> sum_visible_values(int64_t lane, int64_t column) const {
     Vector<T> sum = {};
     for (int64_t key = first; key < end; key++) {

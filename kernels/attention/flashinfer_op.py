@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.attention.op import check_attention, empty_result
+from bi_compile.kernels.attention.op import QKV, check_attention, empty_result
 from bi_compile.kernels.runtime.checks import require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, define_in_aten
 
@@ -31,7 +31,8 @@ def obstacle(q: Tensor, v: Tensor) -> str | None:
     return None
 
 
-def _page_table(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> list[Tensor]:
+@define_in_aten("(Tensor q, Tensor k, Tensor? mask, bool causal) -> Tensor[]")
+def page_table(q: Tensor, k: Tensor, mask: Tensor | None, causal: bool) -> list[Tensor]:
     """Where each batch row's pages start, the pages, and if needed the mask over them as bits, and their starts.
 
     A page is one key of a contiguous `k`. Keys that no query of the row sees get none, which takes out the padding.
@@ -73,7 +74,8 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, table: list[Ten
         shaped(f"table[{place}]", part, sizes[place])
 
 
-def _paged_attention(
+@define(f"({QKV}, Tensor? mask, Tensor[] table, bool causal, float? scale) -> Tensor", empty_result, _check)
+def flashinfer_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, table: list[Tensor], causal: bool, scale: float | None
 ) -> Tensor:
     """As `attention`, for a boolean mask that all heads share. `table` is its `page_table`, or empty.
@@ -88,16 +90,6 @@ def _paged_attention(
     return out
 
 
-def _refuse_gradient(*_: Tensor) -> NoReturn:
+@define("(Tensor gradient) -> Tensor", lambda x: x.new_empty(()))
+def refused_gradient(*_: Tensor) -> NoReturn:
     raise EngineError("The FlashInfer engine has no backward pass.")
-
-
-page_table = define_in_aten("page_table(Tensor q, Tensor k, Tensor? mask, bool causal) -> Tensor[]", _page_table)
-flashinfer_attention = define(
-    "flashinfer_attention(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor[] table, bool causal, "
-    "float? scale) -> Tensor",
-    _paged_attention,
-    empty_result,
-    check=_check,
-)
-refused_gradient = define("refused_gradient(Tensor gradient) -> Tensor", _refuse_gradient, lambda x: x.new_empty(()))

@@ -26,7 +26,8 @@ def _empty_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Tensor, T
     return counts[0].new_empty(counts[0].shape), indices[0].new_empty(*counts[0].shape, width)
 
 
-def _merge_block_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Tensor, Tensor]:
+@define("(Tensor[] counts, Tensor[] indices) -> (Tensor, Tensor)", _empty_lists)
+def merge_block_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Tensor, Tensor]:
     """One ascending list. The template would take full blocks last, and which are full follows the other queries.
 
     This is not left to Inductor, because the template reads the strides of dimensions of size 1.
@@ -35,8 +36,3 @@ def _merge_block_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Ten
     lists = [torch.where(in_use(count, each), each, never) for count, each in zip(counts, indices, strict=True)]
     ordered = torch.cat(lists, -1).sort().values
     return denominator.copy_(sum(counts[1:], counts[0])), listed.copy_(ordered.masked_fill_(ordered == never, 0))
-
-
-merge_block_lists = define(
-    "merge_block_lists(Tensor[] counts, Tensor[] indices) -> (Tensor, Tensor)", _merge_block_lists, _empty_lists
-)

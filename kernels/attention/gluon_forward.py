@@ -1,4 +1,4 @@
-"""The simple tiles of attention_kernels.py with the same arithmetic, scheduled by hand for Hopper.
+"""The simple tiles of triton_forward.py with the same arithmetic, scheduled by hand for Hopper.
 
 One warp fetches keys and values. Two warp groups read them, each for 64 rows, which halves the traffic to the L2 cache.
 Each works out a tile's weights while the tensor cores are still multiplying those of the tile before.
@@ -158,10 +158,8 @@ def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: igno
             state = _merge(state, row_max, denominators, acc)
         else:
             acc, denominators, weights, wide = hopper.warpgroup_mma_wait(0, [mixing, counting, weights, wide])
-            denominators, acc = (
-                denominators * _rows_of(denominators, decay)[:, None],
-                acc * _rows_of(acc, decay)[:, None],
-            )
+            denominators = denominators * _rows_of(denominators, decay)[:, None]
+            acc = acc * _rows_of(acc, decay)[:, None]
         _release(buffers.tile_ring, step)
         goes_on = ~starts_segment
         weights, row_max, step = gl.convert_layout(wide.to(queries.dtype), OPERAND), next_max, step + 1

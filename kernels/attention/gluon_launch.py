@@ -1,4 +1,6 @@
-"""Launches attention_overlapped.py. Gluon changes from release to release, so only a proven chip imports this."""
+"""Launches gluon_forward.py. Gluon changes from release to release, so only a proven chip imports this."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,14 +21,7 @@ def suits(out: Tensor, call: Call) -> bool:
 
 
 def plan(
-    out: Tensor,
-    lse: Tensor | None,
-    left: Tensor,
-    call: Call,
-    group: int,
-    band: int,
-    summary_strides: tuple[int, ...],
-    chip: Chip,
+    out: Tensor, lse: Tensor | None, left: Tensor, call: Call, group: int, band: int, summary_strides: Any, chip: Chip
 ) -> Launch:
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
     blocks, positions, pairs = Arithmetic.of(2, dim, value_dim), ROWS.value // group, B * H // group

@@ -9,17 +9,8 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from bi_compile.kernels.attention import schedule as scheduling
 from bi_compile.kernels.attention.call import Call, Upstream
-from bi_compile.kernels.attention.schedule import (
-    SEGMENT,
-    Arithmetic,
-    GradientBlocks,
-    Schedule,
-    choose_schedule,
-    fallbacks,
-    gradient_blocks,
-    heights,
-)
 from bi_compile.kernels.attention.triton_backward import key_gradients, query_gradients
 from bi_compile.kernels.attention.triton_forward import MOST_TURNS, attend, merge_segments
 from bi_compile.kernels.runtime.chip import Chip
@@ -42,17 +33,17 @@ def attention_into(out: Tensor, lse: Tensor | None, call: Call) -> None:
 def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[Launch]:
     call = Call(*rest)
     (B, H, L, _), (_, key_heads, S, _) = call.q.shape, call.v.shape
-    schedule = choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
-    return first_to_fit((plan(out, lse, call, each, chip) for each in fallbacks(chip, schedule)), chip)
+    schedule = scheduling.choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
+    return first_to_fit((plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, schedule)), chip)
 
 
-def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: Schedule, chip: Chip) -> list[Launch]:
+def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Schedule, chip: Chip) -> list[Launch]:
     """`out` is [B, L, H, Dv] and dense."""
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
-    arithmetic = Arithmetic.of(out.itemsize, dim, value_dim)
+    arithmetic = scheduling.Arithmetic.of(out.itemsize, dim, value_dim)
     segments, parts, statistics = 1, out, None
     if schedule.split:
-        segments = ceil_div(S, SEGMENT)
+        segments = ceil_div(S, scheduling.SEGMENT)
         parts = scratch(out, (B * L * H, segments, value_dim), accumulator_type(out.dtype))
         statistics = scratch(out, (B * L * H, segments, 2), parts.dtype)
     if schedule.overlapped:
@@ -61,7 +52,8 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: Schedule, chip: 
     group = math.gcd(H // key_heads, schedule.rows) if overlapped else H // key_heads  # heads that share a tile
     repeats, pairs = H // key_heads // group, B * H // group
     tiles, others = pairs * ceil_div(L * group, schedule.rows), (segments, ceil_div(value_dim, arithmetic.value_dim))
-    launches, left, shares = [], None, {"all": tiles}
+    left: Any = None
+    launches, shares = [], {"all": tiles}
     if call.mask is None and not call.causal and not overlapped:
         shares = {"simple": tiles}
     elif schedule.rows > 16:  # with fewer, a second launch would take longer than it saves
@@ -74,7 +66,7 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: Schedule, chip: 
     start = starting(chip.overlaps_launches)
     blocks = {"ROWS": schedule.rows, "DIM_BLOCK": arithmetic.dim, "VALUE_BLOCK": arithmetic.value_dim}
     options = _options(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
-    options |= {"SEGMENT": SEGMENT, "ONE_SEGMENT": schedule.split or S <= SEGMENT}
+    options |= {"SEGMENT": scheduling.SEGMENT, "ONE_SEGMENT": schedule.split or S <= scheduling.SEGMENT}
     options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
     if overlapped:
         del shares["simple"]
@@ -83,9 +75,8 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: Schedule, chip: 
         quick = share == "simple" and schedule.rows > 16 and out.itemsize == 2 and chip.has_tma
         tiled = _descriptors(call, arithmetic) if quick else (None, None)
         limit = {"maxnreg": 128 if options["ONE_SEGMENT"] else 168} if quick and max(dim, value_dim) <= 64 else {}
-        launches.append(
-            Launch(attend, (programs, *others), (*results, *tiled, *operands), options | limit | {"TAKES": share})
-        )
+        arguments = (*results, *tiled, *operands)
+        launches.append(Launch(attend, (programs, *others), arguments, options | limit | {"TAKES": share}))
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
         merged = (out, lse, parts, statistics, B * L * H, segments)
@@ -93,7 +84,7 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: Schedule, chip: 
     return launches
 
 
-def _descriptors(call: Call, arithmetic: Arithmetic) -> tuple[Any, Any]:
+def _descriptors(call: Call, arithmetic: scheduling.Arithmetic) -> tuple[Any, Any]:
     """Of k and v for the tensor memory accelerator, which spares the kernel its addresses, if they suit it."""
     found = []
     for heads, block in ((call.k, arithmetic.dim), (call.v, arithmetic.value_dim)):
@@ -120,7 +111,9 @@ def plan_gradients(
     (B, H, L, dim), (S, value_dim), (of_q, of_k, of_v) = call.q.shape, call.v.shape[2:], gradients
     arguments = (*upstream, *_operands(call), L, S, H, *upstream.gradient.stride()[:3], *_strides(call))
 
-    def launches(kernel: Any, results: Any, length: int, width: int, blocks: GradientBlocks, rows: int) -> list[Launch]:
+    def launches(
+        kernel: Any, results: Any, length: int, width: int, blocks: scheduling.GradientBlocks, rows: int
+    ) -> list[Launch]:
         grid = B * H * ceil_div(length, rows), max(ceil_div(dim, blocks.dim), ceil_div(width, blocks.value_dim))
         options = _options(call) | {"ROWS": rows, "STEP": blocks.step, "num_warps": blocks.warps}
         options |= {"DIM_BLOCK": blocks.dim, "VALUE_BLOCK": blocks.value_dim, "num_stages": blocks.stages}
@@ -129,8 +122,8 @@ def plan_gradients(
 
     work = (query_gradients, (of_q, of_scores), L, 0), (key_gradients, (of_k, of_v), S, value_dim)
     return [
-        [launches(*job, blocks, rows) for rows in heights(chip, blocks.rows)]
-        for job, blocks in zip(work, gradient_blocks(chip, of_q.itemsize, dim, value_dim), strict=True)
+        [launches(*job, blocks, rows) for rows in scheduling.heights(chip, blocks.rows)]
+        for job, blocks in zip(work, scheduling.gradient_blocks(chip, of_q.itemsize, dim, value_dim), strict=True)
     ]
 
 
@@ -142,9 +135,9 @@ def _strides(call: Call) -> tuple[Any, ...]:
     """The Strides, and those of the summary. Triton would specialize a kernel on these if they were in a tuple."""
     heads, rows = (*call.q.stride()[:3], *call.k.stride()[:3], *call.v.stride()[:3]), call.q.shape[:3]
     if call.mask is None or call.summary is None:
-        return Strides(*heads, 0, 0, 0, 0), 0, 0, 0
+        return Strides._make((*heads, 0, 0, 0, 0)), 0, 0, 0
     mask = call.mask.expand(*rows, call.k.shape[2])
-    return Strides(*heads, *mask.stride()), *call.summary.expand(*rows, 4).stride()[:3]
+    return Strides._make((*heads, *mask.stride())), *call.summary.expand(*rows, 4).stride()[:3]
 
 
 def _options(call: Call) -> dict[str, Any]:

@@ -11,12 +11,14 @@ from bi_compile.kernels.runtime.library import define_in_aten
 MASKED = -9984.0
 
 
-def _additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
+@define_in_aten("(Tensor mask, ScalarType dtype) -> Tensor")
+def additive_mask(mask: Tensor, dtype: torch.dtype) -> Tensor:
     """A boolean mask as 0 and -inf. An 8-bit load that feeds a tensor core would change its order of addition."""
     return torch.where(mask, 0.0, -math.inf).to(dtype).contiguous()
 
 
-def _summarize_mask(mask: Tensor) -> Tensor:
+@define_in_aten("(Tensor mask) -> Tensor")
+def summarize_mask(mask: Tensor) -> Tensor:
     """For an additive mask [B, H, L, S], an int32 [B, H, L, 4] of each row's
 
     first:  its first visible key, or S if it sees none;
@@ -52,7 +54,3 @@ def _anchors(first: Tensor, end: Tensor, solid: Tensor) -> Tensor:
     continues = (back(first, 2) <= back(first, 1)) & (back(first, 1) < back(end, 2))
     slides = follows & continues & solid & back(solid, 1) & back(solid, 2) & (rows >= 2)
     return first.gather(-1, torch.where(slides, 0, rows).cummax(-1).values)
-
-
-additive_mask = define_in_aten("additive_mask(Tensor mask, ScalarType dtype) -> Tensor", _additive_mask)
-summarize_mask = define_in_aten("summarize_mask(Tensor mask) -> Tensor", _summarize_mask)

@@ -13,6 +13,11 @@ from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.checks import Unmet, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import accumulator_type, define, on_gpu
 
+QKV = "Tensor q, Tensor k, Tensor v"
+_OPERANDS = f"{QKV}, Tensor? mask, Tensor? summary, bool causal, float? scale"
+_DROPOUT = "Tensor? seeds, float dropout"
+_UPSTREAM = "Tensor gradient, Tensor lse, Tensor projections"
+
 
 def check_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None, causal: bool, *_: object
@@ -65,7 +70,8 @@ def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
     return q.new_empty(batch, queries, heads, v.shape[-1])
 
 
-def _attention(*operands: Any) -> Tensor:
+@define(f"({_OPERANDS}) -> Tensor", empty_result, check_attention)
+def attention(*operands: Any) -> Tensor:
     """softmax(scale * q @ k.mT + mask) @ v, as [B, L, H, Dv], for `Operands`. A query that sees no key gives zeros.
 
     Order: stated by each device's kernel. Neither depends on where the visible keys lie, or on the other rows.
@@ -79,7 +85,8 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor,
     return out, out.new_empty(out.shape[:3], dtype=accumulator_type(q.dtype))
 
 
-def _attention_for_training(*operands: Any) -> tuple[Tensor, Tensor]:
+@define(f"({_OPERANDS}, {_DROPOUT}) -> (Tensor, Tensor)", _empty_results, _check_training)
+def attention_for_training(*operands: Any) -> tuple[Tensor, Tensor]:
     """The bits of `attention`, and for `attention_backward` the logarithms [B, L, H] of the softmax's denominators.
 
     These are in the base of the device's kernel, and inf for a query that sees no key. `seeds` is [B, L, H].
@@ -117,7 +124,8 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest
     return [*gradients, *([mask.new_empty(batch, heads, queries, k.shape[2])] if rest[-1] and mask is not None else [])]
 
 
-def _attention_backward(*arguments: Any) -> list[Tensor]:
+@define(f"({_OPERANDS}, {_DROPOUT}, {_UPSTREAM}, bool for_mask) -> Tensor[]", _empty_gradients, _check_backward)
+def attention_backward(*arguments: Any) -> list[Tensor]:
     """The gradients of q, k and v as [B, length, H, size], for each query head, and if asked that of the scores.
 
     `gradient` is that of the result, as [B, H, L, Dv]. `seeds`, `lse` and `projections` are [B, H, L]; the
@@ -138,21 +146,3 @@ def _attention_backward(*arguments: Any) -> list[Tensor]:
     else:
         _on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
     return gradients
-
-
-_OPERANDS = "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? summary, bool causal, float? scale"
-_DROPOUT = "Tensor? seeds, float dropout"
-attention = define(f"attention({_OPERANDS}) -> Tensor", _attention, empty_result, check=check_attention)
-attention_for_training = define(
-    f"attention_for_training({_OPERANDS}, {_DROPOUT}) -> (Tensor, Tensor)",
-    _attention_for_training,
-    _empty_results,
-    check=_check_training,
-)
-attention_backward = define(
-    f"attention_backward({_OPERANDS}, {_DROPOUT}, Tensor gradient, Tensor lse, Tensor projections, "
-    "bool for_mask) -> Tensor[]",
-    _attention_backward,
-    _empty_gradients,
-    check=_check_backward,
-)

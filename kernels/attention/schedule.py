@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
     warps: int
     stages: int
     split: bool  # one program for each segment
-    overlapped: bool = False  # the simple tiles go to attention_overlapped.py, if the operands suit it
+    overlapped: bool = False  # the simple tiles go to gluon_forward.py, if the operands suit it
 
 
 def schedules(chip: Chip, itemsize: int) -> list[Schedule]:

@@ -1,7 +1,7 @@
 """The gradients of attention. The weights are computed again from each query's logarithm of its denominator.
 
-Order:    a query's gradient is one chain over its keys, in tiles of STEP from its anchor. A key's and a value's are one
-          chain over the queries of one head: anchor by anchor, each in tiles from the first query that has that anchor
+Order:    a query's gradient is one running sum over its keys, in tiles of STEP from its anchor. A key's and a value's
+          run over the queries of one head: anchor by anchor, each in tiles from the first query that has that anchor
           and takes part. Padding takes no part, since its gradient is 0, so it moves no tile.
 Rounding: the weights and the scores' gradients, to the type of q; each result, once.
 Free:     which queries or keys share a program, and whether it reads the mask or only the summary.
@@ -210,9 +210,8 @@ def key_gradients(  # type: ignore[no-untyped-def]
                 keep = kept(tl.load(seeds + pair * L + rows, read)[None, :], places[:, None], threshold)
                 used, of_weights = tl.where(keep, weights, 0.0), tl.where(keep, of_weights, 0.0)
             of_scores = tl.where(seen, weights * (of_weights - projection), 0.0).to(narrow)
-            value_acc = tl.dot(
-                used.to(narrow), upstream[2], value_acc, input_precision=PRECISION, out_dtype=accumulator
-            )
+            used = used.to(narrow)
+            value_acc = tl.dot(used, upstream[2], value_acc, input_precision=PRECISION, out_dtype=accumulator)
             key_acc = tl.dot(of_scores, queries[2], key_acc, input_precision=PRECISION, out_dtype=accumulator)
         chosen = following
     lines = (batch * S + places) * heads + head

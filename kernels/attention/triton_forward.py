@@ -13,17 +13,8 @@ These kernels need enable_fp_fusion=False: whether a product is fused into a sum
 import triton
 import triton.language as tl
 
+from bi_compile.kernels.attention import triton_softmax as softmax
 from bi_compile.kernels.attention.triton_rows import NEVER, locate, survey, survey_unmasked, visible
-from bi_compile.kernels.attention.triton_softmax import (
-    INF,
-    Blocks,
-    Heads,
-    in_base_two,
-    lse_of,
-    merged,
-    normalized,
-    sweep,
-)
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
@@ -37,9 +28,9 @@ def _store(  # type: ignore[no-untyped-def]
     if FINAL:
         acc = tl.where(denominator[:, None] == 0, 0.0, acc)
     if results[2] is None:
-        acc = normalized(denominator, acc)
+        acc = softmax.normalized(denominator, acc)
         if results[1] is not None:
-            tl.store(results[1] + place, lse_of(row_max, denominator), done)
+            tl.store(results[1] + place, softmax.lse_of(row_max, denominator), done)
     else:
         tl.store(results[2] + 2 * place, row_max, done)
         tl.store(results[2] + 2 * place + 1, denominator, done)
@@ -66,8 +57,8 @@ def attend(  # type: ignore[no-untyped-def]
     """
     wait_for_operands(EARLY)
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
-    BLOCKS: tl.constexpr = Blocks(DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
-    factor = in_base_two(scale, accumulator)
+    BLOCKS: tl.constexpr = softmax.Blocks(DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
+    factor = softmax.in_base_two(scale, accumulator)
     dims, columns = tl.arange(0, DIM_BLOCK), (tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK))[None, :]
     row_tiles, turns = tl.cdiv(L * GROUP, ROWS), 1
     if left is not None:
@@ -94,7 +85,7 @@ def attend(  # type: ignore[no-untyped-def]
         queries, steps = tl.load(q_rows, dims[None, :] < DIM, 0.0), (strides.k_key, strides.v_key)
         place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
-        heads = Heads(queries, q_rows, keys, values, *steps, columns < VALUE_DIM, *source, dropout, factor)
+        heads = softmax.Heads(queries, q_rows, keys, values, *steps, columns < VALUE_DIM, *source, dropout, factor)
         if statistics is not None:
             place = place * tl.num_programs(1) + tl.program_id(1)
         head += member
@@ -109,7 +100,7 @@ def attend(  # type: ignore[no-untyped-def]
                 origin, simple, ranges = survey(first, end, plain, anchor, rows >= 0)
             if simple:
                 tiled = None if k_tiles is None else (k_tiles, v_tiles)
-                state = sweep(heads, tiled, None, origin, ranges, BLOCKS)
+                state = softmax.sweep(heads, tiled, None, origin, ranges, BLOCKS)
                 _store((out, lse, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
                 if left is not None:
                     check = tl.sum(tl.sum(state[2], 1))
@@ -129,10 +120,11 @@ def attend(  # type: ignore[no-untyped-def]
                     active &= end == tl.max(tl.where(active, end, 0))
                 origin, simple, ranges = survey(first, end, plain, anchor, active)
                 if mask is None or (TAKES == "all" and simple):
-                    state = sweep(heads, None, None, origin, ranges, BLOCKS)
+                    state = softmax.sweep(heads, None, None, origin, ranges, BLOCKS)
                 else:
                     starts = batch * strides.mask_batch + head * strides.mask_head + position * strides.mask_row
-                    state = sweep(heads, None, (mask + starts[:, None], strides.mask_key), origin, ranges, BLOCKS)
+                    mask_rows = mask + starts[:, None], strides.mask_key
+                    state = softmax.sweep(heads, None, mask_rows, origin, ranges, BLOCKS)
                 exposed = (state[1] > 0) & ((first > ranges.low) | (end < ranges.high))
                 spoiled = active & exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)
                 _store((out, lse, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
@@ -151,15 +143,15 @@ def merge_segments(  # type: ignore[no-untyped-def]
     columns = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]
     inside = (rows[:, None] < count) & (columns < VALUE_DIM)
     accumulator: tl.constexpr = parts.dtype.element_ty
-    row_max, denominator = tl.full((ROWS,), -INF, accumulator), tl.zeros((ROWS,), accumulator)
+    row_max, denominator = tl.full((ROWS,), -softmax.INF, accumulator), tl.zeros((ROWS,), accumulator)
     acc = tl.zeros((ROWS, VALUE_BLOCK), accumulator)
     for batch in range(0, segments, 8):
         for step in tl.static_range(8):  # so that the loads do not wait for each other
             place, exists = rows * segments + batch + step, (rows < count) & (batch + step < segments)
-            next_max = tl.load(statistics + 2 * place, exists, -INF)
+            next_max = tl.load(statistics + 2 * place, exists, -softmax.INF)
             next_denominator = tl.load(statistics + 2 * place + 1, exists, 0.0)
             next_acc = tl.load(parts + place[:, None] * VALUE_DIM + columns, exists[:, None] & inside, 0.0)
-            row_max, denominator, acc = merged(row_max, denominator, acc, next_max, next_denominator, next_acc)
-    tl.store(out + rows[:, None] * VALUE_DIM + columns, normalized(denominator, acc), inside)
+            row_max, denominator, acc = softmax.merged(row_max, denominator, acc, next_max, next_denominator, next_acc)
+    tl.store(out + rows[:, None] * VALUE_DIM + columns, softmax.normalized(denominator, acc), inside)
     if lse is not None:
-        tl.store(lse + rows, lse_of(row_max, denominator), rows < count)
+        tl.store(lse + rows, softmax.lse_of(row_max, denominator), rows < count)

@@ -1,4 +1,4 @@
-"""The arithmetic of attention_kernels.py, step by step."""
+"""The arithmetic of triton_forward.py, step by step."""
 
 from collections import namedtuple
 
@@ -19,7 +19,7 @@ Blocks = namedtuple("Blocks", "dim keys segment one_segment precision")  # const
 
 @triton.jit
 def shift(row_max):  # type: ignore[no-untyped-def]
-    """What is subtracted from scores. A row that has seen nothing has no row_max, and -inf minus -inf is NaN."""
+    """What is subtracted from scores. A row that has seen nothing has no maximum, and -inf minus -inf is NaN."""
     return tl.where(row_max == -INF, 0.0, row_max)
 
 

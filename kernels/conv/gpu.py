@@ -79,11 +79,8 @@ def convolve(  # type: ignore[no-untyped-def]
     column = (tile % column_tiles * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     n = (group * OUTPUTS + column).to(tl.int64)
     line = m if WIDE else m.to(tl.int32)  # a GPU divides 64-bit numbers slowly
-    w, h, d = (
-        (line % out_w).to(tl.int32),
-        (line // out_w % out_h).to(tl.int32),
-        (line // out_w // out_h % out_d).to(tl.int32),
-    )
+    w, h = (line % out_w).to(tl.int32), (line // out_w % out_h).to(tl.int32)
+    d = (line // out_w // out_h % out_d).to(tl.int32)
     x += (line // out_w // out_h // out_d).to(tl.int64) * x_batch
     accumulator: tl.constexpr = tl.float64 if x.dtype.element_ty == tl.float64 else tl.float32
     acc = tl.zeros((ROWS, COLUMNS), accumulator)
@@ -146,6 +143,5 @@ def plan(
         "enable_fp_fusion": False,
     }
     grid = (ceil_div(M, rows) * ceil_div(width, columns) * (1 if depthwise else groups),)
-    return Launch(
-        convolve, grid, (*tensors, M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4], *x.stride()), options
-    )
+    sizes = M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4]
+    return Launch(convolve, grid, (*tensors, *sizes, *x.stride()), options)

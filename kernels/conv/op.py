@@ -13,6 +13,8 @@ from bi_compile.kernels.runtime.library import accumulator_type, define, on_gpu
 
 Sizes = Sequence[int]
 PATCH_ELEMENTS = 2**24  # how many the CPU gathers at a time
+_SETTINGS = "SymInt[] size, int[] stride, int[] padding, int[] dilation, int[] spacing, bool tf32"
+_DENSE = torch.Tag.needs_contiguous_strides
 
 
 def _check(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any) -> None:
@@ -31,7 +33,9 @@ def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *
     return x.new_empty(x.shape[0], *size, weight.shape[0])
 
 
-def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any) -> Tensor:
+# A GPU reads a position's channels in one piece, so the operands are dense.
+@define(f"(Tensor x, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor", _empty_result, _check, (_DENSE,))
+def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any) -> Tensor:
     """`x` is [B, D, H, W, C] and `weight` [O, d, h, w, C / groups]. The result is [B, *size, O].
 
     Output position p reads, for tap t, input position (p * stride + t * dilation - padding) / spacing, and 0 where
@@ -93,13 +97,3 @@ def _depthwise(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     for tap in itertools.product(*map(range, factors.shape[:3])):
         acc += torch.mul(windows[(..., *tap, slice(None), None)], factors[tap], out=term)
     return acc if bias is None else acc.add_(bias.reshape(factors.shape[-2:]))
-
-
-convolution = define(
-    "convolution(Tensor x, Tensor weight, Tensor? bias, SymInt[] size, int[] stride, int[] padding, int[] dilation, "
-    "int[] spacing, bool tf32) -> Tensor",
-    _convolution,
-    _empty_result,
-    tags=(torch.Tag.needs_contiguous_strides,),  # a GPU reads a position's channels in one piece
-    check=_check,
-)

@@ -4,21 +4,19 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.runtime.checks import INDICES, typed
-from bi_compile.kernels.runtime.library import define
+from bi_compile.kernels.runtime.library import define, like_first
 
 
 class OutOfRange(IndexError, RuntimeError):
     """ATen raises either, by operator."""
 
 
-def _refuse(values: Tensor, bad: Tensor, reason: str) -> Tensor:
+@define("(Tensor values, Tensor bad, str reason) -> Tensor", like_first)
+def refuse(values: Tensor, bad: Tensor, reason: str) -> Tensor:
     """A copy of `values`, so that whatever reads them waits for the check."""
     if bad.any():
         raise OutOfRange(f"{reason}: {values[bad][0].item()}")
     return values.clone()
-
-
-refuse = define("refuse(Tensor values, Tensor bad, str reason) -> Tensor", _refuse, lambda x, *_: torch.empty_like(x))
 
 
 def in_range(operator: str, index: Tensor, size: int, from_end: bool = False) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.matmul.op import check_product, matmul
+from bi_compile.kernels.matmul.op import check_product, empty_product, matmul
 from bi_compile.kernels.runtime.checks import INDICES, broadcasts, same_device, typed
 from bi_compile.kernels.runtime.library import define, define_in_aten, on_gpu
 
@@ -15,18 +15,15 @@ def _check(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: b
     broadcasts("starts", starts.shape, a.shape[:-1])
 
 
-def _empty_product(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
-
-
-def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+@define("(Tensor a, Tensor b, Tensor starts, ScalarType out_dtype, bool tf32) -> Tensor", empty_product, _check)
+def anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
     """The `matmul` of `a` and `b`, where the terms of a row before its entry of `starts` [..., M or 1] are 0.
 
     A tensor core adds K in groups. Here they are counted from the row's start. The CPU adds one term at a time.
     """
     if not on_gpu(a):
         return matmul(a, b, None, out_dtype, tf32)
-    out = _empty_product(a, b, starts, out_dtype, tf32)
+    out = empty_product(a, b, starts, out_dtype, tf32)
     if out.numel():
         from bi_compile.kernels.matmul import anchored_gpu, gpu
 
@@ -35,14 +32,6 @@ def _anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtyp
     return out
 
 
-def _first_nonzero(a: Tensor) -> Tensor:
+@define_in_aten("(Tensor a) -> Tensor")
+def first_nonzero(a: Tensor) -> Tensor:
     return torch.where(a != 0, torch.arange(a.shape[-1], device=a.device), a.shape[-1]).amin(-1)
-
-
-anchored_matmul = define(
-    "anchored_matmul(Tensor a, Tensor b, Tensor starts, ScalarType out_dtype, bool tf32) -> Tensor",
-    _anchored_matmul,
-    _empty_product,
-    check=_check,
-)
-first_nonzero = define_in_aten("first_nonzero(Tensor a) -> Tensor", _first_nonzero)

@@ -22,9 +22,7 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bo
     _one((out, a, b, bias), tf32)
 
 
-def sibling_matmul_into(
-    outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool
-) -> None:
+def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
     _siblings((a, *outs, *matrices, *biases, *[None] * (len(outs) - len(biases))), tf32)
 
 
@@ -40,9 +38,8 @@ def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
     (*tensors, tf32), count = rest, len(rest) // 3
     products: list[Any] = [tensors[index::count] for index in range(count)]
     problems = [describe(out, a, b, chip) for out, b, _ in products]
-    alike = len({b.stride() for _, b, _ in products}) == 1 and all(
-        x is None or x.stride() == (1,) for *_, x in products
-    )
+    dense_biases = all(bias is None or bias.stride() == (1,) for *_, bias in products)
+    alike = dense_biases and len({b.stride() for _, b, _ in products}) == 1
     if len(a) > 32 or not alike or not all(problem.streams for problem in problems):
         return [launch for out, b, bias in products for launch in _one.plan(chip, out, a, b, bias, tf32)]
     tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)))

@@ -27,9 +27,8 @@ def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dt
 
 def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
     floats(a, *matrices, *biases)
-    require(
-        2 <= len(matrices) <= 3 and len(biases) in (0, len(matrices)), "two or three matrices, and all biases or none"
-    )
+    require(2 <= len(matrices) <= 3, "two or three matrices")
+    require(len(biases) in (0, len(matrices)), "all biases or none")
     depth = a.shape[1] if a.ndim == 2 else None
     for place, b in enumerate(matrices):
         shape = b.shape
@@ -37,11 +36,12 @@ def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf3
             raise Unmet("the shapes [M, K] and [K, N], and [N] for a bias")
 
 
-def _empty_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+def empty_product(a: Tensor, b: Tensor, _: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
     return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
 
 
-def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+@define("(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor", empty_product, check_product)
+def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
     """out[..., m, n] = bias[..., m, n] + sum over k of a[..., m, k] * b[..., k, n]
 
     `a` and `b` are both matrices or both batches of them, with any strides. `bias` broadcasts to the result.
@@ -50,7 +50,7 @@ def _matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, t
     Rounding: once, to `out_dtype`, after the bias. `tf32` lets a GPU shorten float32 operands.
     Free:     tiles, threads, and zeros appended to K.
     """
-    out = _empty_product(a, b, bias, out_dtype, tf32)
+    out = empty_product(a, b, bias, out_dtype, tf32)
     if out.numel() == 0:
         return out
     if on_gpu(a):
@@ -66,26 +66,13 @@ def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tenso
     return [a.new_empty((a.shape[0], b.shape[1])) for b in matrices]
 
 
-def _sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
+@define("(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]", _empty_products, _check_products)
+def sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
     """The `matmul` of a matrix with each of two or three, such as q, k and v. All have a vector as bias, or none."""
     outs = _empty_products(a, matrices)
     if on_gpu(a) and all(map(Tensor.numel, outs)):
         from bi_compile.kernels.matmul import gpu
 
-        gpu.sibling_matmul_into(outs, a, matrices, biases, tf32)
+        gpu.siblings_into(outs, a, matrices, biases, tf32)
         return outs
-    return [_matmul(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]
-
-
-matmul = define(
-    "matmul(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor",
-    _matmul,
-    _empty_product,
-    check=check_product,
-)
-sibling_matmul = define(
-    "sibling_matmul(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]",
-    _sibling_matmul,
-    _empty_products,
-    check=_check_products,
-)
+    return [matmul(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]

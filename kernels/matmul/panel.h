@@ -1,4 +1,4 @@
-// The chain that both kernels are made of: rows of scalars times a panel of vectors.
+// The inner loop that both kernels are made of: rows of scalars times a panel of vectors.
 #pragma once
 
 #include <cstdlib>
@@ -69,7 +69,7 @@ Scalars<T> as_scalars(T* spare, const S* from, int64_t row_stride, int64_t k_str
 }
 
 template <class T, int R>
-void chain_rows(T* sums, Scalars<T> a, const T* panel, int64_t depth, bool resume) {
+void accumulate_rows(T* sums, Scalars<T> a, const T* panel, int64_t depth, bool resume) {
   Vector<T> sum[R][PANEL_VECTORS];
   UNROLL for (int r = 0; r < R; r++) {
     UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -91,7 +91,7 @@ void chain_rows(T* sums, Scalars<T> a, const T* panel, int64_t depth, bool resum
 template <class T, int R = ROWS>
 void k_loop(T* sums, Scalars<T> a, const T* panel, int64_t rows, int64_t depth, bool resume) {
   for (; rows >= R; rows -= R, sums += R * WIDTH<T>, a.data += R * a.row_stride) {
-    chain_rows<T, R>(sums, a, panel, depth, resume);
+    accumulate_rows<T, R>(sums, a, panel, depth, resume);
   }
   if constexpr (R > 1) k_loop<T, (R > 4 ? R - 4 : R / 2)>(sums, a, panel, rows, depth, resume);
 }

@@ -9,6 +9,8 @@ from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.checks import INDICES, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
 
+_SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
+
 
 def _check(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> None:
     """The values of `routes` need none: ends are cut off as a slice's are, and choices are an index."""
@@ -39,7 +41,8 @@ def _launched(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> T
     return out
 
 
-def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
+@define(_SCHEMA, _empty_product, partial(_check, "grouped"))
+def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     """Rows ends[g - 1] to ends[g] of `a` [M, K] times b[g] [K, N]. Rows past the last end give zeros."""
     if on_gpu(a):
         return _launched("grouped", a, b, ends, tf32)
@@ -51,7 +54,8 @@ def _grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     return out
 
 
-def _ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
+@define(_SCHEMA, _empty_products, partial(_check, "ragged"))
+def ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     """out[g] is a [M, K] @ b [K, N] over k from ends[g - 1] to ends[g], as for the gradient of an expert's weight."""
     if on_gpu(a):
         return _launched("ragged", a, b, ends, tf32)
@@ -63,14 +67,9 @@ def _ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     return out
 
 
-def _gather_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
+@define(_SCHEMA, _empty_product, partial(_check, "gather"))
+def gather_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
     """Row m of `a` [M, K] times b[choices[m]] [K, N]. A GPU makes no copy of those matrices."""
     if on_gpu(a):
         return _launched("gather", a, b, choices, tf32)
     return matmul(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
-
-
-_SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
-grouped_matmul = define("grouped_matmul" + _SCHEMA, _grouped_matmul, _empty_product, check=partial(_check, "grouped"))
-ragged_matmul = define("ragged_matmul" + _SCHEMA, _ragged_matmul, _empty_products, check=partial(_check, "ragged"))
-gather_matmul = define("gather_matmul" + _SCHEMA, _gather_matmul, _empty_product, check=partial(_check, "gather"))

@@ -2,7 +2,7 @@
 
 Order:    one float32 accumulator per output (float64 for float64), k ascending, never split.
 Rounding: once, to the output type, after the bias.
-Free:     every field of Tile, but for the exceptions that matmul_tiles.py states.
+Free:     every field of Tile, but for the exceptions that schedule.py states.
 """
 
 import triton
@@ -53,7 +53,7 @@ def _one_tile(  # type: ignore[no-untyped-def]
     tl.store(out + m * N + n, acc, (m < M) & (n < N))
 
 
-# `steps` is never a constant: of a loop that runs once, Triton would move the bias into the chain.
+# `steps` is never a constant: of a loop that runs once, Triton would move the bias into the accumulator.
 @triton.jit(do_not_specialize=["M", "steps"])
 def pointer_matmul(  # type: ignore[no-untyped-def]
     out, a, b, bias, M, N, K, steps,

@@ -28,7 +28,27 @@ class Format(NamedTuple):
 FORMATS = {torch.float32: Format(torch.int32, 23, 127), torch.float64: Format(torch.int64, 52, 1023)}
 
 
-def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
+def _check_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> None:
+    typed("x", x, FORMATS)
+    require(len(dims) > 0 and all(0 <= dim < x.ndim for dim in dims), "dimensions of x, counted from 0")
+    require(terms in ("any", "squares", "weights"), "the terms any, squares or weights")
+
+
+def _check_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> None:
+    alike(x, like)
+    same_device(x, places)
+    typed("x", x, FORMATS)
+    typed("places", places, INDICES)
+    require(x.ndim == like.ndim == 1, "x and like to have shapes of 1 dimension")
+    shaped("places", places, *x.shape)
+
+
+def _empty_sum(x: Tensor, dims: Sequence[int], *_: object) -> Tensor:
+    return x.new_empty([1 if dim in dims else size for dim, size in enumerate(x.shape)])
+
+
+@define_in_aten("(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _empty_sum, _check_sum)
+def exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
     """The sum or mean of float32 or float64 `x` over `dims`, which are kept. They count from 0 and are not empty.
 
     Order:    none. Terms are rounded to a grid of 2^-35 of the largest one's power of two, and added as integers.
@@ -67,7 +87,8 @@ def _exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor
     return torch.where(row_max < infinite, total, special.to(x.dtype)).contiguous()
 
 
-def _exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
+@define_in_aten("(Tensor x, Tensor places, Tensor like) -> Tensor", check=_check_scatter_sum)
+def exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
     """For each element of the vector `like`, the sum of the terms of the vector `x` whose place it is.
 
     Each place has its own grid, and the bits that `exact_sum` gives for its terms.
@@ -117,30 +138,3 @@ def _integer_total(points: Tensor, add: Callable[[Tensor], Tensor], count: int) 
 def divide(x: Tensor, count: Any) -> Tensor:
     """A true division. Eager PyTorch on a GPU multiplies by the reciprocal of a Python number instead."""
     return x / torch.full((), count, dtype=x.dtype, device=x.device)
-
-
-def _check_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> None:
-    typed("x", x, FORMATS)
-    require(len(dims) > 0 and all(0 <= dim < x.ndim for dim in dims), "dimensions of x, counted from 0")
-    require(terms in ("any", "squares", "weights"), "the terms any, squares or weights")
-
-
-def _check_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> None:
-    alike(x, like)
-    same_device(x, places)
-    typed("x", x, FORMATS)
-    typed("places", places, INDICES)
-    require(x.ndim == like.ndim == 1, "x and like to have shapes of 1 dimension")
-    shaped("places", places, *x.shape)
-
-
-def _empty_sum(x: Tensor, dims: Sequence[int], *_: object) -> Tensor:
-    return x.new_empty([1 if dim in dims else size for dim, size in enumerate(x.shape)])
-
-
-exact_sum = define_in_aten(
-    "exact_sum(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _exact_sum, _empty_sum, check=_check_sum
-)
-exact_scatter_sum = define_in_aten(
-    "exact_scatter_sum(Tensor x, Tensor places, Tensor like) -> Tensor", _exact_scatter_sum, check=_check_scatter_sum
-)

@@ -18,8 +18,8 @@ from bi_compile.kernels.runtime.private.core import default_cache_dir
 def use_private_caches() -> Path:
     """Inductor's cache folder. If it or Triton's is unfit, the process takes another from now on."""
     if os.environ.get("TRITON_CACHE_DIR") or torch.cuda.is_initialized():
-        _settle("TRITON_CACHE_DIR", os.path.expanduser(os.environ.get("TRITON_HOME", "~")) + "/.triton/cache")
-    return _settle("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+        _choose_folder("TRITON_CACHE_DIR", os.path.expanduser(os.environ.get("TRITON_HOME", "~")) + "/.triton/cache")
+    return _choose_folder("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
 
 
 def has_private_headers() -> bool:
@@ -80,7 +80,7 @@ def _is_own_group(number: int) -> bool:
     return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
 
 
-def _settle(variable: str, default: str) -> Path:
+def _choose_folder(variable: str, default: str) -> Path:
     folder = Path(os.environ.get(variable) or default).absolute()
     if (fault := fault_of(folder)) is None:
         return folder

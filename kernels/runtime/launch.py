@@ -11,7 +11,7 @@ import triton.language as tl
 from bi_compile.kernels.runtime import math_library
 from bi_compile.kernels.runtime.caches import use_private_caches
 
-_settle_caches = functools.cache(use_private_caches)
+_choose_caches = functools.cache(use_private_caches)
 
 
 class Launch(NamedTuple):
@@ -22,13 +22,13 @@ class Launch(NamedTuple):
     compiled: Any = None  # once it is known to fit the chip
 
     def run(self, device: torch.device) -> None:
-        _settle_caches()
+        _choose_caches()
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             self.kernel[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
 
     def compile(self) -> Any:
         """For the current GPU."""
-        _settle_caches()
+        _choose_caches()
         return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options, **math_library.OPTIONS)
 
 

@@ -11,38 +11,38 @@ import torch
 from bi_compile.kernels.runtime.checks import Unmet, naming_operands, without_guards
 from bi_compile.kernels.runtime.private.core import schema as schema_of
 
+Function = Callable[..., Any]
+Decorator = Callable[[Function], Any]
 NAMESPACE = "bi_compile"
 ARITHMETIC = 4  # goes up with every change of a result's bits; tests/golden notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 # The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.
-WRITTEN_IN_ATEN: dict[Any, Callable[..., Any]] = {}
+WRITTEN_IN_ATEN: dict[Any, Function] = {}
 
 
-def define(
-    schema: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    tags: tuple[torch.Tag, ...] = (),
-    check: Callable[..., None] | None = None,
-) -> Any:
-    """Register an operator and return its overload.
+def define(schema: str, fake: Function, check: Function | None = None, tags: tuple[torch.Tag, ...] = ()) -> Decorator:
+    """Turns a kernel into an operator, which takes the kernel's name unless `schema` has one.
 
     Kernels take any strides, so Inductor never has to copy an operand for them, unless `tags` ask for dense ones.
     `check` is given the arguments before the kernel or the fake is. It may read a tensor's shape, ndim, dtype and
     device, and always sees sizes as plain numbers.
     """
     tags = tags if torch.Tag.needs_contiguous_strides in tags else (torch.Tag.flexible_layout, *tags)
-    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
-    if check is not None:
-        kernel, fake = _checked(operator, check, kernel), _checked(operator, without_guards(check), fake)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{NAMESPACE}::{name}", fake, lib=_library)
-    return operator
+
+    def register(kernel: Function) -> Any:
+        signature = kernel.__name__ + schema if schema.startswith("(") else schema
+        name = _library.define(signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
+        operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+        _library.impl(name, _checked(operator, check, kernel) if check else kernel, "CompositeExplicitAutograd")
+        checked_fake = _checked(operator, without_guards(check), fake) if check else fake
+        torch.library.register_fake(f"{NAMESPACE}::{name}", checked_fake, lib=_library)
+        return operator
+
+    return register
 
 
-def _checked(operator: Any, check: Callable[..., None], kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(operator: Any, check: Function, kernel: Function) -> Function:
     def run(*args: Any) -> Any:
         try:
             check(*args)
@@ -53,16 +53,18 @@ def _checked(operator: Any, check: Callable[..., None], kernel: Callable[..., An
     return run
 
 
-def define_in_aten(
-    schema: str,
-    body: Callable[..., Any],
-    fake: Callable[..., Any] | None = None,
-    check: Callable[..., None] | None = None,
-) -> Any:
-    """Register an operator that is plain PyTorch. Its body can serve as its fake, at some cost in tracing time."""
-    operator = define(schema, body, fake or body, check=check)
-    WRITTEN_IN_ATEN[operator] = body
-    return operator
+def define_in_aten(schema: str, fake: Function | None = None, check: Function | None = None) -> Decorator:
+    """For an operator that is plain PyTorch. Its body can serve as its fake, at some cost in tracing time."""
+
+    def register(body: Function) -> Any:
+        WRITTEN_IN_ATEN[operator := define(schema, fake or body, check)(body)] = body
+        return operator
+
+    return register
+
+
+def like_first(x: torch.Tensor, *_: object) -> torch.Tensor:
+    return torch.empty_like(x)
 
 
 def on_gpu(x: torch.Tensor) -> bool:

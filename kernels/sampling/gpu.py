@@ -18,17 +18,17 @@ def plan(tokens: Tensor, cuts: Tensor, logits: Tensor, settings: Settings) -> li
     groups = max(power_of_two_from(ceil_div(size, width)), 8)
     part = min(max(TOKENS_IN_A_PART // width, 1), groups)
 
-    peaks, masses, listed = logits.new_empty(3, rows, groups, dtype=torch.long)
-    candidates, counts = peaks.new_empty(rows, size), peaks.new_empty(rows, 2)
+    maxima, masses, listed = logits.new_empty(3, rows, groups, dtype=torch.long)
+    candidates, counts = maxima.new_empty(rows, size), maxima.new_empty(rows, 2)
     inputs = (logits, *logits.stride(), size, tuple(each.contiguous() for each in settings))
     shared = {"WIDTH": width, "GROUPS": groups, "enable_fp_fusion": False}
     parts, spread = (rows, ceil_div(size, part * width)), shared | {"PART": part, "num_warps": 4}
     alone = shared | {"num_warps": min(max(groups // 128, 1), 8), "num_stages": 1}
     picking = alone | {"FIRST": min(CANDIDATES_IN_REGISTERS, groups), "MORE": part * width}
     return [
-        Launch(kernels.find_peaks, parts, (peaks, *inputs), spread),
-        Launch(kernels.weigh_groups, parts, (masses, peaks, *inputs), spread),
-        Launch(kernels.list_groups, (rows,), (listed, counts, cuts, masses, peaks, *inputs[3:]), alone),
+        Launch(kernels.find_maxima, parts, (maxima, *inputs), spread),
+        Launch(kernels.weigh_groups, parts, (masses, maxima, *inputs), spread),
+        Launch(kernels.list_groups, (rows,), (listed, counts, cuts, masses, maxima, *inputs[3:]), alone),
         Launch(kernels.gather, parts, (candidates, listed, counts, cuts, *inputs), spread),
-        Launch(kernels.pick, (rows,), (tokens, cuts, candidates, counts, masses, peaks, *inputs), picking),
+        Launch(kernels.pick, (rows,), (tokens, cuts, candidates, counts, masses, maxima, *inputs), picking),
     ]

@@ -44,7 +44,8 @@ def _empty_draw(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
     return logits.new_empty(logits.shape[0], dtype=torch.long), logits.new_empty(logits.shape[0], dtype=torch.long)
 
 
-def _draw(logits: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
+@define(f"(Tensor logits, Tensor {', Tensor '.join(Settings._fields)}) -> (Tensor, Tensor)", _empty_draw, _check)
+def draw(logits: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's token, and the lowest rank that top-k and top-p keep."""
     if not (logits.is_cuda and len(logits)):
         return draw_by_sorting(logits, Settings(*values))
@@ -90,8 +91,8 @@ def uniform(seed: Tensor, position: Tensor) -> Tensor:
     words = position & _WORD, position >> 32 & _WORD, zero, zero
     for _ in range(10):
         first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
-        mixed = (second >> 32 ^ words[1] ^ key[0], second, first >> 32 ^ words[3] ^ key[1], first)
-        words, key = tuple(word & _WORD for word in mixed), (key[0] + 0x9E3779B9, key[1] + 0xBB67AE85)  # type: ignore[assignment]
+        scrambled = (second >> 32 ^ words[1] ^ key[0], second, first >> 32 ^ words[3] ^ key[1], first)
+        words, key = tuple(word & _WORD for word in scrambled), (key[0] + 0x9E3779B9, key[1] + 0xBB67AE85)  # type: ignore[assignment]
     return (words[0] << 21 | words[1] >> 11).double() * 2.0**-53
 
 
@@ -108,9 +109,9 @@ def _ranks(scores: Tensor) -> Tensor:
 
 
 def _weights(scores: Tensor) -> Tensor:
-    """exp(score - peak) in fixed point. Libraries' exponentials differ in their last bits; sums and products do not."""
-    peak = scores.amax(1, keepdim=True)
-    exponent = torch.where(scores == peak, 0.0, (scores - peak) * LOG2_E).clamp(min=-64)
+    """exp(score - max) in fixed point. Libraries' exponentials differ in their last bits; sums and products do not."""
+    row_max = scores.amax(1, keepdim=True)
+    exponent = torch.where(scores == row_max, 0.0, (scores - row_max) * LOG2_E).clamp(min=-64)
     whole = (exponent + 0.5).floor()
     fraction, power = exponent - whole, torch.zeros_like(scores)
     for coefficient in POWER_SERIES:
@@ -121,7 +122,3 @@ def _weights(scores: Tensor) -> Tensor:
 def _kept(ranks: Tensor, weights: Tensor, cuts: Tensor, settings: Settings) -> Tensor:
     least = (torch.where(settings.min_p > 0, settings.min_p, 0.0).clamp(max=1) * 2.0**WEIGHT_BITS).long()
     return (ranks >= cuts[:, None]) & (weights >= least[:, None])
-
-
-_PARAMETERS = ", ".join(f"Tensor {name}" for name in ("logits", *Settings._fields))
-draw = define(f"draw({_PARAMETERS}) -> (Tensor, Tensor)", _draw, _empty_draw, check=_check)

@@ -1,6 +1,6 @@
 """The draw of kernels/sampling/op.py, without a sort. All sums are of integers, so every block size is free.
 
-The vocabulary is cut into groups of WIDTH tokens. The groups' peak ranks and weights give a rank above which lies all
+The vocabulary is cut into groups of WIDTH tokens. The groups' top ranks and weights give a rank above which lies all
 that top-k or top-p keeps. The few tokens above it are gathered, and the cut is found among them by bisection.
 The token is then found in two steps: its group by the groups' kept weights, and its place in that group.
 """
@@ -8,53 +8,43 @@ The token is then found in two steps: its group by the groups' kept weights, and
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.sampling.triton_steps import (
-    ABSENT,
-    LAST_INDEX,
-    TOP_K,
-    filters_of,
-    lowest_rank,
-    ranks_at,
-    row_of,
-    score_of,
-    share_of,
-    target_in,
-    weights_of,
-)
+from bi_compile.kernels.sampling import triton_steps as steps
 
 NO_CUT = tl.constexpr(-(2**63))
-WEIGHTLESS = tl.constexpr(27.0)  # a token this far below the peak has no weight
+WEIGHTLESS = tl.constexpr(27.0)  # a token this far below the maximum has no weight
 
 
 @triton.jit
-def _peaks(peaks, size, WIDTH: tl.constexpr, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _maxima(maxima, size, WIDTH: tl.constexpr, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
     groups = tl.arange(0, GROUPS)
-    return tl.load(peaks + tl.program_id(0).to(tl.int64) * GROUPS + groups, groups * WIDTH < size, ABSENT)
+    return tl.load(maxima + tl.program_id(0).to(tl.int64) * GROUPS + groups, groups * WIDTH < size, steps.ABSENT)
 
 
 @triton.jit
-def find_peaks(  # type: ignore[no-untyped-def]
-    peaks, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr
+def find_maxima(  # type: ignore[no-untyped-def]
+    maxima, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr
 ):
     groups = tl.program_id(1) * PART + tl.arange(0, PART)
-    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), groups[:, None] * WIDTH + tl.arange(0, WIDTH))
-    tl.store(peaks + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.max(ranks, 1))
+    indices = groups[:, None] * WIDTH + tl.arange(0, WIDTH)
+    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
+    tl.store(maxima + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.max(ranks, 1))
 
 
 @triton.jit
 def weigh_groups(  # type: ignore[no-untyped-def]
-    masses, peaks, logits, row_stride, stride, size, settings,
+    masses, maxima, logits, row_stride, stride, size, settings,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr,
 ):  # fmt: skip
     """top-p takes its share of the weight before min-p acts."""
-    given = tl.load(settings[TOP_K] + tl.program_id(0))
+    given = tl.load(settings[steps.TOP_K] + tl.program_id(0))
     if (given > 0) & (given < size):
         return
-    best = tl.max(_peaks(peaks, size, WIDTH, GROUPS))
-    _, top_p, least = filters_of(settings, size, best)
+    best = tl.max(_maxima(maxima, size, WIDTH, GROUPS))
+    _, top_p, least = steps.filters_of(settings, size, best)
     groups = tl.program_id(1) * PART + tl.arange(0, PART)
-    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), groups[:, None] * WIDTH + tl.arange(0, WIDTH))
-    weights = weights_of(ranks, best)
+    indices = groups[:, None] * WIDTH + tl.arange(0, WIDTH)
+    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
+    weights = steps.weights_of(ranks, best)
     weights = tl.where(weights >= tl.where(top_p < 1, 0, least), weights, 0)
     tl.store(masses + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.sum(weights, 1))
 
@@ -63,8 +53,8 @@ def weigh_groups(  # type: ignore[no-untyped-def]
 def _sides(ranks, best, cut, WEIGHED: tl.constexpr):  # type: ignore[no-untyped-def]
     """What `_tally` sums, what it takes the minimum of, and what it takes the maximum of."""
     above = ranks >= cut
-    amounts = tl.where(above, weights_of(ranks, best), 0) if WEIGHED else above.to(tl.int32)
-    return amounts, tl.where(above, ranks, -ABSENT), tl.where(above, ABSENT, ranks)
+    amounts = tl.where(above, steps.weights_of(ranks, best), 0) if WEIGHED else above.to(tl.int32)
+    return amounts, tl.where(above, ranks, -steps.ABSENT), tl.where(above, steps.ABSENT, ranks)
 
 
 @triton.jit
@@ -76,10 +66,10 @@ def _tally(first, rest, best, cut, WEIGHED: tl.constexpr, MORE: tl.constexpr):  
     amounts, above, below = _sides(first, best, cut, WEIGHED)
     amount, lowest, highest = tl.sum(amounts), tl.min(above), tl.max(below)
     if rest is not None and rest[1] > 0:
-        sums, least, most = _sides(tl.full((MORE,), ABSENT, tl.int64), best, cut, WEIGHED)
+        sums, least, most = _sides(tl.full((MORE,), steps.ABSENT, tl.int64), best, cut, WEIGHED)
         for start in range(0, rest[1], MORE):
             places = start + tl.arange(0, MORE)
-            part = _sides(tl.load(rest[0] + places, places < rest[1], ABSENT), best, cut, WEIGHED)
+            part = _sides(tl.load(rest[0] + places, places < rest[1], steps.ABSENT), best, cut, WEIGHED)
             sums, least, most = sums + part[0], tl.minimum(least, part[1]), tl.maximum(most, part[2])
         amount += tl.sum(sums)
         lowest, highest = tl.minimum(lowest, tl.min(least)), tl.maximum(highest, tl.max(most))
@@ -99,37 +89,37 @@ def _cut(first, rest, best, low, needed, spare, WEIGHED: tl.constexpr, MORE: tl.
 
 
 @triton.jit
-def _bound_by_weight(peaks, masses, best, needed, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+def _bound_by_weight(maxima, masses, best, needed, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
     """A rank from which the tokens surely weigh `needed`. A token below a rank weighs hardly more than one at it."""
-    near, far, heaviest = tl.zeros((), tl.float32), tl.full((), WEIGHTLESS, tl.float32), weights_of(peaks, best)
+    near, far, heaviest = tl.zeros((), tl.float32), tl.full((), WEIGHTLESS, tl.float32), steps.weights_of(maxima, best)
     for _ in range(8):
-        bound = lowest_rank(score_of(best) - (near + far) * 0.5)
-        light = weights_of(bound, best)
+        bound = steps.lowest_rank(steps.score_of(best) - (near + far) * 0.5)
+        light = steps.weights_of(bound, best)
         surely = tl.maximum(heaviest, masses - WIDTH * (light + (light >> 10) + 1))
-        enough = tl.sum(tl.where(peaks >= bound, surely, 0)) >= needed
+        enough = tl.sum(tl.where(maxima >= bound, surely, 0)) >= needed
         near, far = tl.where(enough, near, (near + far) * 0.5), tl.where(enough, (near + far) * 0.5, far)
-    return lowest_rank(score_of(best) - far)
+    return steps.lowest_rank(steps.score_of(best) - far)
 
 
 @triton.jit
 def list_groups(  # type: ignore[no-untyped-def]
-    listed, counts, bounds, masses, peaks, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+    listed, counts, bounds, masses, maxima, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr
 ):
     """A row's `counts` are of its listed groups and of its candidates."""
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
-    peaks = _peaks(peaks, size, WIDTH, GROUPS)
-    best = tl.max(peaks)
-    top_k, top_p, _ = filters_of(settings, size, best)
-    bound = tl.full((), ABSENT + 1, tl.int64)
+    maxima = _maxima(maxima, size, WIDTH, GROUPS)
+    best = tl.max(maxima)
+    top_k, top_p, _ = steps.filters_of(settings, size, best)
+    bound = tl.full((), steps.ABSENT + 1, tl.int64)
     if top_k > 0:
         if top_k < tl.cdiv(size, WIDTH):
-            bound = _cut(peaks, None, best, bound, top_k, top_k, False, 1)
+            bound = _cut(maxima, None, best, bound, top_k, top_k, False, 1)
     elif top_p < 1:
-        sums = tl.load(masses + row * GROUPS + groups, peaks != ABSENT, 0)
-        bound = _bound_by_weight(peaks, sums, best, share_of(tl.sum(sums), top_p), WIDTH)
+        sums = tl.load(masses + row * GROUPS + groups, maxima != steps.ABSENT, 0)
+        bound = _bound_by_weight(maxima, sums, best, steps.share_of(tl.sum(sums), top_p), WIDTH)
     else:
         bound = best + 1
-    chosen = (peaks >= bound).to(tl.int32)
+    chosen = (maxima >= bound).to(tl.int32)
     tl.store(listed + row * GROUPS + tl.cumsum(chosen) - 1, groups, chosen > 0)
     tl.store(counts + 2 * row, tl.sum(chosen))
     tl.store(counts + 2 * row + 1, 0)
@@ -149,7 +139,7 @@ def gather(  # type: ignore[no-untyped-def]
     places = tl.program_id(1) * PART + tl.arange(0, PART * WIDTH) // WIDTH
     groups = tl.load(listed + row * GROUPS + places, places < count, GROUPS).to(tl.int32)
     indices = groups * WIDTH + tl.arange(0, PART * WIDTH) % WIDTH
-    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), indices)
+    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
     chosen = (ranks >= tl.load(bounds + row)).to(tl.int32)
     start = tl.atomic_add(counts + 2 * row + 1, tl.sum(chosen).to(tl.int64), sem="relaxed")
     tl.store(candidates + row * size + start + tl.cumsum(chosen) - 1, ranks, chosen > 0)
@@ -157,24 +147,25 @@ def gather(  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _add_to_groups(masses, ranks, best, cut, least, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    weights, groups = weights_of(ranks, best), (LAST_INDEX - (ranks & LAST_INDEX).to(tl.int32)) // WIDTH
+    weights = steps.weights_of(ranks, best)
+    groups = (steps.LAST_INDEX - (ranks & steps.LAST_INDEX).to(tl.int32)) // WIDTH
     tl.atomic_add(masses + groups, weights, (ranks >= cut) & (weights >= least), sem="relaxed")
 
 
 @triton.jit
 def pick(  # type: ignore[no-untyped-def]
-    tokens, cuts, candidates, counts, masses, peaks, logits, row_stride, stride, size, settings,
+    tokens, cuts, candidates, counts, masses, maxima, logits, row_stride, stride, size, settings,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
 ):  # fmt: skip
     """`cuts` holds the bounds until it is written."""
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
     masses += row * GROUPS
-    best = tl.max(_peaks(peaks, size, WIDTH, GROUPS))
-    top_k, top_p, least = filters_of(settings, size, best)
+    best = tl.max(_maxima(maxima, size, WIDTH, GROUPS))
+    top_k, top_p, least = steps.filters_of(settings, size, best)
     cut = tl.full((), NO_CUT, tl.int64)
     if (top_k > 0) | (top_p < 1):
         cut, count = tl.load(cuts + row), tl.load(counts + 2 * row + 1).to(tl.int32)
-        first = tl.load(candidates + row * size + tl.arange(0, FIRST), tl.arange(0, FIRST) < count, ABSENT)
+        first = tl.load(candidates + row * size + tl.arange(0, FIRST), tl.arange(0, FIRST) < count, steps.ABSENT)
         rest = candidates + row * size + FIRST, count - FIRST
         if top_k > 0:
             cut = _cut(first, rest, best, cut, top_k, 0, False, MORE)
@@ -182,22 +173,22 @@ def pick(  # type: ignore[no-untyped-def]
         else:
             total = tl.sum(tl.load(masses + groups, groups * WIDTH < size, 0))
         if top_p < 1:
-            cut = _cut(first, rest, best, cut, share_of(total, top_p), 0, True, MORE)
+            cut = _cut(first, rest, best, cut, steps.share_of(total, top_p), 0, True, MORE)
         tl.debug_barrier()
         tl.store(masses + groups, 0)
         tl.debug_barrier()
         _add_to_groups(masses, first, best, cut, least, WIDTH)
         for start in range(0, rest[1], MORE):
             places = start + tl.arange(0, MORE)
-            _add_to_groups(masses, tl.load(rest[0] + places, places < rest[1], ABSENT), best, cut, least, WIDTH)
+            _add_to_groups(masses, tl.load(rest[0] + places, places < rest[1], steps.ABSENT), best, cut, least, WIDTH)
         tl.debug_barrier()
 
     sums = tl.load(masses + groups, groups * WIDTH < size, 0, volatile=True)
-    target = target_in(settings, tl.sum(sums))
+    target = steps.target_in(settings, tl.sum(sums))
     before = tl.cumsum(sums) <= target
     start = tl.sum(before.to(tl.int32)) * WIDTH
-    ranks = ranks_at(row_of(logits, row_stride, stride, size, settings), start + tl.arange(0, WIDTH))
-    weights = weights_of(ranks, best)
+    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), start + tl.arange(0, WIDTH))
+    weights = steps.weights_of(ranks, best)
     running = tl.cumsum(tl.where((ranks >= cut) & (weights >= least), weights, 0)) + tl.sum(tl.where(before, sums, 0))
     tl.store(tokens + row, start + tl.sum((running <= target).to(tl.int32)))
     tl.store(cuts + row, cut)

@@ -59,8 +59,8 @@ def score_of(ranks):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def weights_of(ranks, best):  # type: ignore[no-untyped-def]
-    scores, peak = score_of(ranks), score_of(best)
-    exponent = tl.maximum(tl.where(scores == peak, 0.0, (scores - peak) * LOG2_E), -64.0)
+    scores, row_max = score_of(ranks), score_of(best)
+    exponent = tl.maximum(tl.where(scores == row_max, 0.0, (scores - row_max) * LOG2_E), -64.0)
     exponent = tl.where(ranks == ABSENT, -64.0, exponent)
     whole = tl.floor(exponent + 0.5)
     power = tl.zeros_like(scores)

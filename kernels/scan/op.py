@@ -21,7 +21,8 @@ def _check_scan(x: Tensor, dim: int, kind: str) -> None:
     require(kind in ("cumsum", "cumprod", "logcumsumexp"), "the kind cumsum, cumprod or logcumsumexp")
 
 
-def _scan(x: Tensor, dim: int, kind: str) -> Tensor:
+@define("(Tensor x, int dim, str kind) -> Tensor", _empty_like, _check_scan)
+def scan(x: Tensor, dim: int, kind: str) -> Tensor:
     """`kind` is "cumsum", "cumprod" or "logcumsumexp", along `dim`, which counts from 0.
 
     Order:    one float64 accumulator per line, one element at a time. Leading zeros of a sum change nothing.
@@ -43,7 +44,8 @@ def _check_substitution(b: Tensor, lower: Tensor, unit: bool) -> None:
     shaped("lower", lower, b.shape[0], b.shape[1], b.shape[1])
 
 
-def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
+@define("(Tensor b, Tensor lower, bool unit) -> Tensor", _empty_like, _check_substitution)
+def substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
     """Solves lower @ x = b, for `lower` [B, n, n] and `b` [B, n, columns] in float32 or float64.
 
     Order:    row i subtracts its products with x[0], x[1] and so on in turn, and is then divided unless `unit`.
@@ -60,9 +62,3 @@ def _substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
             x[:, j] /= lower[:, j, j, None]
         x[:, j + 1 :] -= lower[:, j + 1 :, j, None] * x[:, j, None]
     return x.add_(0.0)
-
-
-scan = define("scan(Tensor x, int dim, str kind) -> Tensor", _scan, _empty_like, check=_check_scan)
-substitute = define(
-    "substitute(Tensor b, Tensor lower, bool unit) -> Tensor", _substitute, _empty_like, check=_check_substitution
-)

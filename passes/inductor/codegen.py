@@ -6,20 +6,9 @@ from typing import Any
 
 import torch
 
+from bi_compile.kernels.runtime.private import inductor
 from bi_compile.kernels.runtime.private.core import Hook, patched
-from bi_compile.kernels.runtime.private.inductor import (
-    V,
-    cpp,
-    cpu_vec_isa,
-    flex_attention_template,
-    ir,
-    lane_by_lane,
-    lowering,
-    printed,
-    select_algorithm,
-    simd,
-    triton,
-)
+from bi_compile.kernels.runtime.private.inductor import V, cpp, ir, lowering, printed, select_algorithm, simd, triton
 from bi_compile.passes.inductor.math_library import kernel_options
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -53,7 +42,7 @@ def _replacements() -> Iterator[Hook]:
     yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `no_constant_fold`
     yield triton.TritonKernel, "triton_meta_common", _with_our_math_library()
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
-    yield flex_attention_template, "template", _WithFixedRowSums(flex_attention_template.template)
+    yield inductor.flex_attention_template, "template", _WithFixedRowSums(inductor.flex_attention_template.template)
     yield ir, "get_stride_order", _ordering_symbolic_strides()
     if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
         yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
@@ -61,7 +50,7 @@ def _replacements() -> Iterator[Hook]:
     for name in LANE_BY_LANE:
         scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
         yield cpp.CppOverrides, name, staticmethod(scalar)
-        yield cpp.CppVecOverrides, name, staticmethod(_named(name, lane_by_lane(scalar)))
+        yield cpp.CppVecOverrides, name, staticmethod(_named(name, inductor.lane_by_lane(scalar)))
     for name, formula in VECTOR_FORMULAS.items():
         yield cpp.CppOverrides, name, staticmethod(_for_floats(name, cpp.CppOverrides, _in_lane_zero(name, formula)))
         yield cpp.CppVecOverrides, name, staticmethod(_for_floats(name, cpp.CppVecOverrides, formula.format))
@@ -164,7 +153,7 @@ def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _in_lane_zero(name: str, formula: str) -> Callable[..., str | None]:
     def scalar(*operands: Any) -> str | None:
-        if not cpu_vec_isa.pick_vec_isa():
+        if not inductor.cpu_vec_isa.pick_vec_isa():
             return None
         c_type, names = _C_TYPES[operands[0].dtype], ["x", "y"][: len(operands)]
         vector = f"at::vec::Vectorized<{c_type}>"

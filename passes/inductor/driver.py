@@ -9,16 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
+from bi_compile.kernels.runtime.private import inductor
 from bi_compile.kernels.runtime.private.core import DispatchKey, OpOverload, boxed, set_python_kernels
-from bi_compile.kernels.runtime.private.inductor import (
-    aot_autograd,
-    compile_fx,
-    compile_fx_inner,
-    config,
-    count_calls,
-    counters,
-    select_decomp_table,
-)
+from bi_compile.kernels.runtime.private.inductor import compile_fx, compile_fx_inner, config, counters
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.optimize.precompile import builders
@@ -59,11 +52,11 @@ def rewrite_only(module: GraphModule, inputs: Sequence[Any], show: Callable[[Gra
         return boxed(lambda inputs: rewritten.forward(*inputs))
 
     with intercepting():
-        return aot_autograd(fw_compiler=as_it_is, decompositions=decompositions())(module, inputs)
+        return inductor.aot_autograd(fw_compiler=as_it_is, decompositions=decompositions())(module, inputs)
 
 
 def decompositions() -> dict[OpOverload, Rule]:
-    stock = select_decomp_table()
+    stock = inductor.select_decomp_table()
     return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in present(REWRITES).items()}
 
 
@@ -105,7 +98,7 @@ def _compile_rewritten(
     caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
     finishing = _requiring("last pass", unless=("inductor", "fxgraph_cache_hit"))
     with config.patch(caches), one_formula_everywhere(), leaving_the_process_its_library(), builders(), finishing:
-        if count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
+        if inductor.count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
             note_last_pass()
         compiled = compile_fx_inner(module, inputs, **kwargs)
     return compiled if clean else boxed(compiled)  # AOTAutograd stores only what carries Inductor's cache key

@@ -1,4 +1,4 @@
-"""Settles which of several writes to one place stays. Inductor leaves that to its threads."""
+"""Decides which of several writes to one place stays. Inductor leaves that to its threads."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from bi_compile.kernels.runtime.library import define
+from bi_compile.kernels.runtime.library import define, like_first
 from bi_compile.passes.inductor.inlining import inline_before
 from bi_compile.passes.nodes import named, set_arguments, size_hint, value
 
@@ -36,12 +36,12 @@ def let_the_last_write_win(graph: Graph) -> None:
             if any(value(index).dtype in MASKS for index in given.values()):
                 node.target, node.args, node.kwargs = put_beside_masks, (x, indices, values), {}
             elif _may_collide(value(x).shape, lists):
-                set_arguments(
-                    node, values=inline_before(node, functools.partial(_put, [*given]), x, values, *given.values())
-                )
+                last = inline_before(node, functools.partial(_put, [*given]), x, values, *given.values())
+                set_arguments(node, values=last)
 
 
-def _put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
+@define("(Tensor x, Tensor?[] indices, Tensor values) -> Tensor", like_first, tags=(torch.Tag.cudagraph_unsafe,))
+def put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
     """A mask that holds one True is broadcast, and so tells no writes apart. Only the data say whether it does."""
     places: list[Tensor | None] = []
     for index in indices:
@@ -53,14 +53,6 @@ def _put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tenso
             raise IndexError(f"A mask of shape {[*index.shape]} does not fit a tensor of shape {[*x.shape]}")
     given = {dim: index for dim, index in enumerate(places) if index is not None}
     return aten.index_put_(x.clone(), places, _put([*given], x, values.to(x.device), *given.values()))
-
-
-put_beside_masks = define(
-    "put_beside_masks(Tensor x, Tensor?[] indices, Tensor values) -> Tensor",
-    _put_beside_masks,
-    lambda x, *_: torch.empty_like(x),
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
 
 
 def _scattered(dim: int, x: Tensor, index: Tensor, values: Tensor) -> Tensor:

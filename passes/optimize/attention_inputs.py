@@ -63,7 +63,7 @@ def share_mask_summaries(graph: Graph) -> None:
 def share_page_tables(graph: Graph) -> None:
     """Before: each layer's FlashInfer call makes a table from its mask. After: each is made once, in the graph."""
     prepared: dict[Hashable, list[Node]] = {}
-    for node in graph.find_nodes(op="call_function", target=flashinfer_attention):
+    for node in calls(graph, flashinfer_attention):
         q, k, _, mask, _, causal, _ = node.args
         key = (identity(mask), causal, str((value(q).shape, value(k).shape, value(q).device)))
         if key not in prepared:

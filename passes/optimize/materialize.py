@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
-from bi_compile.passes.nodes import call_before, named, set_arguments, size_hint, value
+from bi_compile.passes.nodes import call_before, calls, named, set_arguments, size_hint, value
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
@@ -14,8 +14,8 @@ _LARGE = 2**20  # elements, from which on a kernel takes longer than its launch
 
 
 def mark_sums_of_squares(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=exact_sum):
-        terms = node.args[0]
+    for node in calls(graph, exact_sum):
+        terms = named(node).x
         product = terms.target is aten.mul.Tensor and named(terms).self is named(terms).other
         if product or (terms.target is aten.pow.Tensor_Scalar and named(terms).exponent == 2):
             set_arguments(node, terms="squares")
@@ -49,7 +49,7 @@ def reuse_realized_inputs(graph: Graph) -> None:
     Inductor does not know that the two share memory, so nothing may be able to write the first in place.
     """
     order, store = {node: place for place, node in enumerate(graph.nodes)}, torch.ops.prims.inductor_force_stride_order
-    for copy in [] if _reads_storage(graph) else graph.find_nodes(op="call_function", target=store.default):
+    for copy in [] if _reads_storage(graph) else calls(graph, store.default):
         source = copy.args[0]
         readers = [user for user in source.users if user.target is not store.default]
         if all(map(_is_elementwise, (source, *readers))):

@@ -28,7 +28,7 @@ def read_experts_in_place(graph: Graph) -> None:
 
 
 def _batched_products(graph: Graph) -> Iterator[tuple[Node, Node, Node]]:
-    for node in graph.find_nodes(op="call_function", target=matmul):
+    for node in calls(graph, matmul):
         left, right, bias, dtype, _ = node.args
         if node.users and value(left).is_cuda and value(left).ndim == 3 and bias is None and dtype == value(left).dtype:
             yield node, left, right
@@ -42,7 +42,7 @@ def group_sibling_products(graph: Graph) -> None:
         rows = value(a)
         fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > 32)
         if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
-            families.setdefault((identity(a), bias is None, tf32), []).append(node)
+            families.setdefault((identity(a), bias is None, bool(tf32)), []).append(node)
     groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family) - 1, 3)]
     order = {node: place for place, node in enumerate(graph.nodes)}
     for group in groups:
@@ -58,11 +58,8 @@ def group_sibling_products(graph: Graph) -> None:
 
 
 def _is_row(bias: object, b: Tensor) -> bool:
-    return (
-        bool(_views_of_an_input(bias))
-        and value(bias).ndim == 1
-        and statically_known_true(value(bias).shape[0] == b.shape[1])
-    )
+    is_vector = bool(_views_of_an_input(bias)) and value(bias).ndim == 1
+    return is_vector and statically_known_true(value(bias).shape[0] == b.shape[1])
 
 
 def _views_of_an_input(node: object) -> list[Node]:

@@ -40,7 +40,7 @@ def _flex(
     score_buffers: tuple[Any, ...] = (),
     mask_buffers: tuple[Any, ...] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`blocks` is `BlockMask.as_tuple()`. The results are the output, and its logsumexp and peak in base 2."""
+    """`blocks` is `BlockMask.as_tuple()`. The results are the output, and its logsumexp and maximum in base 2."""
     lists = [each for each in blocks[2:6] if each is not None]
     counts, listed = merge_block_lists(lists[::2], lists[1::2])
     height, width, mask_mod = blocks[-3:]

@@ -9,7 +9,7 @@ from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
 from bi_compile.kernels.attention.op import attention
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
-from bi_compile.kernels.runtime import cpp as cpu
+from bi_compile.kernels.runtime import build
 
 GPU = torch.cuda.is_available()
 
@@ -107,7 +107,6 @@ def test_every_cpu_build_gives_the_same_bits(capability, monkeypatch):
     q, k, v = heads(150, torch.float32, "cpu")
 
     def results():
-        cpu._function.cache_clear()
         return [
             (product(x.to(dtype), b.to(dtype)), attention(*(t.to(dtype) for t in (q, k, v)), None, None, True, None))
             for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -115,7 +114,7 @@ def test_every_cpu_build_gives_the_same_bits(capability, monkeypatch):
         ]
 
     with monkeypatch.context() as patch:
-        patch.setattr(cpu.build, "load", functools.partial(cpu.build.load, capability=capability))
+        patch.setattr(build, "load", functools.partial(build.load, capability=capability))
         other = results()
     assert_same_bits(other, results())
 
