@@ -50,7 +50,7 @@ def set_arguments(node: Any, **arguments: Any) -> None:
         node.update_arg(names.index(name), argument)
 
 
-def calls(graph: Graph, *operators: Any) -> list[Node]:
+def calls(graph: Graph, *operators: Any) -> list[Any]:
     return [node for node in graph.nodes if node.target in operators]
 
 

@@ -56,7 +56,7 @@ def triton_forward(call, schedule=None, processors=None):
     else:
         chip = chip_of(out.device) if out.is_cuda else HOPPER._replace(processors=1)
         chip = chip._replace(processors=processors or chip.processors)
-        for launch in gpu.plan(out, lse, call, schedule or gpu.Schedule(128, 4, 1, split=length == 1), chip):
+        for launch in gpu.plan(out, lse, call, schedule or gpu.scheduling.Schedule(128, 4, 1, split=length == 1), chip):
             launch.run(out.device)
     return out, lse
 
