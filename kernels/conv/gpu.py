@@ -39,10 +39,10 @@ def _gather(image, tap, channel, wanted):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _load_patches(operand, cursor, step):  # type: ignore[no-untyped-def]
-    """`operand` is an Image, the places of one step, the group's first channel, its number of channels, and K."""
+    """`operand` is an Image, the places of one step, the group's first channel, its number of channels, K and DEPTH."""
     places, first = operand[1], operand[2]
     CHANNELS: tl.constexpr = operand[3]
-    DEPTH: tl.constexpr = places.shape[1]
+    DEPTH: tl.constexpr = operand[5]
     if CHANNELS % DEPTH == 0:  # one tap for the whole step, so each row is one dense read
         tap, channel, wanted = step // (CHANNELS // DEPTH), first + step % (CHANNELS // DEPTH) * DEPTH + places, True
     else:
@@ -93,8 +93,8 @@ def convolve(  # type: ignore[no-untyped-def]
     else:  # Triton keeps the constants in a tuple only if it is written out in the call
         acc = k_loop(
             acc, steps, _load_patches,
-            (Image(x, rows, places, sizes, strides, GEOMETRY, TAPS, WIDE), k[None, :], group * CHANNELS, CHANNELS, K),
-            (), _load_filters, (weight + n * K, columns, k[:, None], K), (), PRECISION,
+            (Image(x, rows, places, sizes, strides, GEOMETRY, TAPS, WIDE), k[None, :], group * CHANNELS, CHANNELS, K,
+             DEPTH), (), _load_filters, (weight + n * K, columns, k[:, None], K), (), PRECISION,
         )  # fmt: skip
     if bias is not None:
         acc += tl.load(bias + n, columns).to(accumulator)

@@ -38,9 +38,7 @@ def load(name: str, capability: str | None = None) -> ctypes.CDLL:
     if not _is_whole(library):
         _compile([*command, str(source)], library)
     end_threads_before_a_fork()
-    loaded = ctypes.CDLL(str(library))
-    loaded.run.restype = ctypes.c_bool
-    return loaded
+    return ctypes.CDLL(str(library))
 
 
 def _thread_flags() -> list[str]:

@@ -16,8 +16,9 @@ _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
 
 def call(source: str, tensors: Sequence[Tensor | None], *settings: Any) -> None:
     """Runs the function `run` of kernels/`source`.cpp. `settings` are ctypes values."""
-    described, threads = b"".join(map(_describe, tensors)), ctypes.c_int64(torch.get_num_threads())
-    if not build.load(source).run(described, threads, *settings):
+    run = build.load(source).run
+    run.restype = ctypes.c_bool
+    if not run(b"".join(map(_describe, tensors)), ctypes.c_int64(torch.get_num_threads()), *settings):
         raise MemoryError(f"bi_compile's {source} kernel could not allocate its working memory")
 
 

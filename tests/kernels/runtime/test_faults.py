@@ -138,7 +138,7 @@ def test_a_new_cache_is_private_under_any_umask_and_by_a_relative_name(cache, op
 def test_a_forked_child_has_its_parents_bits(tmp_path):
     program = """
 import os, signal, torch
-from bi_compile.kernels.matmul import matmul
+from bi_compile.kernels.matmul.op import matmul
 torch.set_num_threads(2)
 x = torch.randn(300, 300)
 def work():
