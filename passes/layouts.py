@@ -3,7 +3,7 @@
 import torch
 from torch.fx import GraphModule
 
-from bi_compile.kernels.runtime.private.core import memory_order
+from bi_compile.kernels.runtime.private.core import local_tensor, memory_order
 from bi_compile.passes.nodes import graphs
 
 _REORDERED = {"scaled_dot_product_attention", "einsum"}
@@ -23,7 +23,7 @@ def keep_traced_layouts(module: GraphModule) -> None:
                 ordered = graph.call_method("permute", (node, order))
                 dense = graph.call_method("contiguous", (ordered,))
                 restored = graph.call_method("permute", (dense, [order.index(dim) for dim in range(example.ndim)]))
-            with getattr(example, "_local_tensor", example).fake_mode:  # type: ignore[union-attr]
+            with local_tensor(example).fake_mode:
                 # AOTAutograd does not cache a graph that calls a method on something it cannot tell for a tensor.
                 ordered.meta["example_value"] = dense.meta["example_value"] = example.permute(order)
             restored.meta["example_value"] = example

@@ -37,16 +37,21 @@ def named(node: Any) -> SimpleNamespace:
     return by_name(node.target, node.args, node.kwargs)
 
 
+def arguments(node: Node, *names: str) -> list[Any]:
+    given = vars(named(node))
+    return [given[name] for name in names]
+
+
 def flex_arguments(args: Sequence[Any]) -> SimpleNamespace:
     """A higher-order operator has no schema."""
     _q, _k, _v, score_mod, block_mask, _scale, kernel_options, *_ = args
     return SimpleNamespace(score_mod=score_mod, mask_mod=block_mask[-1], kernel_options=kernel_options)
 
 
-def set_arguments(node: Any, **arguments: Any) -> None:
+def set_arguments(node: Any, **new: Any) -> None:
     """For those that the node gives by position."""
     names = [each.name for each in schema(node.target).arguments]
-    for name, argument in arguments.items():
+    for name, argument in new.items():
         node.update_arg(names.index(name), argument)
 
 
@@ -85,11 +90,11 @@ def inherit_origin(node: Node, source: Node) -> None:
     node.meta.update({key: source.meta[key] for key in _ORIGIN if key in source.meta})
 
 
-def call_before(place: Node, operator: Any, *arguments: Any, **keywords: Any) -> Node:
+def call_before(place: Node, operator: Any, *args: Any, **kwargs: Any) -> Node:
     with place.graph.inserting_before(place):
-        node = place.graph.call_function(operator, arguments, keywords)
-    with detect_fake_mode(tensors(place, *arguments)):  # type: ignore[union-attr]
-        node.meta["val"] = operator(*value(arguments), **keywords)
+        node = place.graph.call_function(operator, args, kwargs)
+    with detect_fake_mode(tensors(place, *args)):  # type: ignore[union-attr]
+        node.meta["val"] = operator(*value(args), **kwargs)
     inherit_origin(node, place)
     return node
 

@@ -22,7 +22,7 @@ from bi_compile.passes.inductor.math_library import foreign_math_library, kernel
 from bi_compile.passes.inductor.notices import skip_cuda_notice
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
-from bi_compile.passes.numerics import rounding
+from bi_compile.passes.numerics import experts, rounding
 from bi_compile.passes.numerics.anchoring import anchor_products, places_of_weights
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
 from bi_compile.passes.optimize import attention_inputs, materialize, merged_products
@@ -36,7 +36,6 @@ JOINT_OPTIMIZATIONS = [attention_inputs.undo_repeated_heads]
 OPTIMIZATIONS = [
     attention_inputs.share_mask_summaries,
     attention_inputs.share_page_tables,
-    merged_products.read_experts_in_place,
     merged_products.group_sibling_products,
     Graph.eliminate_dead_code,
     precompile,
@@ -46,7 +45,7 @@ OPTIMIZATIONS = [
     inline_kernels,
 ]
 # These fix the bits. The second group comes last, so that it also covers the nodes that an optimization adds.
-FIRST_NUMERICS = [let_the_last_write_win, rounding.unsign_extreme_zeros]
+FIRST_NUMERICS = [experts.read_experts_in_place, let_the_last_write_win, rounding.unsign_extreme_zeros]
 LAST_NUMERICS = [rounding.spell_out_conversions, rounding.round_every_result, rounding.prevent_constant_folding]
 
 

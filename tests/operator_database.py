@@ -68,13 +68,14 @@ def verdict(name):
     op, verdicts, backward = OPERATORS[name], set(), name.endswith(".backward")
     torch.manual_seed(0)
     samples = list(op.sample_inputs(DEVICE, torch.float32, requires_grad=backward))
+    stock = driver.inductor.select_decomp_table()
     for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
         try:
             with driver.intercepting():
                 graph, inputs, eager = trace(op, sample, driver.decompositions(), backward)
         except Exception:
             try:
-                trace(op, sample, driver.select_decomp_table(), backward)
+                trace(op, sample, stock, backward)
             except Exception:
                 continue
             raise

@@ -14,18 +14,9 @@ from bi_compile.diagnostics.graph_breaks import described
 from bi_compile.errors import UncoveredOpError, warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
+from bi_compile.passes.audit.classify import Kind, classify_function
 from bi_compile.wrapping.rerouting import Rerouting, has_floats
 
-# These read a tensor's attributes, move its values, or make new ones without arithmetic.
-_EXACT = {
-    *("__get__", "__set__", "__len__", "__bool__", "__int__", "__float__", "__repr__", "__format__", "__hash__"),
-    *("size", "dim", "numel", "stride", "item", "tolist", "element_size", "_is_view", "requires_grad_", "retain_grad"),
-    *("is_floating_point", "is_complex", "is_contiguous", "is_pinned", "is_inference", "record_stream", "detach"),
-    *("view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "t"),
-    *("split", "chunk", "unbind", "narrow", "__iter__", "cat", "stack", "clone", "contiguous", "to", "type_as"),
-    *("float", "get_device", "ndimension", "nelement", "storage_offset", "tensor", "as_tensor", "empty", "zeros"),
-    *("ones", "empty_like", "zeros_like", "ones_like", "new_empty", "new_zeros", "new_ones"),
-}
 # These hand a tensor to code that no graph holds.
 _ESCAPES = dict.fromkeys(("data_ptr", "untyped_storage", "numpy", "__dlpack__"), "Code that reads a tensor's memory")
 _ESCAPES["register_hook"] = "A tensor's hook"
@@ -60,7 +51,8 @@ class CallByCall(Rerouting):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         slices = name == "__getitem__" and len(tensors) == 1
-        if name in _EXACT or slices or (torch.compiler.is_dynamo_compiling() and dynamo.is_tracing_for_us()):
+        is_exact = slices or classify_function(func) is Kind.EXACT
+        if is_exact or (torch.compiler.is_dynamo_compiling() and dynamo.is_tracing_for_us()):
             return func(*args, **kwargs)
         return self._compiled_or_refused(func, name, tensors, args, kwargs)
 

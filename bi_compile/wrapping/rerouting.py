@@ -11,17 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
+from bi_compile.passes.audit.classify import Kind, classify_function
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.hugging_face.seeding import current_request
-
-_NAMES = """
-    linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot vdot vecdot inner einsum
-    tensordot multi_dot cdist pairwise_distance cosine_similarity scaled_dot_product_attention
-    sum nansum mean nanmean var std var_mean std_mean cumsum logsumexp norm vector_norm
-    normalize layer_norm rms_norm group_norm softmax log_softmax sigmoid tanh topk
-"""
-_OWNERS = torch, Tensor, functional, torch.linalg
-REROUTED = {getattr(owner, name) for owner in _OWNERS for name in _NAMES.split() if hasattr(owner, name)}
 
 
 class Rerouting(TorchFunctionMode):
@@ -39,7 +31,7 @@ class Rerouting(TorchFunctionMode):
                 return request.take_tokens()
             if func is torch.multinomial or func is Tensor.multinomial:
                 request.check_served()  # a loop that yields would hand out unseeded tokens long before its end
-        if func in REROUTED and has_floats((args, kwargs)):
+        if classify_function(func) is Kind.OURS and has_floats((args, kwargs)):
             return self.compiler.run(func, args, kwargs or {}, cuda_graphs=False)  # a loop keeps its results
         return func(*args, **(kwargs or {}))
 

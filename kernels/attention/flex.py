@@ -32,7 +32,7 @@ def merge_block_lists(counts: list[Tensor], indices: list[Tensor]) -> tuple[Tens
 
     This is not left to Inductor, because the template reads the strides of dimensions of size 1.
     """
-    never, (denominator, listed) = torch.iinfo(torch.int32).max, _empty_lists(counts, indices)
+    never, (merged_counts, listed) = torch.iinfo(torch.int32).max, _empty_lists(counts, indices)
     lists = [torch.where(in_use(count, each), each, never) for count, each in zip(counts, indices, strict=True)]
     ordered = torch.cat(lists, -1).sort().values
-    return denominator.copy_(sum(counts[1:], counts[0])), listed.copy_(ordered.masked_fill_(ordered == never, 0))
+    return merged_counts.copy_(sum(counts[1:], counts[0])), listed.copy_(ordered.masked_fill_(ordered == never, 0))

@@ -74,17 +74,17 @@ def exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
     integer, fraction_bits, bias = FORMATS[x.dtype]
     bits, largest, infinite = x.view(integer), torch.iinfo(integer).max, (2 * bias + 1) << fraction_bits
     if terms == "squares":
-        row_max = (bits & largest).amax(dims, keepdim=True)
-        special = torch.where(row_max > infinite, math.nan, math.inf)
+        max_bits = (bits & largest).amax(dims, keepdim=True)
+        special = torch.where(max_bits > infinite, math.nan, math.inf)
     else:
         positive, negative = bits.amax(dims, keepdim=True), (bits ^ ~largest).amax(dims, keepdim=True)
-        row_max = torch.maximum(positive, negative)
-        undefined = (row_max > infinite) | (positive == negative)
+        max_bits = torch.maximum(positive, negative)
+        undefined = (max_bits > infinite) | (positive == negative)
         special = torch.where(undefined, math.nan, torch.where(positive > negative, math.inf, -math.inf))
-    scale, inverse = _scales(row_max, x.dtype)
+    scale, inverse = _scales(max_bits, x.dtype)
     total = _grid_total(x * inverse, add, count)
     total = (divide(total, count) if mean else total) * scale
-    return torch.where(row_max < infinite, total, special.to(x.dtype)).contiguous()
+    return torch.where(max_bits < infinite, total, special.to(x.dtype)).contiguous()
 
 
 @define_in_aten("(Tensor x, Tensor places, Tensor like) -> Tensor", check=_check_scatter_sum)
@@ -99,13 +99,13 @@ def exact_scatter_sum(x: Tensor, places: Tensor, like: Tensor) -> Tensor:
 
     integer, fraction_bits, bias = FORMATS[x.dtype]
     magnitudes = x.view(integer) & torch.iinfo(integer).max
-    row_max = magnitudes.new_zeros(like.shape).scatter_reduce(0, places, magnitudes, "amax")
-    scale, inverse = _scales(row_max, x.dtype)
+    max_bits = magnitudes.new_zeros(like.shape).scatter_reduce(0, places, magnitudes, "amax")
+    scale, inverse = _scales(max_bits, x.dtype)
     total = _grid_total(x * inverse[places], add, x.shape[0]) * scale
 
     unbounded = add((~(x < math.inf)).long() + ((~(x > -math.inf)).long() << 32))  # a NaN counts for both ends
     special = torch.where(unbounded % 2**32 > 0, math.inf, 0.0) - torch.where(unbounded >= 2**32, math.inf, 0.0)
-    return torch.where(row_max >> fraction_bits <= 2 * bias, total, special.to(x.dtype))
+    return torch.where(max_bits >> fraction_bits <= 2 * bias, total, special.to(x.dtype))
 
 
 def _scales(max_bits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -79,6 +79,21 @@ TRANSFERS = _names(
 ) | _names("_dtensor", "shard_dim_alltoall")
 SUMS_OVER_RANKS = _names("_c10d_functional", "all_reduce reduce_scatter_tensor")
 
+# Outside a graph there are Python functions. These do no arithmetic, and neither does their backward pass.
+_EXACT_FUNCTIONS = set(
+    """__get__ __set__ __len__ __bool__ __int__ __float__ __repr__ __format__ __hash__ __iter__ size dim numel stride
+    item tolist element_size _is_view requires_grad_ retain_grad is_floating_point is_complex is_contiguous is_pinned
+    is_inference record_stream detach view view_as reshape flatten unflatten squeeze unsqueeze transpose permute t split
+    chunk unbind narrow cat stack clone contiguous to type_as float get_device ndimension nelement storage_offset tensor
+    as_tensor empty zeros ones empty_like zeros_like ones_like new_empty new_zeros new_ones""".split()  # noqa: SIM905
+)
+_COMPILED_ALONE = """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot vdot vecdot
+    inner einsum tensordot multi_dot cdist pairwise_distance cosine_similarity scaled_dot_product_attention sum nansum
+    mean nanmean var std var_mean std_mean cumsum logsumexp norm vector_norm normalize layer_norm rms_norm group_norm
+    softmax log_softmax sigmoid tanh topk"""
+_OWNERS = torch, torch.Tensor, torch.nn.functional, torch.linalg
+_OUR_FUNCTIONS = {getattr(each, name) for each in _OWNERS for name in _COMPILED_ALONE.split() if hasattr(each, name)}
+
 
 def name_of(target: Any) -> str:
     """As a user would write it: `aten.linalg_eigh`."""
@@ -90,7 +105,8 @@ def name_of(target: Any) -> str:
 def kind_of(node: Node) -> Kind:
     if node.op != "call_function" or node.target is operator.getitem:
         return Kind.EXACT
-    if settings.are_overridden(node.meta.get("custom", {}).get("nested_region_config")):
+    region = node.meta.get("custom", {}).get("nested_region_config")
+    if isinstance(node.target, HigherOrderOperator) and settings.are_overridden(region):
         return Kind.UNCOVERED
     return classify(node.target, value(node.args), value(node.kwargs), value(node))
 
@@ -99,9 +115,8 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
     """The tensors may be real or fake. `result` tells the type of what a factory or a conversion makes."""
     if isinstance(target, HigherOrderOperator):
         if target.name() in REPLAYS:
-            return (
-                Kind.RANDOM if _draws(next(each for each in args if isinstance(each, OpOverload))) else Kind.UNCOVERED
-            )
+            replayed = next(each for each in args if isinstance(each, OpOverload))
+            return Kind.RANDOM if _draws(replayed) else Kind.UNCOVERED
         if target is flex_attention and PINNED.items() <= flex_arguments(args).kernel_options.items():
             return Kind.OURS
         return Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
@@ -116,6 +131,13 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
     if name in SUMS_OVER_RANKS and given.reduce_op in ("max", "min"):
         return Kind.EXTREME
     return _kind_of_builtin(target, given, values) if target.namespace in ("aten", "prims") else Kind.UNCOVERED
+
+
+def classify_function(function: object) -> Kind:
+    """For what a `TorchFunctionMode` sees. One that is `OURS` is worth a graph of its own."""
+    if function in _OUR_FUNCTIONS:
+        return Kind.OURS
+    return Kind.EXACT if getattr(function, "__name__", "") in _EXACT_FUNCTIONS else Kind.UNCOVERED
 
 
 def _has_floats(values: list[torch.Tensor]) -> bool:

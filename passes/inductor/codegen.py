@@ -74,9 +74,9 @@ def _numbers_in_float64() -> Iterator[Hook]:
     yield triton.TritonPrinter, "_print_Float", every_digit
     yield triton.TritonPrinter, "_print_IntTrueDiv", quotient
     yield triton.TritonPrinter, "_helper_sqrt", root
-    for function in ("cos", "cosh", "acos", "sin", "sinh", "asin", "tan", "tanh", "atan", "log2"):
-        name = f"_print_OpaqueUnaryFn_{function}"
-        yield triton.TritonPrinter, name, widened(getattr(triton.TritonPrinter, name))
+    prefix = "_print_OpaqueUnaryFn_"  # `cos` is named, so that a new prefix is an error
+    for name in {prefix + "cos", *(name for name in vars(triton.TritonPrinter) if name.startswith(prefix))}:
+        yield triton.TritonPrinter, name, widened(getattr(triton.TritonPrinter, name, str))
 
 
 def _ordering_symbolic_strides() -> Callable[..., Any]:

@@ -35,6 +35,5 @@ def foreign_math_library() -> str | None:
 def leaving_the_process_its_library() -> contextlib.AbstractContextManager[Any]:
     """From torch 2.14 on, our settings would make the whole process take the math library of any CUDA toolkit."""
     switch = "_set_triton_libdevice_path"
-    return patched(
-        [(async_compile, switch, lambda: None)] * (torch.__version__ >= "2.14" or hasattr(async_compile, switch))
-    )
+    is_there = torch.__version__ >= "2.14" or hasattr(async_compile, switch)
+    return patched([(async_compile, switch, lambda: None)] if is_there else [])

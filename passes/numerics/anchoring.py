@@ -17,7 +17,8 @@ from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.runtime.library import accumulator_type, on_gpu
 from bi_compile.kernels.runtime.private.dynamo import is_module_attribute
 from bi_compile.passes.audit.classify import Kind, kind_of
-from bi_compile.passes.nodes import call_before, calls, is_linear_layer, named, tensors, value
+from bi_compile.passes.nodes import arguments, call_before, calls, is_linear_layer, named, tensors, value
+from bi_compile.passes.numerics.experts import picks_matrices
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
@@ -38,7 +39,7 @@ def anchor_products(graph: Graph, parameters: Collection[int]) -> None:
     scores, masked = _with_zeros_of(graph, lambda node: node.target in _EXPONENTIALS), _with_zeros_of(graph, _is_mask)
     products = {
         node: (a, b)
-        for node, a, b in ((node, named(node).a, named(node).b) for node in calls(graph, matmul))
+        for node, (a, b) in ((node, arguments(node, "a", "b")) for node in calls(graph, matmul))
         if on_gpu(value(node)) and not is_linear_layer(node)
         if weights.isdisjoint((a, b)) or (a in scores and a not in weights)
     }
@@ -62,11 +63,11 @@ def anchor_products(graph: Graph, parameters: Collection[int]) -> None:
 
 def _anchor(node: Node, by_right: bool, is_gradient: bool) -> None:
     """A gradient is 0 at padding. On the right it gives all rows one start: they are keys, and K runs over queries."""
-    left, right, bias, dtype, tf32 = node.args
+    left, right, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
     swapped = by_right and not is_gradient
 
-    def call(operator: object, *arguments: object, **keywords: object) -> Node:
-        new = call_before(node, operator, *arguments, **keywords)
+    def call(operator: object, *args: object, **kwargs: object) -> Node:
+        new = call_before(node, operator, *args, **kwargs)
         new.meta |= {key: node.meta[key] for key in ("recompute", "ac_graph_id", "partitioner_tag") if key in node.meta}
         return new
 
@@ -103,15 +104,6 @@ def _place(placeholder: Node) -> int | None:
     while hasattr(origin, "base"):  # a part of a tensor subclass
         origin = origin.base  # type: ignore[union-attr]
     return getattr(origin, "idx", None)
-
-
-def picks_matrices(node: Node) -> bool:
-    if node.target is not aten.index.Tensor:
-        return False
-    experts, (ids, *others) = value(node.args)
-    return (
-        not others and experts.ndim == 3 and ids.ndim == 1 and on_gpu(ids) and ids.dtype in (torch.int32, torch.int64)
-    )
 
 
 def _gradients(graph: Graph) -> set[Node]:

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from bi_compile.kernels.runtime.library import define, like_first
 from bi_compile.passes.inductor.inlining import inline_before
-from bi_compile.passes.nodes import named, set_arguments, size_hint, value
+from bi_compile.passes.nodes import arguments, named, set_arguments, size_hint, value
 
 aten, prims = torch.ops.aten, torch.ops.prims
 MASKS = (torch.bool, torch.uint8)
@@ -24,11 +24,11 @@ def let_the_last_write_win(graph: Graph) -> None:
     """Before: x[index] = values. After: the same, but all writes to a place carry the last one's value."""
     for node in list(graph.nodes):
         if node.target is aten.scatter.src:
-            x, dim, index, values = node.args
+            x, dim, index, values = arguments(node, "self", "dim", "index", "src")
             if _is_several(index) and _is_several(values) and _may_repeat(index, dim, value(x).shape[dim]):
                 set_arguments(node, src=inline_before(node, functools.partial(_scattered, dim), x, index, values))
         elif node.target in (aten.index_put.default, aten._unsafe_index_put.default):
-            x, indices, values, accumulate = vars(named(node)).values()
+            x, indices, values, accumulate = arguments(node, "self", "indices", "values", "accumulate")
             given = {dim: index for dim, index in enumerate(indices) if index is not None}
             lists = {dim: each for dim, each in given.items() if _is_several(each) and value(each).dtype not in MASKS}
             if accumulate or not lists or not _is_several(values):

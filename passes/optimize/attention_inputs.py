@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from bi_compile.kernels.attention.flashinfer_op import flashinfer_attention, page_table
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
-from bi_compile.passes.nodes import call_before, calls, identity, named, set_arguments, value
+from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, set_arguments, value
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
@@ -64,7 +64,7 @@ def share_page_tables(graph: Graph) -> None:
     """Before: each layer's FlashInfer call makes a table from its mask. After: each is made once, in the graph."""
     prepared: dict[Hashable, list[Node]] = {}
     for node in calls(graph, flashinfer_attention):
-        q, k, _, mask, _, causal, _ = node.args
+        q, k, mask, causal = arguments(node, "q", "k", "mask", "causal")
         key = (identity(mask), causal, str((value(q).shape, value(k).shape, value(q).device)))
         if key not in prepared:
             table = call_before(node, page_table, q, k, mask, causal)

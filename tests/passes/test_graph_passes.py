@@ -24,10 +24,11 @@ from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.nodes import value
 from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
+from bi_compile.passes.numerics.experts import read_experts_in_place
 from bi_compile.passes.numerics.rounding import prevent_constant_folding
 from bi_compile.passes.optimize.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.optimize.materialize import realize_costly_broadcasts
-from bi_compile.passes.optimize.merged_products import group_sibling_products, read_experts_in_place
+from bi_compile.passes.optimize.merged_products import group_sibling_products
 from bi_compile.passes.pipeline import PostGrad
 from bi_compile.sampling import settings_for
 

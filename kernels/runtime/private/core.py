@@ -73,3 +73,7 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     bare = functools.partial(function)
     bare._boxed_call = True  # type: ignore[attr-defined]
     return bare
+
+
+def local_tensor(x: torch.Tensor) -> Any:
+    return getattr(x, "_local_tensor", x)

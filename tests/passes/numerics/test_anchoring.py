@@ -57,7 +57,8 @@ def graphs(monkeypatch):
         seen.append(module.graph)
         return make_boxed_func(runner(module))
 
-    monkeypatch.setattr("bi_compile.passes.numerics.anchoring.on_gpu", lambda _: True)
+    for module in ("anchoring", "experts"):
+        monkeypatch.setattr(f"bi_compile.passes.numerics.{module}.on_gpu", lambda _: True)
     monkeypatch.setattr(driver, "compile_fx_inner", as_it_is)
     with torch.compiler.config.patch(force_disable_caches=True):
         yield seen

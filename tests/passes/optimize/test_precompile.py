@@ -10,7 +10,7 @@ from bi_compile.kernels.matmul.op import matmul
 triton = pytest.importorskip("triton")
 
 
-def test_a_rehearsal_finds_the_launches_and_runs_none(monkeypatch):
+def test_precompilation_finds_the_launches_and_runs_none(monkeypatch):
     from bi_compile.kernels.runtime import chip
     from bi_compile.kernels.runtime.precompile import launches_of
 

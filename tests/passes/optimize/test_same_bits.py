@@ -11,7 +11,7 @@ from bi_compile.passes import pipeline
 
 def block(x, weights, mask, angles):
     """Something for each of them: siblings, repeated heads, one mask twice, a sum of squares, a costly broadcast."""
-    q, k, v = (F.linear(x, each).view(3, 9, 4, 16).transpose(1, 2) for each in weights.unbind())
+    q, k, v = (F.linear(x, weights[each]).view(3, 9, 4, 16).transpose(1, 2) for each in range(3))
     k, v = (each[:, :2, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
     attended = F.scaled_dot_product_attention(F.scaled_dot_product_attention(q, k, v, mask), k, v, mask)
     image = (attended * attended).mean(-1, keepdim=True).rsqrt() * attended
@@ -36,3 +36,5 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
     got, plain = run_and_get_code(run)
     assert_same_bits(got, want)
     assert ["bi_compile.exact_sum.default(" in code[0] for code in (optimized, plain)] == [False, True]
+    merged = ["bi_compile.sibling_matmul.default(" in code[0] for code in (optimized, plain)]
+    assert merged == [DEVICE == "cuda", False]
