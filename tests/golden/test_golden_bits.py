@@ -62,8 +62,8 @@ def test_kernels(name, device, dtype, pytestconfig):
     compare(KERNELS[name], dtype, device, name, machine(device), pytestconfig.getoption("record"))
 
 
-@dtypes()
-@pytest.mark.parametrize("name", [slow(name) for name in COMPILED])
+@dtypes(torch.float32, *map(slow, (torch.bfloat16, torch.float16, torch.float64)))
+@pytest.mark.parametrize("name", [name if name in ("pointwise", "llama") else slow(name) for name in COMPILED])
 def test_compiled_programs(name, dtype, pytestconfig):
     where = machine(DEVICE, "torch", "triton", *["transformers"] * (name in MODELS))
     compare(COMPILED[name], dtype, DEVICE, name, where, pytestconfig.getoption("record"))
