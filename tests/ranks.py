@@ -203,7 +203,8 @@ def fsdp(mesh):
 
 def fsdp_before_wrap(mesh):
     """A float32 master copy computes as the sampler's bfloat16 copy does, with Gemma's arithmetic between layers."""
-    model, inputs = build("gemma2", **TEXT, num_key_value_heads=2, head_dim=32), padded(prompts())
+    model = build("gemma2", **TEXT, num_key_value_heads=2, head_dim=32, tie_word_embeddings=False)
+    inputs = padded(prompts())
     sampler = copy.deepcopy(model)
     for parameter in sampler.parameters():
         parameter.data = parameter.data.bfloat16()

@@ -42,7 +42,7 @@ def _unrolled(
     initial, directions = [initial] if isinstance(initial, Tensor) else initial, 1 + bidirectional
     require(all(each.ndim == 3 for each in (x, *initial)), "an input and states of 3 dimensions")
     require(all(each.shape[0] == layers * directions for each in initial), "a state for each layer and direction")
-    require(all(each.is_floating_point() for each in initial), "states of a floating-point dtype")
+    require(all(each.is_floating_point() == x.is_floating_point() for each in initial), "floats for all or for none")
     if x.is_cuda and not torch.is_autocast_enabled():  # the CPU's kernel promotes
         alike(x, *initial)
     x, count, finals = x.transpose(0, 1) if batch_first else x, len(weights) // (layers * directions), []

@@ -56,7 +56,8 @@ def _row_sums(old: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
 
 @rewrites(aten.embedding_dense_backward.default)
 def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: int, scale_grad_by_freq: bool) -> Tensor:
-    floats(gradient)
+    if gradient.is_cuda:  # the CPU's kernel takes integers too
+        floats(gradient)
     typed("indices", ids, INDICES)
     ids, size = ids.flatten().long(), gradient.shape[-1]
     terms = widened(gradient).reshape(ids.shape[0], size)
@@ -239,8 +240,8 @@ def embedding_bag(
         shaped("per_sample_weights", per_sample_weights, *indices.shape)
     if offsets.is_cpu:
         late = (torch.arange(offsets.shape[0], device=offsets.device) == 0) & (offsets != 0)
-        bad = late | (offsets < 0) | (offsets > indices.shape[0])
-        offsets = refuse(offsets, bad, "embedding_bag: offsets must start at 0 and stay within the indices")
+        bad = late | (offsets < torch.cat([offsets[:1], offsets[:-1]])) | (offsets > indices.shape[0])
+        offsets = refuse(offsets, bad, "embedding_bag: offsets must rise from 0 and stay within the indices")
     indices, count = in_range("embedding_bag", indices, weight.shape[0]), offsets.shape[0] - int(include_last_offset)
     bags = torch.searchsorted(offsets.long(), torch.arange(indices.shape[0], device=indices.device), right=True) - 1
     if padding_idx is not None:
