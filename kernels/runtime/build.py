@@ -25,18 +25,21 @@ VECTOR_FLAGS = {
 
 
 @functools.cache
-def load(name: str, capability: str | None = None) -> ctypes.CDLL:
-    """The library built from `name`.cpp, for this processor or for one of PyTorch's CPU capabilities."""
+def load(name: str, capability: str | None = None, generated: str = "") -> ctypes.CDLL:
+    """The library built from `name`.cpp, for this processor or for one of PyTorch's CPU capabilities.
+
+    `generated` is the text of the header generated.h.
+    """
     compiler = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
     vector_flags = VECTOR_FLAGS.get(capability or torch.backends.cpu.get_cpu_capability(), [])
     command = [*compiler, *FLAGS, *vector_flags, *_thread_flags()]
     source = SOURCES / f"{name}.cpp"
-    digest = hashlib.sha256(repr((command, platform.machine(), platform.libc_ver())).encode())
+    digest = hashlib.sha256(repr((command, generated, platform.machine(), platform.libc_ver())).encode())
     for path in (source, *sorted(SOURCES.glob("*/*.h"))):
         digest.update(path.read_bytes())
     library = use_private_caches() / f"bi_compile-{source.parent.name}-{digest.hexdigest()[:32]}.so"
     if not _is_whole(library):
-        _compile([*command, str(source)], library)
+        _compile([*command, str(source)], library, generated)
     end_threads_before_a_fork()
     return ctypes.CDLL(str(library))
 
@@ -57,12 +60,13 @@ def _is_whole(library: Path) -> bool:
     return hashlib.sha256(content[:-32]).digest() == content[-32:] or (sys.platform == "darwin" and bool(content))
 
 
-def _compile(command: list[str], library: Path) -> None:
+def _compile(command: list[str], library: Path, generated: str) -> None:
     """Build beside `library` and rename, so that processes that race each other never see half a file."""
     with tempfile.TemporaryDirectory(dir=library.parent) as folder:
         built = Path(folder) / library.name
         try:
-            subprocess.run([*command, "-o", str(built)], check=True, capture_output=True, text=True)
+            (Path(folder) / "generated.h").write_text(generated, encoding="utf-8")
+            subprocess.run([*command, "-I", folder, "-o", str(built)], check=True, capture_output=True, text=True)
         except (OSError, subprocess.CalledProcessError) as error:
             raise RuntimeError(
                 "bi_compile could not build its CPU kernels. They need room on the disk, and GCC 9 or Clang 10 or "
