@@ -2,19 +2,16 @@
 
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.fx.traceback import annotate
 
 from bi_compile.kernels.runtime.private.core import detect_fake_mode, schema, tree_leaves
 
 # What tells Inductor and the user where a node came from.
 _ORIGIN = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "source_fn_stack", "custom")
-_LINEAR = "bi_compile_linear"
 
 
 def value(node: Any) -> Any:
@@ -75,15 +72,6 @@ def size_hint(size: Any) -> int:
 def graphs(module: GraphModule) -> Iterator[Graph]:
     """The module's graph, and those of its branches, loops and checkpoints."""
     return (each.graph for each in module.modules() if isinstance(each, GraphModule))
-
-
-def as_linear_layer() -> AbstractContextManager[None]:
-    """Marks the nodes that are traced inside. The second factor of their product is a weight, whatever its type."""
-    return annotate({_LINEAR: True})
-
-
-def is_linear_layer(node: Node) -> bool:
-    return _LINEAR in node.meta.get("custom", {})
 
 
 def inherit_origin(node: Node, source: Node) -> None:

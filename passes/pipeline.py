@@ -23,7 +23,6 @@ from bi_compile.passes.inductor.notices import skip_cuda_notice
 from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.numerics import experts, rounding
-from bi_compile.passes.numerics.anchoring import anchor_products, places_of_weights
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
 from bi_compile.passes.optimize import attention_inputs, materialize, merged_products
 from bi_compile.passes.optimize.precompile import precompile
@@ -71,10 +70,9 @@ def compile_graph(
     skip_cuda_notice()
     sparing = sparing_idle_parameters(module)
     prepare(module)
-    parameters = places_of_weights(module, inputs)
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
-    key = source_digest(), engine, sorted(declared), parameters, machine
-    pinned = pinned_settings(Joint(key, frozenset(parameters)), PostGrad(key))
+    key = source_digest(), engine, sorted(declared), machine
+    pinned = pinned_settings(Joint(key), PostGrad(key))
     with tracing_for(engine):
         return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean))
 
@@ -104,16 +102,12 @@ class _Passes(CustomGraphPass):
         return repr((self.inputs_of_the_rules, [each.__name__ for each in (*JOINT_OPTIMIZATIONS, *OPTIMIZATIONS)]))
 
 
-@dataclasses.dataclass
 class Joint(_Passes):
     """The passes over a forward and a backward graph together, before AOTAutograd decides what the first saves."""
-
-    parameters: frozenset[int] = frozenset()  # their places among the inputs
 
     def __call__(self, graph: Graph) -> None:
         for step in JOINT_OPTIMIZATIONS:
             step(graph)
-        anchor_products(graph, self.parameters)
 
 
 class PostGrad(_Passes):

@@ -1,8 +1,9 @@
 // out = softmax(scale * q k' + mask) v, with one query in each vector lane.
 //
 // Order:    a score is one running sum over the head dimension. The largest visible score is found first. The
-//           weights, and the weights times v, are then each one running sum over the keys, in which a masked key
-//           adds an exact zero. So it cannot matter where the visible keys lie.
+//           weights are then one running sum over the keys, in float64. The weights times v are one running sum in
+//           each segment, counted from the query's first visible key, and the segments are added in float64. A masked
+//           key adds an exact zero. So it cannot matter where the visible keys lie.
 // Rounding: once, to the output type, after the division.
 // Free:     which queries share a panel, the vector width and the threads.
 #include "cpu.h"
@@ -10,6 +11,9 @@
 namespace {
 
 constexpr int64_t BLOCK_KEYS = 96;
+// Keys in one running sum. After a dominant key, the rest of its segment is rounded to that key's last bit.
+template <class T>
+constexpr int64_t SEGMENT = std::is_same_v<T, double> ? int64_t(1) << 62 : 256;
 
 struct Problem : Call {
   const Tensor &out, &lse;
@@ -23,6 +27,7 @@ class Queries {
   const int64_t group = p.q.size[1] / p.k.size[1], dim = p.q.size[3], value_dim = p.v.size[3];
   int64_t batch, key_head, row, rows, first = 0, end = 0;
   T *queries, *sums, *spare, *weights, denominators[W], row_max[W];
+  double* totals;
 
   int64_t position(int64_t lane) const { return (row + lane) / group; }
   int64_t head(int64_t lane) const { return key_head * group + (row + lane) % group; }
@@ -65,7 +70,7 @@ class Queries {
     while (first < end && unseen(end - 1)) end--;
   }
 
-  // Turns the mask in `weights` into scores, and those into weights that are not yet divided by `denominators`.
+  // Turns the mask in `weights` into scores, and those into weights that are not yet divided by their sum.
   void weigh() {
     gather(queries, [&](int64_t lane) { return p.q.at<S>(batch, head(lane), position(lane)); }, p.q.stride[3], dim);
     const auto hidden = splat<T>(-INFINITY), scale = splat<T>(p.scale);
@@ -85,16 +90,22 @@ class Queries {
       }
     }
     for (int64_t lane = 0; lane < rows; lane += N) {
-      Vector<T> denominator = {};
       for (T* at = weights + first * W + lane; at < weights + end * W; at += W) {
         auto score = load<T>(at);
         auto weight = score == hidden ? splat<T>(-0.0) : exp_negative(score - maxima[lane / N]);
-        denominator += weight;
         store(at, weight);
       }
-      store(denominators + lane, denominator);
       store(row_max + lane, maxima[lane / N]);
     }
+  }
+
+  void sum_weights() {
+    constexpr int D = LANES<double>;
+    Vector<double> total[W / D] = {};
+    for (const T* at = weights + first * W; at < weights + end * W; at += W) {
+      UNROLL for (int i = 0; i < W / D; i++) total[i] += as_doubles(at + i * D);
+    }
+    UNROLL for (int i = 0; i < W / D; i++) narrow_into<double>(denominators + i * D, total[i], D);
   }
 
   void drop_weights() {
@@ -116,25 +127,80 @@ class Queries {
     }
   }
 
-  void sum_values() {
-    std::fill(sums, sums + padded(value_dim) * W, T(0));
-    for (int64_t key = first; key < end; key += BLOCK_KEYS) {
-      int64_t count = std::min(BLOCK_KEYS, end - key);
+  // A masked key has the weight -0.
+  bool sees(int64_t lane, int64_t key) const { return weights[key * W + lane] != 0 || !std::signbit(weights[key * W + lane]); }
+
+  // The query's first visible key, or `end`.
+  int64_t anchor(int64_t lane) const {
+    int64_t key = first;
+    while (key < end && !sees(lane, key)) key++;
+    return key;
+  }
+
+  // Adds the keys from `key` to `stop` to `sums`. `panel(key, count)` gives the weights of a block.
+  template <class Panel>
+  void add_values(int64_t key, int64_t stop, Panel panel) {
+    for (; key < stop; key += BLOCK_KEYS) {
+      int64_t count = std::min(BLOCK_KEYS, stop - key);
       auto values = as_scalars(spare, p.v.at<S>(batch, key_head, key), p.v.stride[2], p.v.stride[3], count, value_dim);
-      k_loop(sums, Scalars<T>{values.data, 1, values.row_stride}, weights + key * W, value_dim, count, true);
+      k_loop(sums, Scalars<T>{values.data, 1, values.row_stride}, panel(key, count), value_dim, count, true);
     }
   }
 
-  // 0 times inf or NaN is NaN. This is the same sum without the masked keys, whose weight is -0.
-  Vector<T> sum_visible_values(int64_t lane, int64_t column) const {
-    Vector<T> sum = {};
-    for (int64_t key = first; key < end; key++) {
-      T weight = weights[key * W + lane];
-      if (weight == 0 && std::signbit(weight)) continue;
-      auto value = widen<T>(p.v.at<S>(batch, key_head, key, column), p.v.stride[3], value_dim - column);
-      sum = fused(value, splat(weight), sum);
+  void sum_values() {
+    auto all_weights = [&](int64_t key, int64_t) { return weights + key * W; };
+    int64_t size = padded(value_dim) * W;
+    std::fill_n(sums, size, T(0));
+    if (end - first <= SEGMENT<T>) return add_values(first, end, all_weights);
+
+    // A query's segments begin `phases` keys after those that are counted from `first`.
+    T phases[W] = {};
+    for (int64_t lane = 0; lane < rows; lane++) {
+      if (denominators[lane] != 0) phases[lane] = (anchor(lane) - first) % SEGMENT<T>;
     }
-    return sum;
+    int64_t spread = *std::max_element(phases, phases + W);
+    std::memset(totals, 0, size * sizeof(double));
+    for (int64_t start = first; start < end; start += SEGMENT<T>) {
+      // These keys end a segment for some queries, and begin the next for the others. So they are added twice, each
+      // time with zeros for the other queries, in the memory of `queries`, which is free by now.
+      int64_t shared = std::min(start + spread, end);
+      auto weights_of = [&](bool ending) {
+        return [&, ending](int64_t key, int64_t count) {
+          for (int64_t at = 0; at < count * W; at += N) {
+            auto ends = T(key - start + at / W) < load<T>(phases + at % W);
+            store(queries + at, (ending ? ends : ~ends) ? load<T>(weights + key * W + at) : Vector<T>{});
+          }
+          return queries;
+        };
+      };
+      if (start > first) {
+        add_values(start, shared, weights_of(true));
+        add_to_totals(totals, sums, size);
+        std::fill_n(sums, size, T(0));
+      }
+      add_values(start, shared, weights_of(false));
+      add_values(shared, std::min(start + SEGMENT<T>, end), all_weights);
+    }
+    add_to_totals(totals, sums, size);
+    for (int64_t at = 0; at < size; at += LANES<double>) narrow_into<double>(sums + at, load<double>(totals + at), size);
+  }
+
+  // 0 times inf or NaN is NaN. This is the same sum without the masked keys.
+  Vector<T> sum_visible_values(int64_t lane, int64_t column) const {
+    double total[N] = {};
+    T sum[N];
+    for (int64_t start = anchor(lane); start < end; start += SEGMENT<T>) {
+      Vector<T> chain = {};
+      for (int64_t key = start; key < std::min(start + SEGMENT<T>, end); key++) {
+        if (!sees(lane, key)) continue;
+        auto value = widen<T>(p.v.at<S>(batch, key_head, key, column), p.v.stride[3], value_dim - column);
+        chain = fused(value, splat(weights[key * W + lane]), chain);
+      }
+      store(sum, chain);
+      add_to_totals(total, sum, N);
+    }
+    std::copy_n(total, N, sum);
+    return load<T>(sum);
   }
 
   void write() const {
@@ -155,19 +221,21 @@ class Queries {
 
  public:
   static int64_t widest(const Problem& p) { return padded(std::max({p.q.size[3], p.v.size[3], BLOCK_KEYS})); }
-  static int64_t scratch_size(const Problem& p) { return widest(p) * (2 * W + BLOCK_KEYS) + padded(p.k.size[2]) * W; }
+  static int64_t scratch_size(const Problem& p) { return widest(p) * (4 * W + BLOCK_KEYS) + padded(p.k.size[2]) * W; }
 
   Queries(const Problem& p, T* scratch, int64_t batch, int64_t key_head, int64_t row)
       : p(p), batch(batch), key_head(key_head), row(row), rows(std::min(W, p.q.size[2] * group - row)) {
     queries = scratch;
     sums = queries + widest(p) * W;
-    spare = sums + widest(p) * W;
+    totals = reinterpret_cast<double*>(sums + widest(p) * W);
+    spare = sums + 3 * widest(p) * W;
     weights = spare + widest(p) * BLOCK_KEYS;
   }
 
   void attend() {
     read_mask();
     weigh();
+    sum_weights();
     if (p.seeds.data) drop_weights();
     sum_values();
     write();

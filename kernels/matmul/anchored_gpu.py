@@ -1,59 +1,93 @@
-"""Computes again those rows of a product that do not start where one of the tensor core's groups does."""
+"""Computes again those outputs of a product whose anchor lies inside a segment, or inside a tensor core's group."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from bi_compile.kernels.matmul.anchor_search import anchors_of, first_nonzero
 from bi_compile.kernels.matmul.gpu import batch_strides
-from bi_compile.kernels.matmul.routed_gpu import product_from
+from bi_compile.kernels.matmul.k_loop import product_from
 from bi_compile.kernels.matmul.schedule import reference_tile
+from bi_compile.kernels.matmul.segments import segment_of
+from bi_compile.kernels.matmul.triton_kernels import with_bias
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting, wait_for_operands
 from bi_compile.kernels.runtime.launcher import Launcher
 
+MOST_TILES = tl.constexpr(16)  # side by side in one program, which searches their rows once
 
-@triton.jit(do_not_specialize=["M", "starts_batch", "starts_m"])
-def realign_rows(  # type: ignore[no-untyped-def]
-    out, a, b, starts, M, N, K, a_batch, a_m, a_k, b_batch, b_k, b_n, starts_batch, starts_m,
-    PERIOD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+
+@triton.jit(do_not_specialize=["M", "tiles"])
+def realign_outputs(  # type: ignore[no-untyped-def]
+    out, a, b, bias, M, N, K, tiles, a_batch, a_m, a_k, b_batch, b_k, b_n, bias_batch, bias_m, bias_n,
+    PERIOD: tl.constexpr, SEGMENT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    EARLY: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """`out` holds the plain product. The tensor core's groups repeat after PERIOD steps of K.
+    """`out` holds the plain product, whose order repeats after PERIOD terms.
 
     A NaN in `out` stays: it may be a zero on the left times inf, which a pass that starts later would not meet.
     """
-    tile, row_tiles = tl.program_id(0) // tl.cdiv(N, COLUMNS), tl.cdiv(M, ROWS)
-    batch = (tile // row_tiles).to(tl.int64)
-    m = ((tile % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    n = ((tl.program_id(0) % tl.cdiv(N, COLUMNS)).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    out += (batch * M + m) * N + n
-    a += batch * a_batch + m * a_m
-    b += batch * b_batch + n * b_n
+    strips, row_tiles = tl.cdiv(N, tiles * COLUMNS), tl.cdiv(M, ROWS)
+    row_tile, left = tl.program_id(0) // strips, (tl.program_id(0) % strips).to(tl.int64) * tiles * COLUMNS
+    batch, right = (row_tile // row_tiles).to(tl.int64), tl.minimum(left + tiles * COLUMNS, N)
+    m = (row_tile % row_tiles).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    out += batch * M * N
+    a += batch * a_batch
+    b += batch * b_batch
+    if bias is not None:
+        bias += batch * bias_batch
+    wait_for_operands(EARLY)
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
 
-    anchors = tl.load(starts + batch * starts_batch + m * starts_m, m < M, 0).to(tl.int32)
-    pending = (anchors > 0) & (anchors < K) & (anchors % PERIOD != 0)
-    while tl.max(pending.to(tl.int32)) > 0:  # one pass serves the rows whose groups fall alike
-        first = tl.min(tl.where(pending, anchors, K))
-        active = pending & ((anchors - first) % PERIOD == 0)
-        acc = product_from(a, b, a_k, b_k, active, n < N, first, K, DEPTH, PRECISION)
-        plain = tl.load(out, active & (n < N), 0.0)
-        tl.store(out, acc, active & (n < N) & (plain == plain))
-        pending &= ~active
+    strip = left + tl.arange(0, MOST_TILES * COLUMNS)
+    late_columns = tl.load(b + strip * b_n, strip < right, 1.0) == 0
+    row_firsts = first_nonzero(a + m * a_m, a_k, m < M, K)
+    late_rows = (row_firsts > 0) & (row_firsts < K)
+    if tl.max(late_rows.to(tl.int32)) + tl.max(late_columns.to(tl.int32)) > 0:
+        for tile in range(tl.cdiv(right - left, COLUMNS).to(tl.int32)):
+            n = left + tile * COLUMNS + tl.arange(0, COLUMNS)
+            column_firsts = first_nonzero(b + n * b_n, b_k, n < N, K)
+            anchors = anchors_of(a + m * a_m, b + n * b_n, a_k, b_k, row_firsts, column_firsts, K)
+            _realign_tile(
+                out, a, b, bias, tl.where(anchors % PERIOD == 0, K, anchors), m[:, None], n[None, :], M, N, K,
+                a_m, a_k, b_k, b_n, bias_m, bias_n, PERIOD, SEGMENT, DEPTH, PRECISION,
+            )  # fmt: skip
 
 
-def realign(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> None:
-    _launcher((out, a, b, starts), tf32)
+@triton.jit
+def _realign_tile(  # type: ignore[no-untyped-def]
+    out, a, b, bias, anchors, m, n, M, N, K, a_m, a_k, b_k, b_n, bias_m, bias_n,
+    PERIOD: tl.constexpr, SEGMENT: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """An anchor of K or more marks an output that needs no pass. One pass serves those whose groups fall alike."""
+    first = tl.min(anchors)
+    while first < K:
+        acc = product_from(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, first, K, SEGMENT, DEPTH, PRECISION)
+        acc = with_bias(acc, bias, bias_m, bias_n, m, n, M, N, False)
+        active = (anchors < K) & (((anchors - first) & (PERIOD - 1)) == 0)
+        plain = tl.load(out + m * N + n, active, 0.0)
+        tl.store(out + m * N + n, acc, active & (plain == plain))
+        anchors = tl.where(active, K, anchors)
+        first = tl.min(anchors)
+
+
+def realign(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
+    _launcher((out, a, b, bias), tf32)
 
 
 @Launcher
-def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> list[Launch]:
-    return first_to_fit([[plan(out, a, b, starts, tf32)]], chip)
+def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
+    return first_to_fit([[plan(out, a, b, bias, tf32, chip)]], chip)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, starts: Tensor, tf32: bool) -> Launch:
-    (M, K), N, tile = a.shape[-2:], b.shape[-1], reference_tile(a.itemsize)
-    options = tile.options() | {"PRECISION": dot_precision(a.dtype, tf32)}
-    strides = *batch_strides(a), *batch_strides(b), *batch_strides(starts.unsqueeze(-1))[:2]
-    grid = (out.numel() // (M * N) * ceil_div(M, tile.rows) * ceil_div(N, tile.columns),)
-    period = 16 if a.itemsize == 2 else tile.depth
-    return Launch(realign_rows, grid, (out, a, b, starts, M, N, K, *strides), options | {"PERIOD": period})
+def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chip: Chip) -> Launch:
+    (M, K), N, tile, segment = a.shape[-2:], b.shape[-1], reference_tile(a.itemsize), segment_of(a)
+    row_tiles, column_tiles = out.numel() // (M * N) * ceil_div(M, tile.rows), ceil_div(N, tile.columns)
+    tiles = max(1, min(row_tiles * column_tiles // (2 * chip.processors), column_tiles, MOST_TILES.value))
+    bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
+    arguments = (out, a, b, bias, M, N, K, tiles, *batch_strides(a), *batch_strides(b), *bias_strides)
+    order = {"PERIOD": segment or (16 if a.itemsize == 2 else tile.depth), "SEGMENT": segment}
+    options = tile.options() | starting(chip.overlaps_launches) | order | {"PRECISION": dot_precision(a.dtype, tf32)}
+    return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles),), arguments, options)

@@ -1,37 +1,26 @@
-"""The matrix product that ignores zeros on the left of its rows, as left padding puts them there."""
+"""The matrix product that ignores the zeros before an output's first term, as left padding puts them there."""
 
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.matmul.op import check_product, empty_product, matmul
-from bi_compile.kernels.runtime.checks import INDICES, broadcasts, same_device, typed
-from bi_compile.kernels.runtime.library import define, define_in_aten, on_gpu
+from bi_compile.kernels.matmul.op import PRODUCT, check_product, empty_product, multiply, on_cpu
+from bi_compile.kernels.matmul.segments import segment_of
+from bi_compile.kernels.runtime.library import define, on_gpu
 
 
-def _check(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> None:
-    check_product(a, b, None, out_dtype, tf32)
-    same_device(a, starts)
-    typed("starts", starts, INDICES)
-    broadcasts("starts", starts.shape, a.shape[:-1])
+@define(PRODUCT, empty_product, check_product)
+def anchored_matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+    """Each output is the `matmul` of its terms from its anchor on: the first k at which neither factor is 0.
 
-
-@define("(Tensor a, Tensor b, Tensor starts, ScalarType out_dtype, bool tf32) -> Tensor", empty_product, _check)
-def anchored_matmul(a: Tensor, b: Tensor, starts: Tensor, out_dtype: torch.dtype, tf32: bool) -> Tensor:
-    """The `matmul` of `a` and `b`, where the terms of a row before its entry of `starts` [..., M or 1] are 0.
-
-    A tensor core adds K in groups. Here they are counted from the row's start. The CPU adds one term at a time.
+    Order: segments, and the groups in which a tensor core adds, are counted from the anchor.
+    Free:  as in `matmul`, and the terms before the anchor, unless one is 0 times inf or NaN, which gives NaN.
     """
-    if not on_gpu(a):
-        return matmul(a, b, None, out_dtype, tf32)
-    out = empty_product(a, b, starts, out_dtype, tf32)
-    if out.numel():
-        from bi_compile.kernels.matmul import anchored_gpu, gpu
+    out = multiply(a, b, bias, out_dtype, tf32)
+    if on_gpu(a):
+        if out.numel() and a.shape[-1] > 1:
+            from bi_compile.kernels.matmul import anchored_gpu
 
-        gpu.matmul_into(out, a, b, None, tf32)
-        anchored_gpu.realign(out, a, b, starts.expand(a.shape[:-1]), tf32)
+            anchored_gpu.realign(out, a, b, bias, tf32)
+    elif segment_of(a) and out.numel():  # within a segment, a CPU adds one term at a time
+        on_cpu("matmul/anchored_cpu", out, a, b, bias)
     return out
-
-
-@define_in_aten("(Tensor a) -> Tensor")
-def first_nonzero(a: Tensor) -> Tensor:
-    return torch.where(a != 0, torch.arange(a.shape[-1], device=a.device), a.shape[-1]).amin(-1)

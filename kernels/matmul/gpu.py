@@ -9,6 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.matmul.first_use import Product, StandIns
 from bi_compile.kernels.matmul.schedule import Problem, Tile, choose_tile, reference_tile
+from bi_compile.kernels.matmul.segments import add_segments, segment_of
 from bi_compile.kernels.matmul.triton_kernels import pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
@@ -19,7 +20,10 @@ _verdicts: dict[Hashable, bool] = {}
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
-    _one((out, a, b, bias), tf32)
+    if segment_of(a):
+        add_segments(lambda *operands: _one((*operands, None), tf32), out, a, b, bias)
+    else:
+        _one((out, a, b, bias), tf32)
 
 
 def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:

@@ -51,6 +51,30 @@ def strided_product(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def _chain_from(  # type: ignore[no-untyped-def]
+    a, b, a_k, b_k, rows, columns, first, depth, DEPTH: tl.constexpr, PRECISION: tl.constexpr
+):
+    a, b = a + tl.cast(first, tl.int64) * a_k, b + tl.cast(first, tl.int64) * b_k
+    return strided_product(a, b, a_k, b_k, rows, columns, depth, tl.cdiv(depth, DEPTH), DEPTH, PRECISION) + 0.0
+
+
+@triton.jit
+def product_from(  # type: ignore[no-untyped-def]
+    a, b, a_k, b_k, rows, columns, first, K, SEGMENT: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr
+):
+    """`strided_product` over k from `first` to K, in segments that start there. SEGMENT is None if one is enough."""
+    if SEGMENT is None:
+        acc = _chain_from(a, b, a_k, b_k, rows, columns, first, K - first, DEPTH, PRECISION)
+    else:
+        total = tl.zeros((a.shape[0], b.shape[1]), tl.float64)
+        for start in range(first, K, SEGMENT):
+            depth = tl.minimum(K - start, SEGMENT)
+            total += _chain_from(a, b, a_k, b_k, rows, columns, start, depth, DEPTH, PRECISION).to(tl.float64)
+        acc = total.to(tl.float32)
+    return acc
+
+
+@triton.jit
 def load_by_tma(operand, cursor, step):  # type: ignore[no-untyped-def]
     """`operand` is a descriptor, the first line, the descriptor's axis of K, and whether to transpose the tile."""
     descriptor, line = operand[0], operand[1]

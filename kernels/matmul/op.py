@@ -1,13 +1,17 @@
 """The matrix product: each output adds its terms in the order of K."""
 
+import ctypes
 import itertools
 
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.matmul.segments import SEGMENT, segment_of
 from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.checks import Unmet, broadcasts, floats, require, same_device, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
+
+PRODUCT = "(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor"
 
 
 def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> None:
@@ -40,16 +44,22 @@ def empty_product(a: Tensor, b: Tensor, _: Tensor | None, out_dtype: torch.dtype
     return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
 
 
-@define("(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor", empty_product, check_product)
+@define(PRODUCT, empty_product, check_product)
 def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
     """out[..., m, n] = bias[..., m, n] + sum over k of a[..., m, k] * b[..., k, n]
 
     `a` and `b` are both matrices or both batches of them, with any strides. `bias` broadcasts to the result.
 
-    Order:    one accumulator per output (float32, or float64 for float64), k ascending, never split.
+    Order:    in each segment of K, one accumulator per output (float32, or float64 for float64), k ascending. The
+              segments' sums are added in order in float64, and their total is rounded to the accumulator's type.
     Rounding: once, to `out_dtype`, after the bias. `tf32` lets a GPU shorten float32 operands.
     Free:     tiles, threads, and zeros appended to K.
     """
+    return multiply(a, b, bias, out_dtype, tf32)
+
+
+def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+    """The kernel of `matmul`, for operators that have checked their operands."""
     out = empty_product(a, b, bias, out_dtype, tf32)
     if out.numel() == 0:
         return out
@@ -58,8 +68,12 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf
 
         gpu.matmul_into(out, a, b, bias, tf32)
     else:
-        cpp.call("matmul/cpu", (out, a, b, None if bias is None else bias.expand(out.shape)))
+        on_cpu("matmul/cpu", out, a, b, bias)
     return out
+
+
+def on_cpu(source: str, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
+    cpp.call(source, (out, a, b, bias), ctypes.c_int64(SEGMENT[a.itemsize]))
 
 
 def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tensor]:
@@ -70,9 +84,9 @@ def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tenso
 def sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
     """The `matmul` of a matrix with each of two or three, such as q, k and v. All have a vector as bias, or none."""
     outs = _empty_products(a, matrices)
-    if on_gpu(a) and all(map(Tensor.numel, outs)):
+    if on_gpu(a) and not segment_of(a) and all(map(Tensor.numel, outs)):
         from bi_compile.kernels.matmul import gpu
 
         gpu.siblings_into(outs, a, matrices, biases, tf32)
         return outs
-    return [matmul(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]
+    return [multiply(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]

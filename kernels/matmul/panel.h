@@ -95,3 +95,22 @@ void k_loop(T* sums, Scalars<T> a, const T* panel, int64_t rows, int64_t depth, 
   }
   if constexpr (R > 1) k_loop<T, (R > 4 ? R - 4 : R / 2)>(sums, a, panel, rows, depth, resume);
 }
+
+// GCC would convert a generic vector in halves.
+template <class T>
+INLINE Vector<double> as_doubles(const T* from) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, float>) return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#endif
+  return widen<double>(from);
+}
+
+// The second level of a long sum. `count` is a multiple of the lanes.
+template <class T>
+INLINE void add_to_totals(double* totals, const T* sums, int64_t count) {
+  for (int64_t i = 0; i < count; i += LANES<double>) {
+    store(totals + i, load<double>(totals + i) + as_doubles(sums + i));
+  }
+}

@@ -4,27 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bi_compile.kernels.matmul.k_loop import strided_product
+from bi_compile.kernels.matmul.k_loop import product_from
 from bi_compile.kernels.matmul.schedule import Tile, reference_tile, routed_tile
+from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.runtime.launcher import Launcher
 
 
-@triton.jit
-def product_from(  # type: ignore[no-untyped-def]
-    a, b, a_k, b_k, rows, columns, first, K, DEPTH: tl.constexpr, PRECISION: tl.constexpr
-):
-    """`strided_product` over k from `first` to K."""
-    a, b, depth = a + tl.cast(first, tl.int64) * a_k, b + tl.cast(first, tl.int64) * b_k, K - first
-    return strided_product(a, b, a_k, b_k, rows, columns, depth, tl.cdiv(depth, DEPTH), DEPTH, PRECISION) + 0.0
-
-
 @triton.jit(do_not_specialize=["M", "matrices"])
 def routed_matmul(  # type: ignore[no-untyped-def]
     out, a, b, routes, M, N, K, matrices, a_m, a_k, b_batch, b_k, b_n,
-    ROUTE: tl.constexpr, SLOTS: tl.constexpr,
+    ROUTE: tl.constexpr, SLOTS: tl.constexpr, SEGMENT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """SLOTS is a power of two above the number of groups."""
@@ -53,10 +45,10 @@ def routed_matmul(  # type: ignore[no-untyped-def]
     if ROUTE == "ragged":
         first = tl.maximum(tl.load(routes + matrix - 1, matrix > 0, 0), 0).to(tl.int32)
         last = tl.minimum(tl.load(routes + matrix), K).to(tl.int32)
-        acc = product_from(a, b, a_k, b_k, m < end, n < N, first, last, DEPTH, PRECISION)
+        acc = product_from(a, b, a_k, b_k, m < end, n < N, first, last, SEGMENT, DEPTH, PRECISION)
         tl.store(out + (matrix * M + m) * N + n, acc, (m < end) & (n < N))
     else:
-        acc = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, DEPTH, PRECISION)
+        acc = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, SEGMENT, DEPTH, PRECISION)
         if ROUTE == "gather":  # a matrix that does not exist gives NaN, and not another one's product
             acc = tl.where((choice >= -matrices) & (choice < matrices), acc, float("nan"))
         tl.store(out + m * N + n, acc, (m < end) & (n < N))
@@ -74,6 +66,8 @@ def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, rou
 
 def tile_for(a: Tensor, b: Tensor, route: str, chip: Chip) -> Tile:
     M, K = a.shape
+    if segment_of(a):  # the float64 totals of a larger tile would not fit its registers
+        return reference_tile(a.itemsize)
     usual_rows = {"grouped": ceil_div(M, max(len(b), 1)), "gather": 1, "ragged": M}[route]
     return routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or K % 16 == 0)
 
@@ -84,6 +78,7 @@ def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bo
     row_tiles = ceil_div(M, tile.rows)
     row_tiles = {"grouped": row_tiles + min(matrices, M), "gather": M, "ragged": matrices * row_tiles}[route]
     slots = power_of_two_from(matrices + 1) if route == "grouped" else 1
-    options = tile.options() | {"ROUTE": route, "SLOTS": slots, "PRECISION": dot_precision(a.dtype, tf32)}
+    order = {"SEGMENT": segment_of(a), "PRECISION": dot_precision(a.dtype, tf32)}
+    options = tile.options() | order | {"ROUTE": route, "SLOTS": slots}
     arguments = (out, a, b, routes, M, N, K, matrices, *a.stride(), *each.stride())
     return Launch(routed_matmul, (row_tiles * ceil_div(N, tile.columns),), arguments, options)

@@ -4,12 +4,12 @@ from functools import partial
 
 from torch import Tensor
 
-from bi_compile.kernels.matmul.op import matmul
-from bi_compile.kernels.runtime import cpp
+from bi_compile.kernels.matmul.op import multiply, on_cpu
 from bi_compile.kernels.runtime.checks import INDICES, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
 
 _SCHEMA = "(Tensor a, Tensor b, Tensor routes, bool tf32) -> Tensor"
+CHEAP_TO_COPY = 2**14  # elements of a matrix that a CPU copies in less time than a call takes
 
 
 def _check(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> None:
@@ -49,7 +49,7 @@ def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     out, start = _empty_product(a, b).zero_(), 0
     for matrix, end in zip(b, ends.tolist(), strict=True):
         if out[start:end].numel():
-            cpp.call("matmul/cpu", (out[start:end], a[start:end], matrix, None))
+            on_cpu("matmul/cpu", out[start:end], a[start:end], matrix, None)
         start = end
     return out
 
@@ -62,14 +62,19 @@ def ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
     out, start = _empty_products(a, b, ends), 0
     for product, end in zip(out, ends.tolist(), strict=True):
         if product.numel():
-            cpp.call("matmul/cpu", (product, a[:, start:end], b[start:end], None))
+            on_cpu("matmul/cpu", product, a[:, start:end], b[start:end], None)
         start = end
     return out
 
 
 @define(_SCHEMA, _empty_product, partial(_check, "gather"))
 def gather_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
-    """Row m of `a` [M, K] times b[choices[m]] [K, N]. A GPU makes no copy of those matrices."""
+    """Row m of `a` [M, K] times b[choices[m]] [K, N]. Only a CPU copies those matrices, and only small ones."""
     if on_gpu(a):
         return _launched("gather", a, b, choices, tf32)
-    return matmul(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
+    if b.shape[1] * b.shape[2] <= CHEAP_TO_COPY:
+        return multiply(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
+    out = _empty_product(a, b)
+    for row, choice in enumerate(choices.tolist()):
+        on_cpu("matmul/cpu", out[row : row + 1], a[row : row + 1], b[choice], None)
+    return out

@@ -1,6 +1,6 @@
 """out[m, n] = bias[m, n] + sum over k of a[m, k] * b[k, n]
 
-Order:    one float32 accumulator per output (float64 for float64), k ascending, never split.
+Order:    one float32 accumulator per output (float64 for float64), k ascending, over one segment.
 Rounding: once, to the output type, after the bias.
 Free:     every field of Tile, but for the exceptions that schedule.py states.
 """
@@ -23,7 +23,7 @@ def _tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type
 
 
 @triton.jit
-def _with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):  # type: ignore[no-untyped-def]
+def with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS: tl.constexpr):  # type: ignore[no-untyped-def]
     """Adding 0 turns -0 into the +0 that a K padded with zeros would give."""
     if bias is None:
         acc += 0.0
@@ -49,7 +49,7 @@ def _one_tile(  # type: ignore[no-untyped-def]
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     m, n = (m[None, :], n[:, None]) if SWAPPED else (m[:, None], n[None, :])
     acc = strided_product(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH, PRECISION, SWAPPED)
-    acc = _with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+    acc = with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
     tl.store(out + m * N + n, acc, (m < M) & (n < N))
 
 
@@ -122,7 +122,7 @@ def tma_matmul(  # type: ignore[no-untyped-def]
         row, column = row_tile * ROWS, column_tile * COLUMNS
         m = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         n = (column + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-        acc = _with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
+        acc = with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
         if PERSISTENT and COLUMNS > 128:  # half the buffer for the result leaves room for one more stage
             left, right = acc.to(out.dtype).reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split()
             out.store([row, column], left)

@@ -2,32 +2,44 @@
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul
-from bi_compile.kernels.runtime.library import on_gpu
-from bi_compile.passes.nodes import arguments, call_before, calls, named, value
+from bi_compile.passes.nodes import arguments, call_before, calls, value
 
 aten = torch.ops.aten
+# Given its own shape, each returns its operand's values in their places. Inductor removes some such calls itself.
+_RESHAPES = aten.view.default, aten.reshape.default, aten._unsafe_view.default, aten.expand.default
+_IDLE = (*_RESHAPES, aten.alias.default, aten.slice.Tensor, aten.clone.default)
 
 
 def read_experts_in_place(graph: Graph) -> None:
-    """Before: experts[ids] @ x[..., None], or x[:, None] @ experts[ids]. After: no copy, and `x` is on the left."""
-    for node in calls(graph, matmul):
+    """Before: [T, 1, K] @ experts[ids], or experts[ids] @ [T, K, 1]. After: no copy, and the tokens are on the left."""
+    for node in calls(graph, anchored_matmul):
         left, right, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
         if not node.users or value(left).ndim != 3 or bias is not None or dtype != value(left).dtype:
             continue
-        for rows, gathered, dim in ((left, right, 1), (right, left, 2)):
-            if rows.target is aten.unsqueeze.default and named(rows).dim in (dim, dim - 3) and picks_matrices(gathered):
+        for tokens, gathered, dim in ((left, _whole(right), 1), (right, _whole(left), 2)):
+            if statically_known_true(value(tokens).shape[dim] == 1) and _picks_matrices(gathered):
                 experts, ids = gathered.all_input_nodes
                 experts = experts if dim == 1 else call_before(node, aten.permute.default, experts, [0, 2, 1])
-                product = call_before(node, gather_matmul, named(rows).self, experts, ids, tf32)
+                rows = call_before(node, aten.squeeze.dim, tokens, dim)
+                product = call_before(node, gather_matmul, rows, experts, ids, tf32)
                 node.replace_all_uses_with(call_before(node, aten.unsqueeze.default, product, dim))
+                break
 
 
-def picks_matrices(node: Node) -> bool:
+def _whole(node: Node) -> Node:
+    """The tensor that `node` is, before the calls that change nothing."""
+    while node.target in _IDLE and statically_known_true(sym_eq(value(node).shape, value(node.args[0]).shape)):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _picks_matrices(node: Node) -> bool:
     if node.target is not aten.index.Tensor:
         return False
     experts, (ids, *others) = value(arguments(node, "self", "indices"))
     is_list = not others and ids.ndim == 1 and ids.dtype in (torch.int32, torch.int64)
-    return is_list and experts.ndim == 3 and on_gpu(ids)
+    return is_list and experts.ndim == 3 and ids.device == experts.device

@@ -10,6 +10,7 @@ from bi_compile.kernels.conv.op import patches
 from bi_compile.kernels.runtime.checks import alike, floats, require
 from bi_compile.kernels.runtime.private.core import make_contiguous_strides_for, suggest_memory_format
 from bi_compile.passes.registry import rewrites
+from bi_compile.passes.rules.anchoring import unanchored
 from bi_compile.passes.rules.contractions import einsum
 from bi_compile.passes.rules.precision import uses_tf32
 
@@ -80,7 +81,7 @@ def convolution_backward(
         small, large = map(_channels_last, (x, gradient) if transposed else (gradient, x))
         windows = patches(large, small.shape[1:4], _channels_last(weight).shape[1:4], steps, pads, gaps, [1, 1, 1])
         operands = [each.unflatten(-1, (groups, -1)) for each in (small, windows)]
-        of_weight = einsum("bdhwgo,bdhwxyzgc->gocxyz", operands).reshape(weight.shape)
+        of_weight = unanchored(einsum, "bdhwgo,bdhwxyzgc->gocxyz", operands).reshape(weight.shape)
     return of_x, of_weight, gradient.sum([0, *range(2, x.ndim)]) if wanted[2] else None
 
 

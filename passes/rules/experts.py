@@ -8,6 +8,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.matmul.routed_op import grouped_matmul, ragged_matmul
 from bi_compile.passes.registry import intercepts, rewrites
+from bi_compile.passes.rules.anchoring import unanchored
 from bi_compile.passes.rules.precision import uses_tf32
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ def grouped_mm(
     if bias is not None or out_dtype not in (None, a.dtype):
         return NotImplemented
     if offs is None:
-        return aten.bmm(a, b)
+        return unanchored(aten.bmm.default, a, b)
     offs = offs.to(a.device)  # eager's loop over the groups takes them from any device
     if a.ndim == b.ndim == 2 and guard_or_false(a.shape[1] != b.shape[0]):  # only the offsets have to lie in both
         a, b = a[:, : b.shape[0]], b[: a.shape[1]]

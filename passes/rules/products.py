@@ -5,13 +5,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import ScalingType
 
-from bi_compile.kernels.matmul.op import matmul as product
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
+from bi_compile.kernels.matmul.op import matmul as plain_matmul
 from bi_compile.kernels.runtime.checks import alike, broadcasts, require, same_device, typed
 from bi_compile.kernels.runtime.library import accumulator_type
-from bi_compile.passes.nodes import as_linear_layer, is_distributed
+from bi_compile.passes.nodes import is_distributed
 from bi_compile.passes.registry import intercepts, rewrites
+from bi_compile.passes.rules.anchoring import is_anchored, unanchored, with_like_gradients
 from bi_compile.passes.rules.precision import uses_tf32
 from bi_compile.passes.rules.sharding import linear_locally
 
@@ -38,6 +41,7 @@ def addmm(
         return NotImplemented
     if beta == 0:
         bias = None
+    product = anchored_matmul if is_anchored() else plain_matmul
     if alpha == 1 and (bias is None or beta == 1):
         return product(a, b, bias, out_dtype, tf32)
     wide = accumulator_type(a.dtype)
@@ -100,7 +104,7 @@ def scaled_mm(
     per_line = all(s.ndim < 2 or s.shape[inner] == 1 for s, inner in ((scale_a, 1), (scale_b, 0)))
     if not per_line or scale_a.dtype != torch.float32 or scale_result is not None:
         return NotImplemented
-    acc = product(a.bfloat16(), b.bfloat16(), None, torch.float32, False) * scale_a * scale_b
+    acc = plain_matmul(a.bfloat16(), b.bfloat16(), None, torch.float32, False) * scale_a * scale_b
     acc, out_dtype = acc if bias is None else acc + bias, out_dtype or a.dtype
     largest = torch.finfo(out_dtype).max
     return (acc.clamp(-largest, largest) if out_dtype.itemsize == 1 else acc).to(out_dtype)
@@ -131,8 +135,7 @@ def scaled_mm_by_recipe(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and bias.dtype != x.dtype and x.ndim != 2 and not (bias.ndim == 1 and x.is_contiguous()):
         bias = bias.to(x.dtype)  # here eager adds it in a step of its own, which takes any dtype
-    with as_linear_layer():
-        return _affine(x, weight, bias)
+    return unanchored(_affine, x, weight, bias)
 
 
 def _affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -143,10 +146,10 @@ def _affine(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return _affine(x, weight.unsqueeze(0), None if bias is None else bias.unsqueeze(-1)).squeeze(-1)
     shape = (*x.shape[:-1], weight.shape[0])
     if bias is None:
-        return _new_shape(aten.mm(_rows(x), weight.t()), shape)
+        return _new_shape(with_like_gradients(aten.mm.default(_rows(x), weight.t())), shape)
     if bias.ndim > 1:
         bias = _rows(bias.expand(shape))
-    return _new_shape(aten.addmm(bias, _rows(x), weight.t()), shape)
+    return _new_shape(with_like_gradients(aten.addmm.default(bias, _rows(x), weight.t())), shape)
 
 
 @intercepts(aten.matmul.default)
@@ -157,9 +160,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return _affine(a, b.t())
     if a.ndim == 1:
         return matmul(a.unsqueeze(0), b).squeeze(-2)
+    if a.ndim == b.ndim == 3 and statically_known_true(a.shape[0] == b.shape[0]):
+        return aten.bmm.default(a, b)
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
-    return _new_shape(aten.bmm(a, b), (*batch, a.shape[1], b.shape[2]))
+    return _new_shape(aten.bmm.default(a, b), (*batch, a.shape[1], b.shape[2]))
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -168,4 +173,4 @@ def _rows(x: Tensor) -> Tensor:
 
 def _new_shape(result: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A view that autograd takes for a new tensor, so that the caller may change it in place."""
-    return result if result.ndim == len(shape) else aten._unsafe_view(result, shape)
+    return result if result.ndim == len(shape) else aten._unsafe_view.default(result, shape)

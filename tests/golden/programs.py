@@ -11,7 +11,7 @@ from support import compiled
 
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
 from bi_compile.kernels.conv.op import convolution
-from bi_compile.kernels.matmul.anchored_op import anchored_matmul, first_nonzero
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
@@ -38,7 +38,7 @@ def product_kernels(dtype, device):
         "grouped": grouped_matmul(make(150, 160), experts, ends, False),
         "gathered": gather_matmul(make(3, 160), experts, ends % 3, False),
         "ragged": ragged_matmul(make(150, 40).T, make(150, 72), ends, False),
-        "anchored": anchored_matmul(causal, make(2, 150, 24), first_nonzero(causal), dtype, False),
+        "anchored": anchored_matmul(causal, make(2, 150, 24), None, dtype, False),
         "convolution": convolution(image, make(8, 1, 3, 3, 24), make(8), *window),
         "grouped convolution": convolution(image, make(6, 1, 3, 3, 8), None, *window),
         "depthwise convolution": convolution(image, make(24, 1, 3, 3, 1), None, *window),

@@ -14,7 +14,7 @@ from bi_compile.kernels.attention.op import attention, attention_backward, atten
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.indexing.op import refuse
 from bi_compile.kernels.matmul import routed_op as routed
-from bi_compile.kernels.matmul.anchored_op import anchored_matmul, first_nonzero
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
@@ -76,19 +76,21 @@ def test_layers_share_the_summary_of_one_mask_but_not_of_two():
     assert first is second is not third
 
 
-def test_gathered_experts_are_read_in_place():
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_gathered_experts_are_read_in_place(device):
     def experts(x, weights, ids):
         picked = torch.ops.aten.index(weights, [ids])
-        pairs = [(picked, x.unsqueeze(-1)), (x.unsqueeze(1), picked), (picked, picked)]
-        return [matmul(a, b, None, x.dtype, False) for a, b in pairs]
+        pairs = [(picked, x.view(3, 8, 1)), (x.unsqueeze(1).exp(), picked.expand(3, 8, 8).view(3, 8, 8))]
+        pairs += [(picked, picked), (x.unsqueeze(1), picked.mT), (x.unsqueeze(1), picked.narrow(2, 0, 4))]
+        return [anchored_matmul(a, b, None, x.dtype, False) for a, b in pairs]
 
     with FakeTensorMode():
-        x, weights = torch.empty(3, 8, device="cuda"), torch.empty(4, 8, 8, device="cuda")
-        graph = fwd_only(experts, (x, weights, torch.empty(3, dtype=torch.long, device="cuda"))).graph
+        x, weights = torch.empty(3, 8, device=device), torch.empty(4, 8, 8, device=device)
+        graph = fwd_only(experts, (x, weights, torch.empty(3, dtype=torch.long, device=device))).graph
     read_experts_in_place(graph)
     graph.eliminate_dead_code()
     assert [value(node.args[1]).stride() for node in calls(graph, routed.gather_matmul)] == [(64, 1, 8), (64, 8, 1)]
-    assert [x.shape for x in value(graph.output_node().args[0])] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
+    assert [x.shape for x in value(graph.output_node().args[0])[:3]] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
 
 
 def test_products_of_one_input_with_weights_are_grouped():
@@ -161,8 +163,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
         routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),
         routed.gather_matmul: (x[0, 0, :4], x[1].mT, ids, False),
-        anchored_matmul: (x[0], x[1].mT, first_nonzero(x[0]), x.dtype, False),
-        first_nonzero: (x[0],),
+        anchored_matmul: (x[0], x[1].mT, None, x.dtype, False),
         paged.page_table: (x, x[:, :2], mask, False),
         paged.flashinfer_attention: (x, x[:, :2], x[:, 2:], mask, [], False, 0.3),
         draw: (x[0, 0], *settings_for(x[0, 0], top_k=3)),

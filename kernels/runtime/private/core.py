@@ -77,3 +77,12 @@ def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 def local_tensor(x: torch.Tensor) -> Any:
     return getattr(x, "_local_tensor", x)
+
+
+current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
+
+
+def saved_tensors_hook() -> Callable[..., Any] | None:
+    """The innermost one that packs what autograd saves."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks else None

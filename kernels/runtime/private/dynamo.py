@@ -13,7 +13,6 @@ from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import GraphCompileReason
-from torch._dynamo.source import AttrSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
@@ -50,12 +49,6 @@ def _guard_empty_hooks(guards: Any) -> None:
     for guard in list(guards):
         if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
             guards.add(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-
-
-def is_module_attribute(placeholder: torch.fx.Node) -> bool:
-    """A plain one: Dynamo finds parameters and buffers in dictionaries."""
-    source = getattr(placeholder, "_dynamo_source", None)
-    return isinstance(source, AttrSource) and source.guard_source.is_unspecialized_nn_module()
 
 
 def running_function() -> object:

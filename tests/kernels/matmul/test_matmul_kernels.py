@@ -7,7 +7,8 @@ import torch
 from attention_cases import heads
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
-from bi_compile.kernels.attention.op import attention
+from bi_compile.kernels.attention.op import attention_backward, attention_for_training
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.runtime import build
 
@@ -104,13 +105,20 @@ def test_a_repeated_launch_follows_its_tensors_their_alignment_and_the_stream(ro
 @pytest.mark.parametrize("capability", ["AVX2", "DEFAULT"])
 def test_every_cpu_build_gives_the_same_bits(capability, monkeypatch):
     a, b = mixed(37, 300, device="cpu"), mixed(300, 70, device="cpu")
-    q, k, v = heads(150, torch.float32, "cpu")
+    long = mixed(3, 2**14 + 99, device="cpu").triu(1)
+    q, k, v = heads(600, torch.float32, "cpu")
+    window = torch.ones(600, 600, dtype=torch.bool).tril().triu(-400)[None, None]
+
+    def attended(dtype, mask):
+        operands = *(t.to(dtype) for t in (q, k, v)), mask, None, mask is None, None, None, 0.0
+        out, lse = (t.transpose(1, 2) for t in attention_for_training(*operands))
+        return out, lse, attention_backward(*operands, out, lse, lse.sin(), False)
 
     def results():
-        return [
-            (product(x.to(dtype), b.to(dtype)), attention(*(t.to(dtype) for t in (q, k, v)), None, None, True, None))
+        return [anchored_matmul(long, long.T, None, long.dtype, False)] + [
+            (product(x.to(dtype), b.to(dtype)), attended(dtype, mask))
             for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-            for x in (a, a[:1])
+            for x, mask in ((a, None), (a[:1], window))
         ]
 
     with monkeypatch.context() as patch:

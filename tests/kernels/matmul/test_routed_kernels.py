@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
+from support import assert_close_to, assert_same_bits, dtypes, mixed
 
 from bi_compile.kernels.conv.op import convolution
-from bi_compile.kernels.matmul.anchored_op import first_nonzero
 from bi_compile.kernels.scan.op import scan, substitute
 
 GPU = torch.cuda.is_available()
@@ -24,13 +23,6 @@ def routed(chip, route, a, b, routes):
 
     out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
     plan(out, a, b, routes, route, False, tile_for(a, b, route, chip)).run(a.device)
-    return out
-
-
-def anchored(chip, a, b):
-    from bi_compile.kernels.matmul.anchored_gpu import plan
-
-    plan(out := plain(chip, a, b), a, b, first_nonzero(a), False).run(a.device)
     return out
 
 
@@ -56,24 +48,6 @@ def test_experts_have_the_bits_of_the_plain_product(triton_device, chip, dtype, 
     assert_same_bits(routed(chip, "gather", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
     missing = routed(chip, "gather", a[:3], b.mT, ids.new_tensor([4, 3, -5]))
     assert missing.isnan().all(1).tolist() == [True, False, True]
-
-
-@each_dtype
-def test_an_anchored_product_ignores_zeros_on_the_left(triton_device, chip, dtype):
-    a, b = (mixed(*shape, dtype=dtype, device=triton_device) for shape in [(2, 20, 150), (2, 150, 24)])
-    a, b = torch.cat([a.triu(), a.triu()], 2), torch.cat([b, -b], 1)  # terms that cancel show every rounding
-    want = anchored(chip, a, b)
-    assert_same_bits(want[:, :1], plain(chip, a, b)[:, :1])
-    a, b = torch.nn.functional.pad(a, (37, 0, 3, 0)), torch.nn.functional.pad(b, (0, 0, 37, 0), value=1)
-    assert_same_bits(anchored(chip, a, b), torch.nn.functional.pad(want, (0, 0, 3, 0)))
-    assert not GPU or changed(plain(chip, a, b)[:, 3:], want) > 0
-
-
-def test_an_anchored_row_meets_an_infinity_on_its_left_alone_as_in_a_batch(triton_device, chip):
-    a, b = mixed(3, 40, device=triton_device).triu(1), mixed(40, 5, device=triton_device)
-    b[0, 2] = torch.inf
-    assert anchored(chip, a, b).isnan().sum(0).tolist() == [0, 0, 3, 0, 0]
-    assert_same_bits(anchored(chip, a[2:], b), anchored(chip, a, b)[2:])
 
 
 @each_dtype

@@ -82,7 +82,7 @@ def small_kernels(chip, dtype):
     x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(512, dtype=torch.int32)
     yield "siblings", matmul._siblings.plan(chip, x[:16], *[x[:16]] * 3, *[x.T] * 3, *[x[0]] * 3, False)
     yield "routed", routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", False)
-    yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, routes, False)
+    yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, x[0], False)
     image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)
     yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, False)
     yield "scan", [scan.plan_scan(x, x[None], "logcumsumexp")]
@@ -132,6 +132,9 @@ def others(chip):
         x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(2, dtype=torch.int32)
         for route, b in (("gather", x.expand(2, -1, -1)), ("ragged", x)):
             yield route, routed_matmul._launcher.plan(chip, x, x, b, routes, route, False)
+        long = x.new_empty(2, 2**18 + 16)
+        yield "long anchored", anchored_matmul._launcher.plan(chip, x[:2, :2], long, long.T, None, False)
+        yield "long routed", routed_matmul._launcher.plan(chip, x, long, long.T, routes, "ragged", False)
         for channels in (128, 1):
             image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, channels)
             yield "convolution", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
