@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t BLOCK_KEYS = 96;
 // Keys in one running sum. After a dominant key, the rest of its segment is rounded to that key's last bit.
 template <class T>
-constexpr int64_t SEGMENT = std::is_same_v<T, double> ? int64_t(1) << 62 : 256;
+constexpr int64_t SEGMENT = std::is_same_v<T, double> ? int64_t(1) << 62 : 4 * BLOCK_KEYS;
 
 struct Problem : Call {
   const Tensor &out, &lse;

@@ -41,7 +41,8 @@ def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf3
 
 
 def empty_product(a: Tensor, b: Tensor, _: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
+    *rows, _depth = a.shape
+    return a.new_empty(*rows, b.shape[-1], dtype=out_dtype)
 
 
 @define(PRODUCT, empty_product, check_product)

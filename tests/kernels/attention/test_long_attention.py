@@ -24,7 +24,7 @@ def test_a_dominant_key_does_not_swallow_the_others():
 @pytest.mark.parametrize("hidden", [1.0, torch.nan], ids=["finite", "NaN"])
 def test_segments_are_counted_from_each_querys_first_key(dtype, hidden):
     q, k, v = (mixed(1, 1, length, 24, dtype=dtype, device="cpu") for length in (40, KEYS, KEYS))
-    starts = [3, 4, 5, 100, 258, 259, 260, 515, 643, 644, 899, *torch.randint(3, 600, (28,)).tolist(), KEYS]
+    starts = [3, 4, 5, 100, 386, 387, 388, 515, 516, 771, 899, *torch.randint(3, 600, (28,)).tolist(), KEYS]
     ends = [KEYS - row % 3 * 40 if start < 600 else KEYS for row, start in enumerate(starts)]
     keys = torch.arange(KEYS)
     mask = torch.stack([(keys >= start) & (keys < end) for start, end in zip(starts, ends, strict=True)])

@@ -77,7 +77,7 @@ def trained(fn, q, k, v, mask):
     """The result and the gradients, at the real tokens."""
     leaves = [x.clone().requires_grad_() for x in (q, k, v)]
     out = fn(*leaves, mask)[:, -TOKENS:]
-    gradients = torch.autograd.grad(out, leaves, out.detach().flip(-1) / 8, materialize_grads=True)
+    gradients = torch.autograd.grad(out, leaves, out.detach().flip(-1).clamp(-1, 1), materialize_grads=True)
     return [x[:, -TOKENS:] for x in (out.detach(), *gradients)]
 
 
@@ -85,6 +85,7 @@ def assert_ignores_padding(run, name, dtype):
     *heads, mask = operands(dtype)
     alone = [x[:, PADS:].clone() for x in heads] + [mask[PADS:].clone()]
     padded, want = trained(run, *heads, mask), trained(run, *alone)
+    assert all(each.isfinite().all() for each in want)
     shared = name == "shared values"  # their gradient is a sum over the batch
     assert_same_bits(padded[: 4 - shared], want[: 4 - shared])
     assert_same_bits(run(*heads, mask)[:, PADS:], want[0], "inference")
