@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.runtime.private.core import current_autograd_node, saved_tensors_hook
+from bi_compile.kernels.runtime.private.core import current_autograd_node, is_being_traced, saved_tensors_hook
 
 _MARK = "bi_compile_unanchored"
 _exempt = contextvars.ContextVar(_MARK, default=False)
@@ -30,7 +30,7 @@ def unanchored(function: Callable[..., Tensor], *args: Any) -> Tensor:
 def with_like_gradients(product: Tensor) -> Tensor:
     """For the result of `aten.mm` or `aten.addmm`, above autograd. If it is plain, so are its backward products."""
     if _exempt.get() and (node := product.grad_fn) is not None:
-        node.metadata[_MARK] = True  # type: ignore[index]
+        node.metadata[_MARK] = is_being_traced()  # type: ignore[index]
     return product
 
 
@@ -39,7 +39,11 @@ def is_anchored() -> bool:
     if _exempt.get():
         return False
     node = current_autograd_node()
-    return node is None or _MARK not in node.metadata or _is_recomputing()
+    if node is None or _MARK not in node.metadata:
+        return True
+    if is_being_traced():  # a trace computes nothing again, but may itself begin inside an eager node
+        return not node.metadata[_MARK]
+    return _is_recomputing()
 
 
 def _is_recomputing() -> bool:

@@ -82,6 +82,11 @@ def local_tensor(x: torch.Tensor) -> Any:
 current_autograd_node: Callable[[], Any] = torch._C._current_autograd_node
 
 
+def is_being_traced() -> bool:
+    """Whether this thread is inside torch.compile's tracing or one of its backends."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def saved_tensors_hook() -> Callable[..., Any] | None:
     """The innermost one that packs what autograd saves."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -234,3 +234,17 @@ def test_the_rules_choose_alike_without_a_graph(name, create_graph, monkeypatch)
     with Rules():
         step(fn, create_graph=create_graph)
     assert [seen.count(matmul), seen.count(anchored_matmul)] == counts
+
+
+def test_a_graph_that_is_traced_inside_a_checkpoint_has_the_same_products():
+    with torch.enable_grad():
+        assert checkpoint(products_in_graphs, layer, use_reentrant=False) == (3, 3)
+
+
+def test_a_graph_that_is_traced_inside_the_backward_of_a_linear_layer_has_the_same_products():
+    counts = []
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        out = products.linear(mixed(8, 8).requires_grad_(), mixed(8, 8))
+        out.grad_fn.register_prehook(lambda _: counts.append(products_in_graphs(layer)))
+        out.sum().backward()
+    assert counts == [(3, 3)]
