@@ -5,6 +5,12 @@ from bi_compile.checking.explanation import explain
 from bi_compile.checking.fingerprints import fingerprint
 from bi_compile.checking.verification import verify
 from bi_compile.declarations import declare_invariant
+from bi_compile.eager import (
+    disable_batch_invariant_mode,
+    enable_batch_invariant_mode,
+    is_batch_invariant_mode_enabled,
+    set_batch_invariant_mode,
+)
 from bi_compile.errors import InvarianceWarning, UncoveredOpError
 from bi_compile.sampling import sample
 from bi_compile.tensor_parallel import tensor_parallel_plan
@@ -14,9 +20,13 @@ __all__ = [
     "InvarianceWarning",
     "UncoveredOpError",
     "declare_invariant",
+    "disable_batch_invariant_mode",
+    "enable_batch_invariant_mode",
     "explain",
     "fingerprint",
+    "is_batch_invariant_mode_enabled",
     "sample",
+    "set_batch_invariant_mode",
     "tensor_parallel_plan",
     "testing",
     "unwrap",

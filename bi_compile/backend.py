@@ -11,9 +11,11 @@ from torch.fx import GraphModule
 from bi_compile import declarations
 from bi_compile.diagnostics import chunked_scans, graph_breaks
 from bi_compile.diagnostics.remarks import Remarks
+from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
 from bi_compile.kernels.runtime.private import dynamo, fallbacks
+from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
@@ -41,12 +43,20 @@ def batch_invariant(
         _remark_on_eager_code(module, remarks)
         _remark_on_the_model(module, inputs, remarks)
         report, declared = functools.partial(_report, chosen, remarks), frozenset(declarations.declared)
-        compiled = compile_graph(module, inputs, chosen.inductor, chosen.attention, declared, report)
+        with state.suspended():
+            compiled = compile_graph(module, inputs, chosen.inductor, chosen.attention, declared, report)
     except Exception as error:
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
             raise
         compiled = _raising(error)
-    return remarks.attached_to(compiled)
+    return remarks.attached_to(functools.partial(_outside_the_mode, compiled))
+
+
+@hidden_from_dynamo
+def _outside_the_mode(compiled: Callable[..., Any], *inputs: Any) -> Any:
+    """The graph has had its audit, under its own options."""
+    with state.suspended():
+        return compiled(*inputs)
 
 
 def _reset() -> None:
@@ -82,19 +92,25 @@ def _remark_on_eager_code(module: GraphModule, remarks: Remarks) -> None:
     if found := ending or graph_breaks.break_before(module):
         message = (
             f"{_BREAK}, and what runs between graphs is not batch-invariant: {found[0]}\n  {found[1]}\n"
-            "Pass fullgraph=True to make every break an error."
+            "Call it under bi_compile.set_batch_invariant_mode(), or pass fullgraph=True to make every break an error."
         )
 
         def is_news(_: Sequence[Any]) -> bool:
             """The graph before this one may have given the break's true reason."""
-            return not any(topic.startswith(_BREAK) for topic in said_to(dynamo.running_function()) - {message})
+            others = set() if ending else said_to(dynamo.running_function()) - {message}
+            return _runs_stock_kernels() and not any(topic.startswith(_BREAK) for topic in others)
 
-        remarks.add(message, applies=None if ending else is_news)
+        remarks.add(message, applies=is_news)
     if dynamo.config.suppress_errors:
         remarks.add(
             "torch._dynamo.config.suppress_errors is set, so a function that Dynamo fails to trace runs eagerly, "
-            "without the guarantee. Unset it, or pass fullgraph=True."
+            "without the guarantee. Unset it, or pass fullgraph=True.",
+            applies=_runs_stock_kernels,
         )
+
+
+def _runs_stock_kernels(*_: object) -> bool:
+    return state.current() is None
 
 
 def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Remarks) -> None:

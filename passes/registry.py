@@ -32,6 +32,11 @@ def present(table: dict[Operator, Rule]) -> dict[OpOverload, Rule]:
     return {operator: _in_the_name_of(operator, rule) for operator, rule in found.items() if operator is not None}
 
 
+def rule_for(operator: OpOverload, table: dict[Operator, Rule]) -> Rule | None:
+    rule = table.get(operator) or table.get(operator.name())
+    return rule and _in_the_name_of(operator, rule)
+
+
 def _in_the_name_of(operator: OpOverload, rule: Rule) -> Rule:
     def apply(*args: Any, **kwargs: Any) -> Any:
         try:

@@ -17,15 +17,13 @@ from bi_compile import declarations
 from bi_compile.checking.verification import check_call, summary
 from bi_compile.diagnostics import chunked_scans
 from bi_compile.diagnostics.graph_breaks import described, recording_breaks
-from bi_compile.kernels.runtime.private import dynamo, eager
-from bi_compile.kernels.runtime.private.core import tree_map_only
+from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
+from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import audit, batch_statistics, dtensor_findings
 from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
 from bi_compile.wrapping import is_wrapped
-from bi_compile.wrapping.compiler import require_compilation
-from bi_compile.wrapping.rerouting import has_floats
 
 
 class Rewrite(NamedTuple):
@@ -133,7 +131,8 @@ class _Tracer:
     def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
         wrapped = is_wrapped(getattr(fn, "__self__", fn))
         try:
-            require_compilation()
+            if switch := fallbacks.eager_switch():
+                raise RuntimeError(f"With {switch} nothing is traced. Switch that off.")
             with recording_breaks() as self.breaks, contextlib.suppress(_Traced):
                 torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs), wrapped)
         except Exception as failure:
@@ -181,7 +180,7 @@ class _EagerCalls(torch.overrides.TorchFunctionMode):
     @torch.compiler.disable
     def _note(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
-        if isinstance(result, Tensor) and has_floats(result):
+        if isinstance(result, Tensor) and _has_floats(result):
             self.found[Uncovered(*described(getattr(func, "__name__", "call"), traceback.extract_stack()))] = None
         return result
 
@@ -227,3 +226,7 @@ def _containers(value: Any, depth: int) -> Iterator[Any]:
         yield value
         for item in value.values() if isinstance(value, dict) else value:
             yield from _containers(item, depth - 1)
+
+
+def _has_floats(args: Any) -> bool:
+    return any(isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()) for x in tree_leaves(args))

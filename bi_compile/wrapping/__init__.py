@@ -1,4 +1,4 @@
-"""Compiles a model in place, however it is called."""
+"""Makes a model batch-invariant in place, however it is called."""
 
 import re
 import types
@@ -10,9 +10,18 @@ from bi_compile.kernels.runtime.private.dynamo import OptimizedModule
 from bi_compile.kernels.runtime.private.eager import COMPILED_CALL
 from bi_compile.wrapping import other_libraries
 from bi_compile.wrapping.companions import RECORD, Watch, add_companions
-from bi_compile.wrapping.compiler import Compiler, require_compilation
-from bi_compile.wrapping.entries import MODEL_METHODS, OWN_FORWARD, Call, Compiled, Entry, Loop, leads_to_us
-from bi_compile.wrapping.hugging_face import Inputs, hooks, support
+from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.entries import (
+    MODEL_METHODS,
+    OWN_FORWARD,
+    Call,
+    Compiled,
+    Entry,
+    LimitedRope,
+    Loop,
+    leads_to_us,
+)
+from bi_compile.wrapping.hugging_face import Inputs, hooks, rope, support
 
 Module = TypeVar("Module", bound=nn.Module)
 _LOOPS = ("generate", "encode", "predict")
@@ -23,12 +32,12 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     """Make `model` batch-invariant in place, and return it.
 
     This covers calls of the model and of its submodules, and the `generate`, `get_*_features`, `encode` and `predict`
-    of Hugging Face's libraries. `compile_arguments` are torch.compile's `mode`, `options` and `dynamic`
-    (True unless given). Wrapping again replaces them. `generate` gains `seed`, one number or one for each prompt.
+    of Hugging Face's libraries. A call that is one graph is compiled, unless `compile=False`, and all else runs in the
+    eager executor with the same bits. The other arguments are torch.compile's `mode`, `options` and `dynamic` (True
+    unless given). Wrapping again replaces them. `generate` gains `seed`, one number or one for each prompt.
     """
     _check_is_module(model, "wrap")
     compiler = Compiler(**compile_arguments)
-    require_compilation()
     for module in model.modules():
         support.check_supported(module, model)
     for module in filter(support.is_model, model.modules()):
@@ -111,6 +120,8 @@ def _cover(module: nn.Module, is_root: bool, compiler: Compiler) -> None:
     kinds: dict[str, type[Entry]] = {name: Loop for name in _LOOPS}
     if support.is_model(module):
         kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)} | MODEL_METHODS
+    if rope.follows_the_length(module):
+        kinds["forward"] = LimitedRope
     for name, kind in kinds.items():
         if callable(getattr(type(module), name, None)) and not isinstance(attributes.get(name), kind):
             attributes[name] = kind(module, name, attributes.get(name), compiler)

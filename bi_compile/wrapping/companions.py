@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from bi_compile.eager import state
 from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager
-from bi_compile.wrapping import fully_sharded, other_libraries
+from bi_compile.wrapping import other_libraries
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.entries import OWN_FORWARD, Call, Compiled, Entry, leads_to_us, outside_the_other_graph
 from bi_compile.wrapping.hugging_face import support
@@ -57,7 +58,9 @@ class Watch(Companion):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             self.take_back_forward()
-            self.check(self.module)
+            computes_outside = eager.hooks_around_forward(self.module) or not self._has_our_forward()
+            if computes_outside and not self.compiler.is_running_eagerly():
+                return self.compiler.run_eagerly(self.method, args, kwargs)
         elif not dynamo.is_tracing_for_us():
             return outside_the_other_graph(self, args, kwargs)
         return self.method(*args, **kwargs)
@@ -81,17 +84,19 @@ class Watch(Companion):
     def parts(self) -> set[int]:
         return set(map(id, self.module.modules()))
 
-    def check(self, called: nn.Module) -> None:
-        """`called` runs outside any graph. Inside one, a replaced `forward` is compiled like all else."""
+    def _has_our_forward(self) -> bool:
         forward = vars(self.module).get("forward")
-        if type(forward) is Compiled or id(called) not in self.parts or leads_to_us(forward, self.module):
-            return
-        if not isinstance(eager.function_mode(), fully_sharded.CallByCall):
+        return type(forward) is Compiled or leads_to_us(forward, self.module)
+
+    def check(self, called: nn.Module) -> None:
+        """`called` runs outside any graph. A call of the module covers a replaced `forward`, and one of that does not."""
+        forward = vars(self.module).get("forward")
+        if state.current() is None and not self._has_our_forward() and id(called) in self.parts:
             warn_once(
                 f"The forward of a wrapped {type(self.module).__name__} has been replaced, by code from "
                 f"{other_libraries.home(other_libraries.innermost(forward or self.module.forward, self.module))}. "
                 "What that computes outside the model's layers runs stock kernels, without the guarantee. "
-                "Call bi_compile.wrap(model) again to compile it too.",
+                "Call the model itself and not its forward, or call bi_compile.wrap(model) again.",
                 self.compiler.owner,
                 topic="forward",
             )
@@ -114,8 +119,8 @@ class Copying(Companion):
         recipe = self.method(protocol)
         if len(recipe) < 3 or not isinstance(recipe[2], dict):
             return recipe
-        state = {name: value for name, value in recipe[2].items() if not isinstance(value, Companion)}
-        recipe = *recipe[:2], state, *recipe[3:]
+        kept = {name: value for name, value in recipe[2].items() if not isinstance(value, Companion)}
+        recipe = *recipe[:2], kept, *recipe[3:]
         if sys._getframe(1).f_code is not copy.copy.__code__:
             return recipe
         twin = copy.copy(types.SimpleNamespace(__reduce_ex__=lambda _: recipe))  # type: ignore[arg-type]

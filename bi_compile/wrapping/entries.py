@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from bi_compile.eager import running
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import fully_sharded, other_libraries
 from bi_compile.wrapping.compiler import Compiler
-from bi_compile.wrapping.hugging_face import Inputs, caches, hooks, padded_prompts, seeding, support
-from bi_compile.wrapping.rerouting import not_rerouting, rerouting
+from bi_compile.wrapping.hugging_face import Inputs, caches, hooks, padded_prompts, rope, seeding, support
 from bi_compile.wrapping.resuming import covered, setting
 
 OWN_FORWARD = "_bi_compile_forward"  # the entry for the class's `forward`, whatever has covered it since
@@ -91,19 +91,22 @@ class Compiled(Entry):
         return self.method(*args, **kwargs)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        for reference in self.compiler.watches:  # a call of `model.forward` has passed none of them
+        is_eager = self.compiler.is_running_eagerly()
+        for reference in () if is_eager else self.compiler.watches:  # a call of `model.forward` has passed none of them
             if (watch := reference()) is not None:
                 watch.check(self.module)
-        with not_rerouting():
-            if self.inputs is not None:
-                support.check_switches(self.module)
-                args, kwargs = self.inputs.in_one_form(args, kwargs)
-                kwargs = kwargs if args else caches.with_cache(self.module, kwargs)
-            hooks.prepare_to_record(self.module, kwargs)
+        if self.inputs is not None:
+            support.check_switches(self.module)
+            args, kwargs = self.inputs.in_one_form(args, kwargs)
+            kwargs = kwargs if args else caches.with_cache(self.module, kwargs)
+        hooks.prepare_to_record(self.module, kwargs)
+        if is_eager:
+            return self.method(*args, **kwargs)
+        with seeding.not_drawing():
             if units := fully_sharded.units_inside(self.module):
                 for unit in units:
                     _enter_unit(unit, self.compiler)
-                return fully_sharded.CallByCall(self.compiler).run(self.method, args, kwargs)
+                return self.compiler.run_eagerly(self.method, args, kwargs)
             # A replica has new weights and a new thread at each step.
             cuda_graphs = False if eager.IS_REPLICA in vars(self.module) else _cuda_graphs.get()
             if cuda_graphs:
@@ -123,13 +126,12 @@ class Call(Compiled):
         return eager.call_module.__get__(self.module)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.compiler.is_running_eagerly():
+            return self.method(*args, **kwargs)
         if not fully_sharded.is_unit(self.module):
             return super()._run(args, kwargs)
         _enter_unit(self.module, self.compiler)
-        with not_rerouting():
-            if fully_sharded.has_other_hooks(self.module):
-                return fully_sharded.CallByCall(self.compiler).run(self.method, args, kwargs)
-            return self.method(*args, **kwargs)
+        return self.compiler.run_eagerly(self.method, args, kwargs)
 
 
 def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
@@ -141,12 +143,16 @@ def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
 
 
 class Loop(Entry):
-    """A library's own loop around the model, such as `generate`. It runs eagerly, but its reductions are ours."""
+    """A library's own loop around the model, such as `generate`. It runs in the eager executor.
+
+    A loop may hold the user's callbacks, so what is uncovered there is only warned of. `Processors` speaks of draws.
+    """
 
     __call__: Callable[..., Any] = Compiled.__call__  # in a graph of ours, the loop is traced like any method
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        return covered(lambda: self.method(*args, **kwargs), functools.partial(rerouting, self.compiler, []))
+        settings = self.compiler.settings(uncovered="warn", warns_of_draws=False, compiles=True)
+        return covered(lambda: self.method(*args, **kwargs), lambda: running(settings))
 
 
 class Generation(Loop):
@@ -157,7 +163,7 @@ class Generation(Loop):
         if seed is None:  # then a `generate` inside another one keeps the outer one's
             return call()
         request = seeding.Request(seed, kwargs.get("assistant_model"))
-        return covered(call, lambda: setting(seeding.current_request, request), request.check_served)
+        return covered(call, functools.partial(seeding.drawing, request, []), request.check_served)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""
@@ -172,6 +178,14 @@ class Processors(Entry):
         arguments = dict(zip([*names][1:], args, strict=False)) | kwargs  # an override may take only `**kwargs`
         processors = padded_prompts.ignoring_pads(self.method(*args, **kwargs), self.module, arguments)
         return seeding.with_our_draw(processors, self.module, arguments)
+
+
+class LimitedRope(Entry):
+    """The `forward` of a rotary embedding whose frequencies follow the batch's longest sequence, once that is long."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        rope.check_length(self.module, *args, **kwargs)
+        return self.method(*args, **kwargs)
 
 
 class GradientHooks(Entry):

@@ -69,6 +69,16 @@ def prepare(program: Program, layout: Layout, tensors: Sequence[Tensor]) -> Call
     unpack = struct.Struct("q" * count if program.dtype == torch.float64 else "i" * count).unpack
 
     def launching(tensors: Sequence[Tensor], constants: bytes) -> None:
-        run(grid, 1, 1, current_stream(index), *head, *map(Tensor.data_ptr, tensors), *numbers, *unpack(constants), early)
+        run(
+            grid,
+            1,
+            1,
+            current_stream(index),
+            *head,
+            *map(Tensor.data_ptr, tensors),
+            *numbers,
+            *unpack(constants),
+            early,
+        )
 
     return launching

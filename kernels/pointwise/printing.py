@@ -1,6 +1,9 @@
 """Prints a function for Triton and for C++. Inductor's kernels and the eager executor's hold the same text."""
 
 import functools
+import re
+from collections.abc import Iterable
+from pathlib import Path
 
 from bi_compile.kernels.pointwise.formula import Printer, Term, Type, arity
 from bi_compile.kernels.pointwise.functions import FROM_LIBRARY, FUNCTIONS
@@ -27,6 +30,13 @@ def triton_call(name: str, in_float64: bool, *operands: str) -> str:
 def _ptx(name: str) -> str:
     printed = _Ptx(FUNCTIONS[name])
     return f"{{ {' '.join(printed)} mov.f32 $0, {printed.result}; }}"
+
+
+def cpp_source(names: Iterable[str]) -> str:
+    """The definitions, after the headers that they need. Inductor quotes it, so it has no comment."""
+    headers = (Path(__file__).parents[1] / name for name in ("runtime/simd.h", "pointwise/lanes.h"))
+    text = "".join(path.read_text(encoding="utf-8") for path in headers)
+    return re.sub(r"//.*|#pragma once", "", text) + "".join(map(cpp_definition, names))
 
 
 @functools.cache

@@ -14,9 +14,10 @@ from bi_compile.kernels.runtime.private.core import schema as schema_of
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Any]
 NAMESPACE = "bi_compile"
-ARITHMETIC = 4  # goes up with every change of a result's bits; tests/golden notices one
+ARITHMETIC = 5  # goes up with every change of a result's bits; tests/golden notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
+KERNELS: dict[Any, Function] = {}  # each operator's, with its check
 # The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.
 WRITTEN_IN_ATEN: dict[Any, Function] = {}
 
@@ -34,7 +35,8 @@ def define(schema: str, fake: Function, check: Function | None = None, tags: tup
         signature = kernel.__name__ + schema if schema.startswith("(") else schema
         name = _library.define(signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
         operator = getattr(getattr(torch.ops, NAMESPACE), name).default
-        _library.impl(name, _checked(operator, check, kernel) if check else kernel, "CompositeExplicitAutograd")
+        KERNELS[operator] = _checked(operator, check, kernel) if check else kernel
+        _library.impl(name, KERNELS[operator], "CompositeExplicitAutograd")
         checked_fake = _checked(operator, without_guards(check), fake) if check else fake
         torch.library.register_fake(f"{NAMESPACE}::{name}", checked_fake, lib=_library)
         return operator

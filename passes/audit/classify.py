@@ -79,20 +79,16 @@ TRANSFERS = _names(
 ) | _names("_dtensor", "shard_dim_alltoall")
 SUMS_OVER_RANKS = _names("_c10d_functional", "all_reduce reduce_scatter_tensor")
 
-# Outside a graph there are Python functions. These do no arithmetic, and neither does their backward pass.
-_EXACT_FUNCTIONS = set(
-    """__get__ __set__ __len__ __bool__ __int__ __float__ __repr__ __format__ __hash__ __iter__ size dim numel stride
-    item tolist element_size _is_view requires_grad_ retain_grad is_floating_point is_complex is_contiguous is_pinned
-    is_inference record_stream detach view view_as reshape flatten unflatten squeeze unsqueeze transpose permute t split
-    chunk unbind narrow cat stack clone contiguous to type_as float get_device ndimension nelement storage_offset tensor
-    as_tensor empty zeros ones empty_like zeros_like ones_like new_empty new_zeros new_ones""".split()  # noqa: SIM905
-)
-_COMPILED_ALONE = """linear bilinear matmul __matmul__ __rmatmul__ mm bmm mv addmm addmv addbmm baddbmm dot vdot vecdot
-    inner einsum tensordot multi_dot cdist pairwise_distance cosine_similarity scaled_dot_product_attention sum nansum
-    mean nanmean var std var_mean std_mean cumsum logsumexp norm vector_norm normalize layer_norm rms_norm group_norm
-    softmax log_softmax sigmoid tanh topk"""
-_OWNERS = torch, torch.Tensor, torch.nn.functional, torch.linalg
-_OUR_FUNCTIONS = {getattr(each, name) for each in _OWNERS for name in _COMPILED_ALONE.split() if hasattr(each, name)}
+# Eager code meets these. In a graph they have been decomposed, or they never enter one.
+_OUTSIDE_GRAPHS = _names(
+    "aten",
+    """zeros ones zeros_like ones_like new_zeros new_ones new_full zero eye tril_indices triu_indices masked_fill index_fill
+    repeat_interleave select_backward slice_backward diagonal_backward diag_embed block_diag rot90 _chunk_cat lift
+    is_set_to is_pinned is_same_size record_stream _pack_padded_sequence _foreach_copy _foreach_zero _amp_update_scale
+    _amp_foreach_non_finite_check_and_unscale neg isnan isinf signbit logical_not logical_and logical_or logical_xor
+    bitwise_not bitwise_and bitwise_or bitwise_xor _use_cudnn_ctc_loss _has_same_storage_numel
+    _new_zeros_with_same_feature_meta _conj_physical _nnz _dimI _dimV sparse_dim dense_dim is_coalesced""",
+) | _names("fsdp", "all_gather_copy_in split_with_sizes_copy chunk_cat copy")
 
 
 def name_of(target: Any) -> str:
@@ -116,7 +112,7 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
     if isinstance(target, HigherOrderOperator):
         if target.name() in REPLAYS:
             replayed = next(each for each in args if isinstance(each, OpOverload))
-            return Kind.RANDOM if _draws(replayed) else Kind.UNCOVERED
+            return Kind.RANDOM if draws(replayed) else Kind.UNCOVERED
         if target is flex_attention and PINNED.items() <= flex_arguments(args).kernel_options.items():
             return Kind.OURS
         return Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED
@@ -128,23 +124,30 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
     name, given = schema(target).name, by_name(target, args, kwargs)
     if target.namespace == "profiler" or name in TRANSFERS or (name in SUMS_OVER_RANKS and not _has_floats(values)):
         return Kind.EXACT
+    if target.namespace == "c10d" and not _has_floats(values):
+        return Kind.EXACT
     if name in SUMS_OVER_RANKS and given.reduce_op in ("max", "min"):
         return Kind.EXTREME
     return _kind_of_builtin(target, given, values) if target.namespace in ("aten", "prims") else Kind.UNCOVERED
 
 
-def classify_function(function: object) -> Kind:
-    """For what a `TorchFunctionMode` sees. One that is `OURS` is worth a graph of its own."""
-    if function in _OUR_FUNCTIONS:
-        return Kind.OURS
-    return Kind.EXACT if getattr(function, "__name__", "") in _EXACT_FUNCTIONS else Kind.UNCOVERED
+def is_exact_for_any_operands(target: OpOverload) -> bool:
+    """Then stock PyTorch has the bits of a graph, and eager code needs no look at the call."""
+    name = schema(target).name
+    if target.namespace == "c10d":
+        return "reduce" not in name
+    listed = MOVES, SELECTIONS, BOOKKEEPING, CONVERSIONS, TRANSFERS, _OUTSIDE_GRAPHS
+    is_builtin_view = target.namespace in ("aten", "prims") and (
+        target.is_view or torch.Tag.inplace_view in target.tags
+    )
+    return is_builtin_view or target.namespace == "profiler" or any(name.rstrip("_") in each for each in listed)
 
 
 def _has_floats(values: list[torch.Tensor]) -> bool:
     return any(each.is_floating_point() or each.is_complex() for each in values)
 
 
-def _draws(target: OpOverload) -> bool:
+def draws(target: OpOverload) -> bool:
     """Fused layers with a dropout have the tag too."""
     name = schema(target).name
     return name in DRAWS or (torch.Tag.nondeterministic_seeded in target.tags and bool(DISTRIBUTIONS.fullmatch(name)))
@@ -166,13 +169,15 @@ def _is_scalar_loop(name: str) -> bool:
 
 def _kind_of_builtin(target: OpOverload, given: Any, values: list[torch.Tensor]) -> Kind:
     name = schema(target).name
-    if _draws(target):
+    if draws(target):
         return Kind.RANDOM
     if name in TIE_BREAKERS:
         return Kind.EXACT if getattr(given, "stable", False) or len(schema(target).returns) == 1 else Kind.UNCOVERED
     if target.is_view or name in MOVES or name in SELECTIONS or name in BOOKKEEPING:
         return Kind.EXACT
     if not _has_floats(values):
+        return Kind.EXACT
+    if name == "aten::index_copy":
         return Kind.EXACT
     if name in WRITES:
         return Kind.UNCOVERED if given.accumulate else Kind.EXACT

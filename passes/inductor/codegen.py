@@ -6,28 +6,15 @@ from typing import Any
 
 import torch
 
+from bi_compile.kernels.pointwise.printing import ARITIES, cpp_source, triton_call
 from bi_compile.kernels.runtime.private import inductor
 from bi_compile.kernels.runtime.private.core import Hook, patched
 from bi_compile.kernels.runtime.private.inductor import V, cpp, ir, lowering, printed, select_algorithm, simd, triton
 from bi_compile.passes.inductor.math_library import kernel_options
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
-
-# Inductor takes these from libm in a scalar loop and from a vector library otherwise, and shapes decide which.
-VECTOR_FORMULAS = {
-    name: f"{{0}}.{name}()"
-    for name in (
-        *("acos", "acosh", "asin", "asinh", "atan", "atanh", "cosh", "erf", "erfc", "erfinv", "exp", "exp2", "expm1"),
-        *("log", "log10", "log1p", "log2", "rsqrt", "sinh", "tanh"),
-    )
-} | {
-    "atan2": "{0}.atan2({1})",
-    "hypot": "{0}.hypot({1})",
-    "pow": "{0}.pow({1})",
-    "sigmoid": "(decltype({0})(1) + {0}.neg().exp()).reciprocal()",
-}
-# The vector library reduces the arguments of these in a way that follows the other lanes.
-LANE_BY_LANE = ("sin", "cos", "tan", "lgamma")
+_WITH_SUBNORMALS = {"disable_ftz": True}  # in the math library, from which even `floor` comes
+_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 
 
 def one_formula_everywhere() -> contextlib.AbstractContextManager[None]:
@@ -47,13 +34,10 @@ def _replacements() -> Iterator[Hook]:
     if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
         yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
     yield from _numbers_in_float64()
-    for name in LANE_BY_LANE:
-        scalar = _for_floats(name, cpp.CppOverrides, _from_libm(name))
-        yield cpp.CppOverrides, name, staticmethod(scalar)
-        yield cpp.CppVecOverrides, name, staticmethod(_named(name, inductor.lane_by_lane(scalar)))
-    for name, formula in VECTOR_FORMULAS.items():
-        yield cpp.CppOverrides, name, staticmethod(_for_floats(name, cpp.CppOverrides, _in_lane_zero(name, formula)))
-        yield cpp.CppVecOverrides, name, staticmethod(_for_floats(name, cpp.CppVecOverrides, formula.format))
+    yield cpp.KernelGroup, "codegen_group", _with_our_definitions()
+    for name in ARITIES:
+        yield triton.TritonOverrides, name, _for_floats(name, triton.TritonOverrides, _in_triton)
+        yield from ((each, name, _for_floats(name, each, _in_cpp)) for each in (cpp.CppOverrides, cpp.CppVecOverrides))
 
 
 def _numbers_in_float64() -> Iterator[Hook]:
@@ -104,7 +88,7 @@ def _or_no_analysis(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _with_our_math_library() -> Any:
     stock = vars(triton.TritonKernel)["triton_meta_common"].__func__
-    return classmethod(lambda kernel: stock(kernel) | kernel_options())
+    return classmethod(lambda kernel: stock(kernel) | kernel_options() | _WITH_SUBNORMALS)
 
 
 def _without_fused_multiply_adds() -> Callable[[Any], str]:
@@ -112,7 +96,9 @@ def _without_fused_multiply_adds() -> Callable[[Any], str]:
     stock = select_algorithm.TritonTemplateKernel.jit_lines
 
     def jit_lines(kernel: Any) -> str:
-        kernel.triton_meta = (kernel.triton_meta or {}) | {"enable_fp_fusion": False} | kernel_options()
+        kernel.triton_meta = (
+            (kernel.triton_meta or {}) | {"enable_fp_fusion": False} | kernel_options() | _WITH_SUBNORMALS
+        )
         return stock(kernel)
 
     return jit_lines
@@ -135,35 +121,36 @@ class _WithFixedRowSums:
         return code
 
 
-def _for_floats(name: str, owner: type, formula: Callable[..., str | None]) -> Callable[..., Any]:
+def _for_floats(name: str, owner: type, spell: Callable[..., str]) -> Any:
+    """Inductor's method for a function, which now prints the text that the eager executor's kernels hold."""
     stock = getattr(owner, name)
 
-    def choose(*operands: Any) -> Any:
-        floating = getattr(operands[0], "dtype", None) in _C_TYPES
-        return (formula(*operands) if floating else None) or stock(*operands)
+    def method(*operands: Any) -> Any:
+        dtypes = [getattr(each, "dtype", None) for each in operands]
+        if not any(dtype is not None and dtype.is_floating_point for dtype in dtypes):
+            return stock(*operands)
+        return spell(name, torch.float64 if torch.float64 in dtypes else torch.float32, *map(str, operands))
 
-    return _named(name, choose)
-
-
-def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Inductor finds a vector operator's scalar twin by this name."""
-    function.__name__ = name
-    return function
+    method.__name__ = name  # by which Inductor finds a vector operator's scalar twin
+    return staticmethod(method)
 
 
-def _in_lane_zero(name: str, formula: str) -> Callable[..., str | None]:
-    def scalar(*operands: Any) -> str | None:
-        if not inductor.cpu_vec_isa.pick_vec_isa():
-            return None
-        c_type, names = _C_TYPES[operands[0].dtype], ["x", "y"][: len(operands)]
-        vector = f"at::vec::Vectorized<{c_type}>"
-        body = f"{c_type} lanes[{vector}::size()]; ({formula.format(*names)}).store(lanes); return lanes[0];"
-        parameters = ", ".join(f"{vector} {each}" for each in names)
-        return f"[]({parameters}) {{ {body} }}({', '.join(f'{vector}({c_type}({each}))' for each in operands)})"
-
-    return scalar
+def _in_triton(name: str, dtype: torch.dtype, *operands: str) -> str:
+    return triton_call(name, dtype == torch.float64, *operands)
 
 
-def _from_libm(name: str) -> Callable[..., str]:
-    """`volatile` stops the compiler from working out a constant's result itself, with other last bits."""
-    return lambda x: f"[](auto x) {{ volatile auto opaque = x; return std::{name}(opaque); }}({x})"
+def _in_cpp(name: str, dtype: torch.dtype, *operands: str) -> str:
+    function = f"[](auto... x) __attribute__((always_inline)) {{ return bi_compile::our_{name}(x...); }}"
+    return f"bi_compile::apply<{_C_TYPES[dtype]}>({function}, {', '.join(operands)})"
+
+
+def _with_our_definitions() -> Callable[..., str]:
+    """They are written into the kernel, so that a cached graph needs no file of ours."""
+    stock = cpp.KernelGroup.codegen_group
+
+    def codegen_group(*args: Any, **kwargs: Any) -> str:
+        code = stock(*args, **kwargs)
+        names = [name for name in ARITIES if f"bi_compile::our_{name}(" in code]
+        return code.replace(_PREFIX, f"{_PREFIX}\n{cpp_source(names)}", 1) if names else code
+
+    return codegen_group

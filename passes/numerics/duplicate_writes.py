@@ -43,6 +43,13 @@ def let_the_last_write_win(graph: Graph) -> None:
 @define("(Tensor x, Tensor?[] indices, Tensor values) -> Tensor", like_first, tags=(torch.Tag.cudagraph_unsafe,))
 def put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor) -> Tensor:
     """A mask that holds one True is broadcast, and so tells no writes apart. Only the data say whether it does."""
+    return aten.index_put_(x.clone(), *_for_index_put(x, indices, values)[1:])
+
+
+def _for_index_put(x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False, *_: Any) -> Any:
+    is_list = [index is not None and index.numel() > 1 and index.dtype not in MASKS for index in indices]
+    if accumulate or values.numel() <= 1 or not any(is_list) or x.numel() == 0:
+        return x, indices, values, accumulate
     places: list[Tensor | None] = []
     for index in indices:
         if index is None or index.dtype not in MASKS:
@@ -52,7 +59,26 @@ def put_beside_masks(x: Tensor, indices: Sequence[Tensor | None], values: Tensor
         else:
             raise IndexError(f"A mask of shape {[*index.shape]} does not fit a tensor of shape {[*x.shape]}")
     given = {dim: index for dim, index in enumerate(places) if index is not None}
-    return aten.index_put_(x.clone(), places, _put([*given], x, values.to(x.device), *given.values()))
+    return x, places, _put([*given], x, values.to(x.device), *given.values()), False
+
+
+def _for_scatter(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
+    is_several = index.numel() > 1 and index.shape[dim] > 1 and index.ndim == values.ndim and x.numel() > 0
+    return x, dim, index, _scattered(dim, x, index % x.shape[dim], values) if is_several else values
+
+
+def _for_index_copy(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
+    is_several = index.ndim == 1 and len(index) > 1 and values.shape[dim] == len(index) and x.numel() > 0
+    return x, dim, index, _put([dim % x.ndim], x, values, index) if is_several else values
+
+
+# For real tensors: the arguments with which the stock kernel lets the last write win.
+LAST_WRITES = {
+    aten.index_put.default: _for_index_put,
+    aten._unsafe_index_put.default: _for_index_put,
+    aten.scatter.src: _for_scatter,
+    aten.index_copy.default: _for_index_copy,
+}
 
 
 def _scattered(dim: int, x: Tensor, index: Tensor, values: Tensor) -> Tensor:

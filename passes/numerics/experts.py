@@ -1,6 +1,10 @@
 """Gives a token's product with its expert the bits of the grouped product, which a model uses for many tokens."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
@@ -38,8 +42,10 @@ def _whole(node: Node) -> Node:
 
 
 def _picks_matrices(node: Node) -> bool:
-    if node.target is not aten.index.Tensor:
-        return False
-    experts, (ids, *others) = value(arguments(node, "self", "indices"))
+    return node.target is aten.index.Tensor and picks_matrices(*value(arguments(node, "self", "indices")))
+
+
+def picks_matrices(experts: Tensor, indices: Sequence[Any]) -> bool:
+    ids, *others = indices
     is_list = not others and ids.ndim == 1 and ids.dtype in (torch.int32, torch.int64)
     return is_list and experts.ndim == 3 and ids.device == experts.device

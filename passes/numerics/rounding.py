@@ -5,10 +5,10 @@ from collections.abc import Collection
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from bi_compile.kernels.pointwise.functions import FROM_LIBRARY, FUNCTIONS
 from bi_compile.kernels.pointwise.op import no_constant_fold, round_to_dtype
 from bi_compile.kernels.runtime.private.core import OpOverload, flex_attention, schema
 from bi_compile.passes.audit.classify import Kind, kind_of, name_of
-from bi_compile.passes.inductor.lowerings import is_generated
 from bi_compile.passes.nodes import all_nodes, call_before, flex_arguments, named, set_arguments, tensors, value
 
 aten = torch.ops.aten
@@ -22,11 +22,6 @@ MAXIMA = (
     torch.ops.prims._low_memory_max_pool_with_offsets,
 )  # fmt: skip
 COMPARISONS = (aten.eq, aten.ne, aten.lt, aten.le, aten.gt, aten.ge)
-# IEEE 754 fixes the bits of these, so a compiler may work them out itself.
-CORRECTLY_ROUNDED = (
-    *CLAMPS, aten.add, aten.sub, aten.mul, aten.sqrt, aten.neg, aten.abs, aten.round, aten.floor, aten.ceil, aten.trunc,
-    aten.full_like, aten.constant_pad_nd, convert.overloadpacket, torch.ops.prims.fma,
-)  # fmt: skip
 
 
 def spell_out_conversions(graph: Graph) -> None:
@@ -67,9 +62,9 @@ def round_every_result(graph: Graph) -> None:
 
 
 def prevent_constant_folding(graph: Graph) -> None:
-    """Before: `rsqrt(x)` on a GPU. After: `rsqrt(no_constant_fold(x))`.
+    """Before: `atan(x)` on a GPU. After: `atan(no_constant_fold(x))`. Our own functions need none of this.
 
-    The GPU's compilers work out a function of a constant with other last bits than its own instructions give,
+    The GPU's compilers work out a library's function of a constant with other last bits than its instructions give,
     and a size is a constant only where shapes are static. Inductor moves some work on CPU tensors to the GPU too.
     """
     if not any(x.is_cuda for x in tensors(*graph.nodes)):
@@ -113,9 +108,8 @@ def _is_approximated(node: Node) -> bool:
     target, result = node.target, value(node)
     if not isinstance(target, OpOverload) or not isinstance(result, torch.Tensor) or not result.is_floating_point():
         return False
-    is_square = target is aten.pow.Tensor_Scalar and named(node).exponent == 2
-    exact = is_square or target is aten.div.Tensor or target.overloadpacket in CORRECTLY_ROUNDED
-    return not exact and is_generated(target) and kind_of(node) is Kind.POINTWISE
+    name = target.overloadpacket.__name__
+    return name in FROM_LIBRARY or (name in FUNCTIONS and result.dtype == torch.float64)
 
 
 def _is_low(result: object) -> bool:

@@ -6,6 +6,7 @@ from bi_compile.passes.rules import (  # noqa: F401
     contractions,
     convolutions,
     experts,
+    formulas,
     fused_layers,
     ordering,
     pointwise,

@@ -1,10 +1,7 @@
 """Pointwise operators for which Inductor has more than one formula, or none."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from bi_compile.kernels.runtime.checks import typed
 from bi_compile.passes.registry import rewrites
@@ -34,22 +31,6 @@ def fmax(a: Tensor, b: Tensor) -> Tensor:
 @rewrites(aten.fmin.default)
 def fmin(a: Tensor, b: Tensor) -> Tensor:
     return torch.minimum(torch.where(a != a, b, a), torch.where(b != b, a, b))
-
-
-@rewrites(aten.pow.Tensor_Scalar, aten.pow.Scalar)
-def power(base: Tensor | float, exponent: Tensor | float) -> Tensor:
-    """Inductor picks its formula by the number, so one that comes from a size is made static."""
-    if not any(map(_follows_a_size, (base, exponent))):
-        return NotImplemented
-    return torch.pow(_static(base), _static(exponent))
-
-
-def _follows_a_size(number: object) -> bool:
-    return isinstance(number, torch.SymInt | torch.SymFloat) and number.node.has_hint()
-
-
-def _static(operand: Any) -> Any:
-    return guard_scalar(operand) if _follows_a_size(operand) else operand
 
 
 @rewrites(aten.mul.Tensor)

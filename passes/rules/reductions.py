@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.reduce.op import divide, exact_sum
-from bi_compile.kernels.runtime.checks import floats, require
+from bi_compile.kernels.runtime.checks import floats, require, same_device, shaped
 from bi_compile.kernels.runtime.private.core import canonicalize_dim
 from bi_compile.passes.registry import intercepts, rewrites
 from bi_compile.passes.rules.precision import widened
@@ -64,17 +64,19 @@ def primitive_sum(x: Tensor, dims: Dims, *, output_dtype: torch.dtype | None = N
 
 
 def _moments(x: Tensor, dim: Dims, correction: float | None, keepdim: bool, root: bool) -> tuple[Tensor, Tensor]:
-    """Two passes: the mean, then the squares around it."""
+    """Two passes: the mean, then the squares around it, less what the mean's rounding adds to them."""
     floats(x)
     wide, dims = widened(x), chosen_dims(x, dim)
     center = total_of(wide, dims, mean=True)
     deviation = wide - center
     correction = 1 if correction is None else correction
-    if correction == 0:
-        spread = total_of(deviation * deviation, dims, mean=True)
-    else:
+    squares = total_of(deviation * deviation, dims, mean=correction == 0)
+    drift = total_of(deviation, dims, mean=True)
+    excess = drift * drift if correction == 0 else drift * drift * _count(x, dims)
+    spread = torch.where(squares < math.inf, (squares - excess).clamp(min=0), squares)
+    if correction != 0:
         freedom = _count(x, dims) - (int(correction) if correction == int(correction) else correction)
-        spread = divide(total_of(deviation * deviation, dims), torch.sym_max(freedom, 0))
+        spread = divide(spread, torch.sym_max(freedom, 0))
     spread = spread.sqrt() if root else spread
     return _finished(spread, dims, keepdim, x.dtype), _finished(center, dims, keepdim, x.dtype)
 
@@ -106,6 +108,28 @@ def std(x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim
 @rewrites(prims.var.default)
 def primitive_var(x: Tensor, dims: Dims, correction: float | None = 1, *, output_dtype: None = None) -> Tensor:
     return var(x, dims, correction=correction)
+
+
+@rewrites(aten.native_layer_norm.default)
+def layer_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """It divides by the spread around the very mean that it subtracts, and so needs one sum less than `var`."""
+    floats(x)
+    same_device(x, weight, bias)
+    require(0 < len(shape) <= x.ndim, "a normalized_shape of 1 to all of the input's dimensions")
+    shaped("the input", x, *x.shape[: x.ndim - len(shape)], *shape)
+    wide, dims = widened(x), [*range(x.ndim - len(shape), x.ndim)]
+    center = total_of(wide, dims, mean=True)
+    deviation = wide - center
+    scale = (total_of(deviation * deviation, dims, mean=True) + eps).rsqrt()
+    out = deviation * scale
+    for name, operand, combine in (("weight", weight, torch.mul), ("bias", bias, torch.add)):
+        if operand is not None:
+            shaped(name, operand, *shape)
+            out = combine(out, operand)
+    saved = x.dtype if x.is_cpu else wide.dtype  # as PyTorch's fake kernel has them
+    return out.to(x.dtype).contiguous(), center.to(saved), scale.to(saved)
 
 
 @rewrites(aten.linalg_vector_norm.default)

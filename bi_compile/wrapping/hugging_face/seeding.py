@@ -1,17 +1,21 @@
 """`generate(seed=...)`: our filters in the place of transformers' warpers, and our draw in that of its multinomial."""
 
+import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from bi_compile.errors import warn_once
+from bi_compile.kernels.runtime.private import eager
 from bi_compile.kernels.sampling.op import draw, filtered
 from bi_compile.sampling import for_each_row, settings_for
+from bi_compile.wrapping.resuming import setting
 
 _WARPERS = {
     "TemperatureLogitsWarper": "temperature",
@@ -44,6 +48,37 @@ class Request:
 
 
 current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
+
+
+class _Drawing(TorchFunctionMode):
+    """Answers the loop's `multinomial` with the tokens that we have drawn."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (func is torch.multinomial or func is Tensor.multinomial) and (request := current_request.get()) is not None:
+            if func is torch.multinomial and request.tokens is not None:
+                return request.take_tokens()
+            request.check_served()  # a loop that yields would hand out unseeded tokens long before its end
+        return func(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def drawing(request: Request, suspended: list[Any]) -> Iterator[None]:
+    """For one step of a loop. `suspended` holds the loop's own modes, which it has left open, until the next."""
+    is_inside = isinstance(eager.function_mode(), _Drawing)
+    with setting(current_request, request), contextlib.nullcontext() if is_inside else _Drawing():
+        ours = eager.function_mode()
+        while suspended:
+            eager.push_function_mode(suspended.pop())
+        try:
+            yield
+        finally:
+            while eager.function_mode() not in (ours, None):
+                suspended.append(eager.pop_function_mode())
+
+
+def not_drawing() -> contextlib.AbstractContextManager[Any]:
+    """For the model's own call. Dynamo would trace the mode, and need other graphs with it than without."""
+    return eager.without_function_mode() if isinstance(eager.function_mode(), _Drawing) else contextlib.nullcontext()
 
 
 def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:

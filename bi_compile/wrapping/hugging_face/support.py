@@ -20,13 +20,6 @@ def is_model(module: nn.Module) -> bool:
 
 def check_supported(module: nn.Module, model: nn.Module) -> None:
     """Refuses by name what would void the guarantee, in a part of `model`."""
-    kinds = getattr(module, "rope_type", None)
-    for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
-        if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope"):
-            raise ValueError(
-                f"{type(module).__name__} has rope_type={kind!r}, a RoPE whose frequencies follow the longest sequence "
-                'in the batch. Load the model with a fixed one, such as "default", "linear" or "yarn".'
-            )
     if getattr(module, "attn_temperature_tuning", False) and not getattr(module, "use_rope", True):
         warn_once(
             f"With attn_temperature_tuning, the model counts left padding as positions, so a batch that is padded to "

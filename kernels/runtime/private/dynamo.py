@@ -4,13 +4,15 @@ import contextlib
 import dataclasses
 import logging
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._dynamo import config, convert_frame, eval_frame, reset_code_caches
+from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
-from torch._dynamo.exc import Unsupported
+from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -22,7 +24,21 @@ _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "war
 @torch.compiler.assume_constant_result
 def is_tracing_for_us() -> bool:
     """Whether the graph that Dynamo is tracing goes to our backend."""
-    backend = InstructionTranslator.current_tx().output.compiler_fn
+    return _is_ours(InstructionTranslator.current_tx().output.compiler_fn)
+
+
+def calls_another_backend(compiled: types.CodeType) -> bool:
+    """For a bytecode hook, which Dynamo calls from the frame that holds the traced graph."""
+    frame: Any = sys._getframe()
+    while frame and not (
+        frame.f_globals is vars(convert_frame) and hasattr(frame.f_locals.get("output"), "compiler_fn")
+    ):
+        frame = frame.f_back
+    has_graph = any(name.startswith("__compiled_fn") for name in compiled.co_names)
+    return has_graph and not (frame and _is_ours(frame.f_locals["output"].compiler_fn))
+
+
+def _is_ours(backend: Any) -> bool:
     backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)  # DDP's splitter calls it
     return "batch_invariant" in (getattr(backend, "compiler_name", None), getattr(backend, "_compiler_name", None))
 

@@ -1,6 +1,6 @@
 """The private names of eager PyTorch: those of modules, function modes, autograd and custom operators."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,17 +35,15 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def autograd_functions(results: list[Tensor], first_node: int) -> Iterator[type]:
-    """Those behind `results`, back to where `next_node_number` was `first_node`."""
-    nodes, seen = [each.grad_fn for each in results], set()
+def autograd_nodes(results: Iterable[Tensor], first_node: int) -> set[Any]:
+    """Those behind `results`, back to where `next_node_number` was `first_node`. A leaf's node outlives the call."""
+    nodes, found = [each.grad_fn for each in results], set()
     while nodes:
         node: Any = nodes.pop()
-        if node is None or node in seen or node._sequence_nr() < first_node:
-            continue
-        seen.add(node)
-        nodes += [before for before, _ in node.next_functions]
-        if hasattr(node, "_forward_cls"):
-            yield node._forward_cls
+        if node is not None and node not in found and node._sequence_nr() >= first_node and node.next_functions:
+            found.add(node)
+            nodes += [before for before, _ in node.next_functions]
+    return found
 
 
 def an_overload(op: object) -> OpOverload | None:

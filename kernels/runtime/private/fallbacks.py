@@ -4,6 +4,7 @@ import os
 import sys
 import traceback
 
+import torch
 from torch._dynamo import config, convert_frame, eval_frame, exc
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
@@ -42,3 +43,12 @@ def eager_switch() -> str | None:
         return "torch._dynamo.config.disable"
     mode = _get_current_dispatch_mode()
     return None if mode is None else f"the active TorchDispatchMode {type(mode).__name__}"
+
+
+def is_recording() -> bool:
+    """Whether a tracer is noting down the operators, for a program that would then run stock kernels."""
+    return (
+        torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+        or torch.compiler.is_exporting()
+    )

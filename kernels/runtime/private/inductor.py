@@ -4,7 +4,7 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import count_calls, counters
-from torch._inductor import async_compile, config, cpu_vec_isa, ir, lowering, select_algorithm
+from torch._inductor import async_compile, config, ir, lowering, select_algorithm
 from torch._inductor.codegen import cpp, simd, triton
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -15,7 +15,6 @@ from torch._inductor.runtime import hints
 from torch._inductor.virtualized import V, ops
 
 SETTINGS: dict[str, Any] = config._config  # type: ignore[attr-defined]
-lane_by_lane = cpp.CppVecOverrides._scalarize
 
 
 def printed(printer: Any, expression: Any) -> str:

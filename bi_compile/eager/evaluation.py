@@ -1,0 +1,109 @@
+"""One call of a functional operator, in the backend's steps: a rule, the audit, and what the numerics passes add."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from bi_compile.eager import experts, fusion, state
+from bi_compile.eager.optimizers import IN_PLACE
+from bi_compile.eager.reporting import report_draw, report_uncovered
+from bi_compile.eager.tracing import decomposition_of
+from bi_compile.kernels.runtime.library import KERNELS
+from bi_compile.kernels.runtime.private import dispatcher
+from bi_compile.kernels.runtime.private.core import OpOverload, schema, tree_leaves
+from bi_compile.passes.audit.classify import Kind, classify, draws, is_exact_for_any_operands, name_of
+from bi_compile.passes.numerics.duplicate_writes import LAST_WRITES
+from bi_compile.passes.numerics.rounding import CLAMPS, MAXIMA
+from bi_compile.passes.registry import REWRITES, rule_for
+
+aten = torch.ops.aten
+Evaluator = Callable[[Any, dict[str, Any]], Any]
+
+
+class Stock(NamedTuple):
+    """An evaluator's answer where PyTorch's own kernel gives the right bits from these arguments."""
+
+    args: Any
+
+
+def is_always_exact(operator: OpOverload) -> bool:
+    is_watched = operator in LAST_WRITES or operator is aten.index.Tensor or rule_for(operator, REWRITES) is not None
+    return not is_watched and operator.overloadpacket not in MAXIMA and is_exact_for_any_operands(operator)
+
+
+def has_one_rounding(a: Any, b: Any, alpha: Any = 1) -> bool:
+    """Whether PyTorch adds or multiplies these as IEEE 754 does. Beside 16 bits it may round a number first."""
+    if alpha != 1 or not isinstance(a, Tensor) or (dtype := a.dtype).is_complex:
+        return False
+    if isinstance(b, Tensor):
+        return b.dtype is dtype
+    return dtype is torch.float32 and not isinstance(b, complex) if dtype.is_floating_point else isinstance(b, int)
+
+
+def evaluator(operator: OpOverload) -> Evaluator:
+    if operator in IN_PLACE:
+        return lambda args, kwargs: IN_PLACE[operator](*args, **kwargs)
+    if is_always_exact(operator):
+        return lambda args, _: Stock(args)
+    if draws(operator):
+        return _drawing
+    if operator is aten.index.Tensor:
+        return lambda args, _: experts.picked(*args)
+    general = _ours(operator) if operator in KERNELS else functools.partial(_by_the_rules, operator)
+    if (fused := fusion.fuser(operator)) is None:
+        return general
+
+    def evaluate(args: Any, kwargs: dict[str, Any]) -> Any:
+        result = fused(args, kwargs)
+        return general(args, kwargs) if result is NotImplemented else Stock(args) if result is fusion.STOCK else result
+
+    return evaluate
+
+
+def _drawing(args: Any, _: object) -> Stock:
+    report_draw()
+    return Stock(args)
+
+
+def _ours(operator: OpOverload) -> Evaluator:
+    kernel = experts.REPLACED.get(operator, KERNELS[operator])
+
+    def evaluate(args: Any, _: object) -> Any:
+        with state.suspended():
+            return kernel(*args)
+
+    return evaluate
+
+
+def _by_the_rules(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    only_selects = operator in LAST_WRITES or operator.overloadpacket in MAXIMA
+    rule = rule_for(operator, REWRITES) if only_selects else decomposition_of(operator)
+    if rule is not None and (result := rule(*args, **kwargs)) is not NotImplemented:
+        return _with_own_memory(result, args) if not schema(operator).is_mutable else result
+    kind = classify(operator, args, kwargs)
+    if kind is Kind.UNCOVERED and not (operator.namespace == "c10d" and dispatcher.in_backward_pass()):
+        report_uncovered(name_of(operator))  # the sum of gradients over ranks belongs to no sample
+    elif kind is Kind.EXTREME or operator.overloadpacket in (*CLAMPS, *MAXIMA):
+        with state.suspended():
+            results = operator(*args, **kwargs)
+            for result in tree_leaves(results):
+                if isinstance(result, Tensor) and result.is_floating_point():
+                    result.add_(0.0)  # which makes a maximum of -0 into 0
+        return results
+    elif operator in LAST_WRITES:
+        with state.suspended():
+            return Stock(LAST_WRITES[operator](*args))
+    return Stock(args)
+
+
+def _with_own_memory(results: Any, args: Any) -> Any:
+    """A rule may return its operand, which functionalization would copy."""
+    if isinstance(results, tuple | list):
+        return [_with_own_memory(each, args) for each in results]
+    is_alias = isinstance(results, Tensor) and any(
+        isinstance(x, Tensor) and dispatcher.aliases(results, x) for x in args
+    )
+    return results.clone() if is_alias else results

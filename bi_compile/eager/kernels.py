@@ -1,0 +1,152 @@
+"""What the dispatcher calls for each operator, above autograd and below it. A kernel is first given the call's keys."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.library import fallthrough_kernel
+
+from bi_compile.eager import evaluation, forms, state
+from bi_compile.eager.reporting import report_uncovered
+from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.runtime.library import KERNELS
+from bi_compile.kernels.runtime.private import dispatcher
+from bi_compile.kernels.runtime.private.core import OpOverload, schema
+from bi_compile.kernels.runtime.private.dispatcher import LOWER, UPPER, bits_of, excluding
+from bi_compile.passes.audit.classify import name_of
+from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
+from bi_compile.passes.rules.engines import tracing_for
+from bi_compile.passes.rules.precision import uses_tf32
+
+aten = torch.ops.aten
+Kernel = Callable[..., Any]
+
+_DEVICES = bits_of("CPU", "CUDA") & ~bits_of("Dense")
+_OTHER_DEVICES = (bits_of("Dense") - 1) & ~_DEVICES  # the devices' bits are the lowest
+_META, _SUBCLASS = bits_of("Meta") & ~bits_of("Dense"), bits_of("Python")
+_TRANSFORMED = bits_of("FuncTorchDynamicLayerFrontMode")
+_LAYOUT_KEYS = "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA", "NestedTensorCPU", "NestedTensorCUDA"
+_LAYOUTS = bits_of(*_LAYOUT_KEYS, "MkldnnCPU") & ~_DEVICES
+_AUTOGRAD = dispatcher.key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
+_PLAIN = bits_of("CPU", "CUDA", "BackendSelect") | (_AUTOGRAD | state.OUR_KEYS).raw_repr()
+_ABOVE_RULES = _AUTOGRAD | dispatcher.key_set("AutocastCPU", "AutocastCUDA")
+_ABOVE_KERNELS = _ABOVE_RULES | state.OUR_KEYS
+_BELOW_UPPER = dispatcher.below(UPPER)
+
+# AOTAutograd traces other formulas for these than eager PyTorch has.
+_TRACED_OTHERWISE = re.compile(r"batch_norm|upsample|shrink|margin_loss")
+# Their composite kernels compute nothing themselves. Those of `_foreach_` take one tensor at a time.
+_ONLY_CALL_OTHERS = re.compile(r"prims::|aten::(_foreach_|allclose$|_pack_padded_sequence$)")
+_FREQUENT = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.add_.Tensor, aten.sub_.Tensor, aten.mul_.Tensor
+
+
+def upper_kernel(operator: OpOverload) -> Kernel | None:
+    rule = rule_for(operator, INTERCEPTS)
+    if rule is None and _TRACED_OTHERWISE.search(operator.name()) and not schema(operator).is_mutable:
+        rule = dispatcher.traced_as(operator)
+    if operator is aten._nested_tensor_from_mask_left_aligned.default:
+        rule = _never
+    if rule is not None:
+        return _intercepting(operator, rule)
+    has_layouts = dispatcher.has_kernel_for(operator, *_LAYOUT_KEYS) and not dispatcher.is_composite(operator)
+    computes = torch.Tag.pointwise not in operator.tags and not forms.is_exact(operator)
+    return _refusing_layouts(operator) if has_layouts and computes else None
+
+
+def _never(*_: object) -> bool:
+    """Asked by nn.TransformerEncoder, which then keeps its padded tensors, as it does under torch.compile."""
+    return False
+
+
+def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
+    redispatch, is_linear = dispatcher.redispatcher(operator), operator is aten.linear.default
+    casts = [bits_of(key) for key in ("AutocastCPU", "AutocastCUDA") if dispatcher.has_kernel_for(operator, key)]
+    later = _TRANSFORMED | _META | sum(casts)  # autocast and torch.func call the operator again
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        bits = keys.raw_repr()
+        if is_linear and not bits & ~_PLAIN and _is_plain_layer(*args):
+            if dispatcher.is_included(LOWER):
+                return _layer(*args)
+        elif bits & _LAYOUTS and state.current() is not None:
+            return _uncovered_layout(operator, args, kwargs)
+        if bits & later or not dispatcher.is_included(LOWER) or (bits & _SUBCLASS and dispatcher.is_faking()):
+            return redispatch(keys & _BELOW_UPPER, *args, **kwargs)
+        with tracing_for(dispatcher.stashed().attention):
+            return rule(*args, **kwargs)
+
+    return kernel
+
+
+def _is_plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    dtype = x.dtype
+    if weight.ndim != 2 or not x.ndim or not x.numel() or dtype is not weight.dtype or not dtype.is_floating_point:
+        return False
+    if (bias is not None and (bias.ndim != 1 or bias.dtype is not dtype)) or dispatcher.in_forward_differentiation():
+        return False
+    return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)))
+
+
+def _layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Where the rule of `linear` ends. Most of a model's calls are these, and each step on the way costs as much."""
+    with excluding(_ABOVE_KERNELS):
+        shape = x.shape
+        out = KERNELS[matmul](x.reshape(-1, shape[-1]), weight.t(), bias, x.dtype, uses_tf32(x))
+        return out.view(*shape[:-1], out.shape[1])
+
+
+def has_other_layouts(keys: Any) -> bool:
+    return bool(keys.raw_repr() & _LAYOUTS)
+
+
+def _refusing_layouts(operator: OpOverload) -> Kernel:
+    """The kernels of sparse and nested tensors come before the lower key."""
+    redispatch = dispatcher.redispatcher(operator)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if has_other_layouts(keys) and state.current() is not None:
+            return _uncovered_layout(operator, args, kwargs)
+        return redispatch(keys & _BELOW_UPPER, *args, **kwargs)
+
+    return kernel
+
+
+def _uncovered_layout(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    report_uncovered(name_of(operator), " of a sparse or nested tensor")
+    with state.suspended():
+        return operator(*args, **kwargs)
+
+
+def lower_kernel(operator: OpOverload) -> Kernel | None:
+    """None leaves the operator to its composite kernel, whose calls come back here."""
+    if dispatcher.is_composite(operator):
+        return None
+    if forms.is_exact(operator):
+        if not dispatcher.has_kernel_for(operator, "BackendSelect"):  # whose kernel would call a fallthrough
+            return fallthrough_kernel
+        if dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
+            return None
+    if _ONLY_CALL_OTHERS.match(operator.name()) and dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd"):
+        return None
+    call, is_frequent = dispatcher.caller(operator), operator in _FREQUENT
+    evaluator = functools.cache(lambda: forms.evaluator(operator))
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_frequent and not kwargs and evaluation.has_one_rounding(*args):
+            with excluding(_ABOVE_KERNELS):
+                return call(*args)
+        if not (elsewhere := keys.raw_repr() & _OTHER_DEVICES):
+            with excluding(_ABOVE_RULES):
+                result = evaluator()(args, kwargs)
+            if type(result) is not evaluation.Stock:
+                return result
+            args = result.args
+        elif not elsewhere & _META:
+            report_uncovered(name_of(operator), " on a device other than a CPU or a CUDA GPU")
+        with excluding(_ABOVE_KERNELS):
+            return call(*args, **kwargs)
+
+    return kernel

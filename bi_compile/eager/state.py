@@ -1,0 +1,63 @@
+"""Whether the eager executor is on, for this thread or for the process, and under which settings."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from bi_compile.kernels.runtime.private import dispatcher
+from bi_compile.kernels.runtime.private.dispatcher import LOWER, UPPER
+
+
+PROCESS = type("Process", (), {})()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    uncovered: str
+    attention: str
+    owner: object = PROCESS  # whose warnings these are: a wrapped model's, or else the whole process's
+    warns_of_draws: bool = True
+    compiles: bool = True  # whether the layers of the owner do, when they are called from here
+
+
+everywhere: Settings | None = None  # for the threads that have not chosen for themselves
+OUR_KEYS = dispatcher.key_set(dispatcher.UPPER_NAME, dispatcher.LOWER_NAME)
+suspended = functools.partial(dispatcher.excluding, OUR_KEYS)  # a context in which this thread runs stock kernels
+
+
+def current() -> Settings | None:
+    if dispatcher.is_excluded(LOWER):
+        return None
+    return dispatcher.stashed() if dispatcher.is_included(LOWER) else everywhere
+
+
+def choose(settings: Settings | None) -> None:
+    """For this thread."""
+    for key in (UPPER, LOWER):
+        dispatcher.set_included(key, settings is not None)
+        dispatcher.set_excluded(key, settings is None)
+    dispatcher.stash(settings)
+
+
+def follow_the_process() -> None:
+    """The upper key stays, so that new operators are met, and so that Dynamo's guards tell stock graphs apart."""
+    for key in (UPPER, LOWER):
+        dispatcher.set_included(key, key is UPPER and everywhere is not None)
+        dispatcher.set_excluded(key, False)
+    dispatcher.stash(None)
+
+
+@contextlib.contextmanager
+def chosen(settings: Settings | None) -> Iterator[None]:
+    keys: Any = [(key, dispatcher.is_included(key), dispatcher.is_excluded(key)) for key in (UPPER, LOWER)]
+    before = dispatcher.stashed()
+    choose(settings)
+    try:
+        yield
+    finally:
+        for key, included, excluded in keys:
+            dispatcher.set_included(key, included)
+            dispatcher.set_excluded(key, excluded)
+        dispatcher.stash(before)

@@ -1,0 +1,33 @@
+"""Rotary embeddings whose frequencies are fixed up to a length, and from there on follow the batch's longest row."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def _kind(module: Any, layer_type: str | None) -> str:
+    kinds = getattr(module, "rope_type", None)
+    kind = kinds.get(layer_type) if isinstance(kinds, dict) else kinds
+    return kind if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope") else ""
+
+
+def follows_the_length(module: nn.Module) -> bool:
+    kinds = getattr(module, "rope_type", None)
+    return any(_kind(module, layer_type) for layer_type in (kinds if isinstance(kinds, dict) else [None]))
+
+
+def check_length(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None, **_: object) -> None:
+    """For the arguments of its `forward`."""
+    if not (kind := _kind(module, layer_type)) or not position_ids.numel():
+        return
+    if kind == "longrope":
+        parameters = module.config.rope_parameters
+        limit = parameters.get(layer_type, parameters)["original_max_position_embeddings"]
+    else:
+        limit = module.original_max_seq_len
+    if position_ids.max() >= limit:
+        raise ValueError(
+            f"{type(module).__name__} has rope_type={kind!r}, a RoPE whose frequencies follow the longest sequence in "
+            f"the batch once that has more than {limit} tokens, and this one has {int(position_ids.max()) + 1}. Keep "
+            'below that, or load the model with a fixed RoPE, such as "default", "linear" or "yarn".'
+        )

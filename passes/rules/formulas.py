@@ -1,0 +1,158 @@
+"""Pointwise operators that are more than one rounded step. PyTorch's kernels and Inductor each have formulas of their
+own for them, some with fused multiply-adds. These round a 16-bit result once, at the end.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
+
+from bi_compile.kernels.pointwise.op import special_function
+from bi_compile.kernels.runtime.checks import alike
+from bi_compile.kernels.runtime.library import accumulator_type
+from bi_compile.passes.registry import rewrites
+
+aten = torch.ops.aten
+Operand = Any  # a tensor or a number
+MULTIPLIED = 4  # a whole power up to this one is a few products
+
+
+def _in_one_rounding(formula: Callable[..., Tensor], *operands: Operand) -> Tensor:
+    """As in any pointwise operator, a tensor that has dimensions is first converted to the result's dtype."""
+    tensors = sorted((x for x in operands if isinstance(x, Tensor)), key=lambda x: x.ndim == 0)
+    dtype = functools.reduce(torch.promote_types, (torch.result_type(tensors[0], x) for x in operands))
+    if not dtype.is_floating_point:
+        return NotImplemented
+    wide = accumulator_type(dtype)
+    return formula(*((x.to(dtype) if x.ndim else x).to(wide) if isinstance(x, Tensor) else x for x in operands)).to(
+        dtype
+    )
+
+
+def _is_one(number: Any) -> bool:
+    return statically_known_true(number == 1)
+
+
+@rewrites(aten.add.Tensor, aten.add.Scalar)
+def add(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
+    return NotImplemented if _is_one(alpha) else _in_one_rounding(lambda a, b: a + b * alpha, a, b)
+
+
+@rewrites(aten.sub.Tensor, aten.sub.Scalar)
+def sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
+    return NotImplemented if _is_one(alpha) else _in_one_rounding(lambda a, b: a - b * alpha, a, b)
+
+
+@rewrites(aten.addcmul.default)
+def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
+    return _in_one_rounding(lambda x, a, b: x + a * b * value, x, a, b)
+
+
+@rewrites(aten.addcdiv.default)
+def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
+    return _in_one_rounding(lambda x, a, b: x + a / b * value, x, a, b)
+
+
+@rewrites(aten.lerp.Scalar, aten.lerp.Tensor)
+def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """From the nearer end, so that the weights 0 and 1 are exact."""
+
+    def formula(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
+        weight = weight if isinstance(weight, Tensor) else start.new_full((), weight)
+        is_near = weight.abs() < 0.5
+        return torch.where(is_near, start, end) + torch.where(is_near, weight, weight - 1) * (end - start)
+
+    alike(start, end)
+    return _in_one_rounding(formula, start, end, weight)
+
+
+def _floor_of_quotient(a: Operand, b: Operand) -> Tensor:
+    """As in Python, from the exact remainder."""
+    a, b = (x if isinstance(x, Tensor) else y.new_full((), x) for x, y in ((a, b), (b, a)))
+    rest, plain = torch.fmod(a, b), a / b
+    whole = ((a - rest) / b).round()
+    whole = torch.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), whole - 1, whole)
+    return torch.where(b == 0, plain, torch.where(whole == 0, torch.copysign(whole, plain), whole))
+
+
+@rewrites(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def div(a: Operand, b: Operand, *, rounding_mode: str | None) -> Tensor:
+    if rounding_mode is None:
+        return a / b
+    formulas: Any = {"floor": _floor_of_quotient, "trunc": lambda a, b: (a / b).trunc()}
+    return _in_one_rounding(formulas[rounding_mode], a, b) if rounding_mode in formulas else NotImplemented
+
+
+@rewrites(aten.floor_divide.default, aten.floor_divide.Scalar)
+def floor_divide(a: Operand, b: Operand) -> Tensor:
+    return torch.div(a, b, rounding_mode="floor")
+
+
+def _power_of(base: Operand, exponent: Operand) -> Tensor:
+    if not isinstance(base, Tensor):
+        return exponent.exp2() if statically_known_true(base == 2) else exponent.new_full((), base) ** exponent
+    if isinstance(exponent, int | float):
+        if exponent in (0.5, -0.5):
+            return base.sqrt() if exponent > 0 else base.rsqrt()
+        if exponent in range(1, MULTIPLIED + 1):
+            square = base * base
+            return (base.clone(), square, square * base, square * square)[int(exponent) - 1]
+        if exponent in (-1, -2):
+            return (base if exponent == -1 else base * base).reciprocal()
+    return base ** base.new_full((), exponent)
+
+
+@rewrites(aten.pow.Tensor_Scalar, aten.pow.Scalar)
+def power(base: Operand, exponent: Operand) -> Tensor:
+    """The formula follows the number, so one that comes from a size is made static."""
+    if any(map(_follows_a_size, (base, exponent))):
+        return torch.pow(*(guard_scalar(x) if _follows_a_size(x) else x for x in (base, exponent)))
+    return _in_one_rounding(_power_of, base, exponent)
+
+
+def _follows_a_size(number: object) -> bool:
+    return isinstance(number, torch.SymInt | torch.SymFloat) and number.node.has_hint()
+
+
+@rewrites(aten.ldexp.Tensor)
+def ldexp(x: Tensor, exponent: Tensor) -> Tensor:
+    """The power may be out of the result's range, and two halves of it are in float64's."""
+    dtype = x.dtype if x.is_floating_point() and not exponent.is_floating_point() else torch.result_type(x, exponent)
+    if dtype.is_complex:
+        return NotImplemented
+    half = (exponent.double() / 2).trunc().clamp(-1000, 1000)
+    product = x.double() * half.exp2() * (exponent.double() - half).exp2()
+    return product.to(dtype if dtype.is_floating_point else torch.get_default_dtype())
+
+
+@rewrites(aten.erfinv.default)
+def erfinv(x: Tensor) -> Tensor:
+    """The normal distribution's quantile loses the digits of a small `x`, which a step of Newton's brings back."""
+    size = x.double().abs()
+    guess = torch.special.ndtri((1 - size) / 2) * -math.sqrt(0.5)
+    closer = guess - (guess.erf() - size) * (guess * guess).exp() * (math.sqrt(math.pi) / 2)
+    return torch.where(size < 0.5, closer, guess).copysign(x.double()).to(torch.result_type(x, 1.0))
+
+
+def _from_pytorch(name: str, x: Tensor) -> Tensor:
+    dtype = torch.result_type(x, 1.0)
+    return special_function(x.to(accumulator_type(dtype)), name).to(dtype)
+
+
+# Inductor has code of its own for these. Of the two kernels for i0, this one has no vector loop.
+for _name in (
+    "bessel_j0",
+    "bessel_j1",
+    "bessel_y0",
+    "bessel_y1",
+    "erfcx",
+    "i1",
+    "modified_bessel_i0",
+    "modified_bessel_i1",
+):
+    rewrites(getattr(aten, f"special_{_name}").default)(functools.partial(_from_pytorch, _name))
+rewrites(aten.i0.default)(functools.partial(_from_pytorch, "modified_bessel_i0"))
