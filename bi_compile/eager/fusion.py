@@ -61,8 +61,11 @@ def fuser(operator: OpOverload) -> Callable[[Any, dict[str, Any]], Any] | None:
     """A function of the arguments, which gives the results, STOCK or NotImplemented."""
     if operator in _ROWS:
         return _fusing(operator, *_ROWS[operator])
-    is_pointwise = torch.Tag.pointwise in operator.tags or operator.overloadpacket in _UNTAGGED
-    return _fusing(operator) if is_pointwise and operator.namespace == "aten" else None
+    return _fusing(operator) if is_pointwise(operator) and operator.namespace == "aten" else None
+
+
+def is_pointwise(operator: OpOverload) -> bool:
+    return torch.Tag.pointwise in operator.tags or operator.overloadpacket in _UNTAGGED
 
 
 def fused_function(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.library import fallthrough_kernel
 
-from bi_compile.eager import evaluation, forms, state
+from bi_compile.eager import evaluation, forms, fusion, state
 from bi_compile.eager.reporting import report_uncovered
 from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.runtime.library import KERNELS
@@ -52,7 +52,7 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     if rule is not None:
         return _intercepting(operator, rule)
     has_layouts = dispatcher.has_kernel_for(operator, *_LAYOUT_KEYS) and not dispatcher.is_composite(operator)
-    computes = torch.Tag.pointwise not in operator.tags and not forms.is_exact(operator)
+    computes = not fusion.is_pointwise(forms.functional_form(operator)) and not forms.is_exact(operator)
     return _refusing_layouts(operator) if has_layouts and computes else None
 
 
