@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import bi_compile
-from benchmarks import bits, engines, gemm, sampling, workloads
+from benchmarks import bits, eager, engines, gemm, sampling, workloads
 from benchmarks.timing import Row
 
 TABLES: dict[str, Callable[[], list[Row]]] = {
@@ -22,8 +22,11 @@ TABLES: dict[str, Callable[[], list[Row]]] = {
     "gemm": gemm.measure,
     "attention": engines.measure,
     "sampling": sampling.measure,
+    "eager": eager.on_gpu,
     "cpu": workloads.on_cpu,
+    "eager-cpu": eager.on_cpu,
 }
+ON_CPU = ["cpu", "eager-cpu"]
 
 
 def markdown(rows: list[Row]) -> str:
@@ -40,15 +43,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=TABLES, help="the tables to print; by default all that can run")
     parser.add_argument("--json", type=Path, default=Path("benchmarks.json"), help="its other tables are kept")
     arguments = parser.parse_args()
-    possible = [*TABLES] if torch.cuda.is_available() else ["cpu"]
+    possible = [*TABLES] if torch.cuda.is_available() else ON_CPU
     if not set(chosen := arguments.only or possible) <= set(possible):
-        parser.exit(1, "All tables but `cpu` need a CUDA GPU.\n")
+        parser.exit(1, "All tables but `cpu` and `eager-cpu` need a CUDA GPU.\n")
 
     results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     with tempfile.TemporaryDirectory() as caches:
         os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", workloads.CACHES: caches}
         for name in [name for name in TABLES if name in chosen]:
-            machine = bi_compile.fingerprint("cpu" if name == "cpu" else "cuda") | {"threads": torch.get_num_threads()}
+            machine = bi_compile.fingerprint("cpu" if name in ON_CPU else "cuda") | {"threads": torch.get_num_threads()}
             results[name] = {"machine": machine, "rows": TABLES[name]()}
             print(f"\n{name}, on {machine['device']}\n{markdown(results[name]['rows'])}", end="", flush=True)
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")

@@ -50,6 +50,8 @@ def evaluator(operator: OpOverload) -> Evaluator:
         return lambda args, _: Stock(args)
     if draws(operator):
         return _drawing
+    if operator in (aten.index_copy.default, aten.scatter.src):
+        return lambda args, _: _last_write(operator, args)
     if operator is aten.index.Tensor:
         return lambda args, _: experts.picked(*args)
     general = _ours(operator) if operator in KERNELS else functools.partial(_by_the_rules, operator)
@@ -94,9 +96,13 @@ def _by_the_rules(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> An
                     result.add_(0.0)  # which makes a maximum of -0 into 0
         return results
     elif operator in LAST_WRITES:
-        with state.suspended():
-            return Stock(LAST_WRITES[operator](*args))
+        return _last_write(operator, args)
     return Stock(args)
+
+
+def _last_write(operator: OpOverload, args: Any) -> Stock:
+    with state.suspended():
+        return Stock(LAST_WRITES[operator](*args))
 
 
 def _with_own_memory(results: Any, args: Any) -> Any:

@@ -18,7 +18,7 @@ from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, UPPER, bits_of, excluding
 from bi_compile.passes.audit.classify import name_of
 from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
-from bi_compile.passes.rules.engines import tracing_for
+from bi_compile.passes.rules.engines import ENGINES, tracing_for
 from bi_compile.passes.rules.precision import uses_tf32
 
 aten = torch.ops.aten
@@ -47,6 +47,8 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     rule = rule_for(operator, INTERCEPTS)
     if rule is None and _TRACED_OTHERWISE.search(operator.name()) and not schema(operator).is_mutable:
         rule = dispatcher.traced_as(operator)
+    if schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
+        rule = functools.partial(_into_out, forms.evaluator(operator))
     if operator is aten._nested_tensor_from_mask_left_aligned.default:
         rule = _never
     if rule is not None:
@@ -54,6 +56,10 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     has_layouts = dispatcher.has_kernel_for(operator, *_LAYOUT_KEYS) and not dispatcher.is_composite(operator)
     computes = not fusion.is_pointwise(forms.functional_form(operator)) and not forms.is_exact(operator)
     return _refusing_layouts(operator) if has_layouts and computes else None
+
+
+def _into_out(evaluate: evaluation.Evaluator, *args: Any, **kwargs: Any) -> Any:
+    return evaluate(args, kwargs)
 
 
 def _never(*_: object) -> bool:
@@ -75,7 +81,9 @@ def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
             return _uncovered_layout(operator, args, kwargs)
         if bits & later or not dispatcher.is_included(LOWER) or (bits & _SUBCLASS and dispatcher.is_faking()):
             return redispatch(keys & _BELOW_UPPER, *args, **kwargs)
-        with tracing_for(dispatcher.stashed().attention):
+        if (engine := dispatcher.stashed().attention) == ENGINES[0]:
+            return rule(*args, **kwargs)
+        with tracing_for(engine):
             return rule(*args, **kwargs)
 
     return kernel

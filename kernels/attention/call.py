@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.runtime.library import on_gpu
 
 DRAWS = 2**24  # a weight's draw is a whole number below this, hashed from its query's seed and its key's place
@@ -42,8 +41,9 @@ class Call(NamedTuple):
     def of(cls, operands: Operands) -> "Call":
         q, k, v, mask, summary, causal, scale, seeds, dropout = operands
         if on_gpu(q) and mask is not None and summary is None:
-            mask = additive_mask(mask, q.dtype) if mask.dtype == torch.bool else mask
-            summary = summarize_mask(mask)
+            from bi_compile.kernels.attention import mask_gpu
+
+            mask, summary = mask_gpu.summarized(mask, q.dtype)
         q, k, v = map(with_dense_heads, (q, k, v))
         scale, seeds = q.shape[-1] ** -0.5 if scale is None else scale, None if seeds is None else seeds.contiguous()
         return cls(q, k, v, mask, summary, seeds, causal, scale, round(dropout * DRAWS))

@@ -12,6 +12,7 @@ from bi_compile.kernels.runtime import build
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int32: 5}
 _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
+_MISSING = [((1,) * (4 - rank), (0,) * (4 - rank)) for rank in range(5)]  # its sizes and strides before a tensor's own
 
 
 def call(source: str, tensors: Sequence[Tensor | None], *settings: Any) -> None:
@@ -27,6 +28,5 @@ def _describe(tensor: Tensor | None) -> bytes:
         return bytes(_TENSOR.size)
     if not tensor.is_cpu:
         raise NotImplementedError(f"bi_compile has kernels for CPU and CUDA tensors, not for {tensor.device.type}")
-    missing = 4 - tensor.ndim
-    shape, strides = (1,) * missing + tuple(tensor.shape), (0,) * missing + tensor.stride()
-    return _TENSOR.pack(tensor.data_ptr(), DTYPES[tensor.dtype], *shape, *strides)
+    ones, zeros = _MISSING[tensor.ndim]
+    return _TENSOR.pack(tensor.data_ptr(), DTYPES[tensor.dtype], *ones, *tensor.shape, *zeros, *tensor.stride())

@@ -45,7 +45,7 @@ MOVES = _names(
 SELECTIONS = _names(
     "aten",
     """argmax argmin any all nonzero nonzero_static count_nonzero searchsorted bucketize isin equal histc cummax cummin
-    _unique2 unique_dim unique_consecutive max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
+    _unique _unique2 unique_dim unique_consecutive max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d
     adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d""",
 ) | _names("prims", "_low_memory_max_pool_with_offsets _low_memory_max_pool_offsets_to_indices")
 BOOKKEEPING = _names(
@@ -66,7 +66,7 @@ DISTRIBUTIONS = re.compile(
 )
 # Which of several equal values comes first follows the kernel, for integers too.
 TIE_BREAKERS = _names("aten", "topk sort kthvalue median nanmedian mode")
-WRITES = _names("aten", "index_put index_put_ _unsafe_index_put put")
+WRITES = _names("aten", "index_put index_put_ _index_put_impl _unsafe_index_put put")
 # These only run graphs, which are audited in their turn.
 CONTROL_FLOW = {"cond", "while_loop", "while_loop_stack_output", "invoke_subgraph", "map_impl", "scan"}
 
@@ -163,7 +163,7 @@ def _is_pointwise(target: OpOverload) -> bool:
 
 def _is_scalar_loop(name: str) -> bool:
     """Special functions whose eager CPU kernel has no vector loop. `igamma` has one, with other bits under AVX-512."""
-    gammas = _names("aten", "digamma polygamma")
+    gammas = _names("aten", "digamma polygamma polygamma_")
     return name in gammas or (name.startswith("aten::special_") and name != "aten::special_i0e")
 
 
@@ -176,8 +176,6 @@ def _kind_of_builtin(target: OpOverload, given: Any, values: list[torch.Tensor])
     if target.is_view or name in MOVES or name in SELECTIONS or name in BOOKKEEPING:
         return Kind.EXACT
     if not _has_floats(values):
-        return Kind.EXACT
-    if name == "aten::index_copy":
         return Kind.EXACT
     if name in WRITES:
         return Kind.UNCOVERED if given.accumulate else Kind.EXACT

@@ -76,6 +76,7 @@ def _for_index_copy(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
 LAST_WRITES = {
     aten.index_put.default: _for_index_put,
     aten._unsafe_index_put.default: _for_index_put,
+    aten._index_put_impl.default: _for_index_put,
     aten.scatter.src: _for_scatter,
     aten.index_copy.default: _for_index_copy,
 }

@@ -1,6 +1,7 @@
 """Sums into chosen places. Each place is one exact sum of its old value and its terms, whatever the others get."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,6 +85,12 @@ def index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accum
     if all(index is None or index.dtype in MASKS for index in indices):  # no place comes twice
         return aten.index_put(x, indices, aten.index(x, indices) + values)
     return _added(x, aten.index(_places(x), _inside(x, indices)), values)
+
+
+@rewrites(aten._index_put_impl.default)
+def index_put_in_eager(x: Tensor, indices: Any, values: Tensor, accumulate: bool = False, _: bool = False) -> Tensor:
+    """What eager's backward formulas call."""
+    return index_put(x, indices, values, accumulate)
 
 
 def _inside(x: Tensor, indices: Sequence[Tensor | None]) -> list[Tensor | None]:
