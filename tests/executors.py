@@ -16,6 +16,7 @@ from support import DEVICE, changed, compiled
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bi_compile import InvarianceWarning, UncoveredOpError, set_batch_invariant_mode
+from bi_compile.errors import forget_warnings
 
 NAMES = [name for name in OPERATORS if not name.endswith(".backward") and not name.startswith(("sparse.", "jiterator"))]
 # Refused in the mode. A graph cannot be made of these, so that they are not among its refusals.
@@ -70,7 +71,7 @@ def in_the_mode(name, op, sample):
         try:
             with set_batch_invariant_mode(), warnings.catch_warnings():
                 warnings.simplefilter("error", InvarianceWarning)
-                torch.compiler.reset()
+                forget_warnings()
                 return with_gradients(lambda each: op(*each[0], **each[1]), sample, backward), backward
         except InvarianceWarning:
             return None
@@ -119,6 +120,7 @@ def other_forms(name, op, sample, results):
 
 def against_the_backend(name, count=3):
     op = OPERATORS[name]
+    torch.compiler.reset()
     samples = [*samples_of(op, torch.float32, count), *samples_of(op, torch.bfloat16, count - 1)]
     found = [in_the_mode(name, op, each) for each in samples]
     if not samples or None in found:

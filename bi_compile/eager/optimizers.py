@@ -1,6 +1,7 @@
 """The fused optimizers, whose stock kernels have other last bits on each kind of CPU. Each update is one kernel."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ def _adam(
     mean, square = mean + (gradient - mean) * (1 - beta1), square * beta2 + gradient * gradient * (1 - beta2)
     peak = None if peak is None else torch.maximum(peak, square)
     first, second = (
-        -torch.expm1(step * torch.tensor(beta, dtype=torch.float64).log().item()) for beta in (beta1, beta2)
+        -torch.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in (beta1, beta2)
     )
     spread = (square if peak is None else peak).sqrt() / second.sqrt() + eps
     return weight - lr / first * mean / spread, mean, square, peak
