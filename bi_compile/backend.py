@@ -9,13 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from bi_compile import declarations
-from bi_compile.diagnostics import chunked_scans, graph_breaks
+from bi_compile.diagnostics import chunked_scans, executors, graph_breaks
 from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
 from bi_compile.kernels.runtime.private import dynamo, fallbacks
-from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
@@ -49,14 +48,7 @@ def batch_invariant(
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
             raise
         compiled = _raising(error)
-    return remarks.attached_to(functools.partial(_outside_the_mode, compiled))
-
-
-@hidden_from_dynamo
-def _outside_the_mode(compiled: Callable[..., Any], *inputs: Any) -> Any:
-    """The graph has had its audit, under its own options."""
-    with state.suspended():
-        return compiled(*inputs)
+    return remarks.attached_to(executors.on_either(compiled, module, chosen.attention))
 
 
 def _reset() -> None:
@@ -122,8 +114,8 @@ def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Re
         )
     if scan := chunked_scans.find(module, inputs):
         remarks.add(
-            f"{chunked_scans.REASON}.\n  {scan.line}\nPad on the right, or batch prompts of one length.",
-            topic="chunked scan",
+            f"{chunked_scans.REASON}.\n  {scan.line}\n{chunked_scans.ADVICE}",
+            topic=chunked_scans.TOPIC,
             applies=scan.may_see_left_padding,
         )
 

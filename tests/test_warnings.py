@@ -15,6 +15,7 @@ from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 
 from bi_compile import InvarianceWarning, backend, explain, wrap
+from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.passes.audit.findings import audit
 
 
@@ -150,9 +151,8 @@ def test_a_warning_does_not_keep_its_model(audited, road):
     assert messages and weight() is None
 
 
-def test_a_clean_graph_is_handed_over_as_it_is(monkeypatch):
-    monkeypatch.setattr(backend, "compile_graph", lambda *_: torch.neg)
-    assert backend.batch_invariant(torch.fx.symbolic_trace(lambda x: -x), [mixed(2)]) is torch.neg
+def test_a_clean_graph_is_not_looked_at_for_remarks():
+    assert Remarks([mixed(2)]).attached_to(torch.neg) is torch.neg
 
 
 def test_generate_warns_each_model(monkeypatch):
@@ -182,18 +182,29 @@ class Mixer(nn.Module):
         return decay_chunk.flatten(1)
 
 
-def test_a_chunked_scan_is_named_when_it_meets_left_padding(only_dynamo):
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_chunked_scan_is_named_when_it_meets_left_padding(only_dynamo, compile):
     class Outer(nn.Sequential):
         def forward(self, ids, kept):
             return self[0](ids, kept)
 
-    model, prompts = wrap(Outer(Mixer())), [prompt(3), prompt(6)]
+    model, prompts = wrap(Outer(Mixer()), compile=compile), [prompt(3), prompt(6)]
     with said("chunked scan") as messages:
         model(*padded(prompts, "right").values())
         assert not messages
         for each in (model, model, copy.deepcopy(model)):
             each(*padded(prompts).values())
     assert len(messages) == 2 and "test_warnings.py" in messages[0]
+
+
+@pytest.mark.parametrize("kind", [*SCANS, "mamba", "llama"])
+def test_a_chunked_scan_is_named_without_a_graph_too(kind):
+    model = wrap(build(kind, **SCANS.get(kind, MAMBA if kind == "mamba" else SMALL)), compile=False)
+    with said("chunked scan") as messages:
+        model(**padded([prompt(7), prompt(10)], "right"), use_cache=False)
+        assert not messages
+        model(**padded([prompt(7), prompt(10)]), use_cache=False)
+    assert len(messages) == (kind in SCANS)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,13 +18,15 @@ from bi_compile import declarations
 from bi_compile.checking.verification import check_call, summary
 from bi_compile.diagnostics import chunked_scans
 from bi_compile.diagnostics.graph_breaks import described, recording_breaks
+from bi_compile.errors import InvarianceWarning, said_to
 from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
 from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import audit, batch_statistics, dtensor_findings
 from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
 from bi_compile.passes.pipeline import rewritten_graph
-from bi_compile.wrapping import is_wrapped
+from bi_compile.wrapping import compiler_of
+from bi_compile.wrapping.compiler import Compiler
 
 
 class Rewrite(NamedTuple):
@@ -47,6 +50,7 @@ class Explanation:
     """`outside_graphs` are the calls that breaks leave to stock kernels.
 
     `warnings` are about random operators, batch statistics and chunked scans. `error` is what stopped the trace.
+    `runs_eagerly` is for a wrapped model that is not one graph, and so runs in the eager executor.
     """
 
     rewrites: list[Rewrite]
@@ -55,20 +59,27 @@ class Explanation:
     outside_graphs: list[Uncovered]
     warnings: list[Remark]
     error: str | None
+    runs_eagerly: bool = False
 
     @property
     def ok(self) -> bool:
-        """It is one graph, and the guarantee holds for all of it."""
-        return not (self.uncovered or self.graph_breaks or self.warnings or self.error)
+        """The guarantee holds for all of it."""
+        return not self.problems()
 
     def __bool__(self) -> bool:
         return self.ok
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {name: [each._asdict() for each in value] for name, value in vars(self).items() if name != "error"}
-        return {"ok": self.ok, **lists, "error": self.error}
+        fields = {
+            name: [each._asdict() for each in value] if isinstance(value, list) else value
+            for name, value in vars(self).items()
+        }
+        return {"ok": self.ok, **fields}
 
     def __repr__(self) -> str:
+        if self.runs_eagerly:
+            breaks = [f"Graph break: {reason}\n  {line}" for reason, line in self.graph_breaks]
+            return "\n".join(["It runs in the eager executor.", *breaks, *(self.problems() or ["All covered."])])
         rewrites = [f"{calls:>4} x {source} -> {target}" for source, target, calls in self.rewrites]
         return "\n".join(
             ["Rewritten:", *(rewrites or ["  nothing"]), *(self.problems() or ["One graph, all covered."])]
@@ -77,22 +88,26 @@ class Explanation:
     def problems(self) -> list[str]:
         lists = {
             "Uncovered operator": self.uncovered,
-            "Graph break": self.graph_breaks,
+            "Graph break": [] if self.runs_eagerly else self.graph_breaks,
             "Outside any graph": self.outside_graphs,
             "Warning": self.warnings,
         }
         lines = [f"{title}: {what}\n  {line}" for title, found in lists.items() for what, line in found]  # type: ignore[attr-defined]
-        return lines + [f"The trace stopped at {self.error}"] * bool(self.error)
+        return lines + [f"The {'call' if self.runs_eagerly else 'trace'} stopped at {self.error}"] * bool(self.error)
 
 
 def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None = None) -> Explanation:
     """List what would be rewritten, what would be refused and where the graph breaks. No graph is compiled or run.
 
     To get past a graph break, the code between graphs does run, on zeros, and Dynamo's graphs are then forgotten.
+    A wrapped model that is not one graph is called once instead, in the eager executor.
     """
     check_call("explain", fn, args, kwargs)
     tracer, breaks = _Tracer(whole=True), []
     tracer.trace(fn, args, kwargs or {})
+    if tracer.error and (compiler := compiler_of(fn)) is not None:
+        copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
+        return _from_an_eager_call(fn, *copies, compiler, [Remark(*each) for each in tracer.breaks[-1:]])
     if tracer.breaks and tracer.error:
         first, tracer = tracer.breaks[-1], _Tracer(whole=False)
         copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
@@ -106,8 +121,32 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
     remarks: dict[str, Remark] = {}
     for reason, line in breaks:
         remarks.setdefault(line, Remark(reason, line))
-    outside, warnings = [*tracer.outside], [*tracer.warnings]
-    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], outside, warnings, tracer.error)
+    outside, cautions = [*tracer.outside], [*tracer.warnings]
+    return Explanation(rewrites, [*tracer.uncovered], [*remarks.values()], outside, cautions, tracer.error)
+
+
+def _from_an_eager_call(fn: Any, args: Any, kwargs: Any, compiler: Compiler, breaks: list[Remark]) -> Explanation:
+    """The executor's warnings name what it finds, and then the line. The model will still be given them."""
+    said, error = said_to(compiler.owner), None
+    before = said.copy()
+    said.clear()
+    with warnings.catch_warnings(record=True) as caught, _attributes_restored(fn):
+        warnings.simplefilter("always")
+        try:
+            compiler.run_without_graphs(fn, args, kwargs, uncovered="warn")
+        except Exception as failure:
+            error = summary(failure)
+        finally:
+            said.intersection_update(before)
+            said.update(before)
+    found = Explanation([], [], breaks, [], [], error, runs_eagerly=True)
+    for message in (str(each.message) for each in caught if each.category is InvarianceWarning):
+        what, line, *_ = *map(str.strip, message.splitlines()), NO_LINE
+        if (operator := what.removesuffix(" has no batch-invariant form.")) != what:
+            found.uncovered.append(Uncovered(operator, line))
+        else:
+            found.warnings.append(Remark(what.removesuffix("."), line))
+    return found
 
 
 class _Traced(Exception):
@@ -129,7 +168,7 @@ class _Tracer:
         self.error: str | None = None
 
     def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
-        wrapped = is_wrapped(getattr(fn, "__self__", fn))
+        wrapped = compiler_of(fn) is not None
         try:
             if switch := fallbacks.eager_switch():
                 raise RuntimeError(f"With {switch} nothing is traced. Switch that off.")

@@ -8,8 +8,12 @@ from typing import Any
 from bi_compile.checking import blame
 from bi_compile.checking.batches import Batch, BatchDims
 from bi_compile.checking.report import Axis, Report
-from bi_compile.checking.results import Comparison, Difference, snapshot
+from bi_compile.checking.results import Comparison, Difference, Selection, snapshot
 from bi_compile.checking.trials import AXES, Inconclusive, NotApplicable, Trial
+from bi_compile.diagnostics.executors import probing
+from bi_compile.errors import UncoveredOpError
+
+EXECUTORS = "eager and compiled"
 
 
 def verify(
@@ -17,13 +21,33 @@ def verify(
 ) -> Report:
     """Call `fn` as it is on a batch, on parts of it and with other padding, and compare the bits of the results.
 
+    If it runs graphs of the backend, it is also called with the eager executor in their place.
     With an int for `batch_dims`, the first tensor gives the batch size, and tensors of another size are passed whole.
     A tuple has a dimension, or None, for each of `args`; a dict has them by place or keyword.
     """
     check_call("verify", fn, args, kwargs)
     verifier = Verifier(fn)
     verifier.run(batch := Batch.of(fn, args, kwargs or {}, batch_dims), AXES)
-    return dataclasses.replace(verifier.report(blaming=True), unsplit=batch.unsplit)
+    executors, report = between_executors(fn, [batch]), verifier.report(blaming=True)
+    return dataclasses.replace(report, axes=[*report.axes, executors], unsplit=batch.unsplit)
+
+
+def between_executors(fn: Callable[..., Any], batches: Iterable[Batch]) -> Axis:
+    found = []
+    for batch in batches:
+        with probing(eager=False) as probe:
+            compiled = snapshot(batch.call(fn))
+        if probe.graphs:
+            try:
+                with probing(eager=True):
+                    found.append(Comparison(Selection(0, 0, [], []))(compiled, snapshot(batch.call(fn))))
+            except UncoveredOpError as error:
+                return Axis.not_applicable(EXECUTORS, f"the eager executor refuses it: {summary(error)}")
+            except Exception as error:
+                return Axis.of(EXECUTORS, Difference(), f"a call raised {summary(error)}")
+    if not found:
+        return Axis.not_applicable(EXECUTORS, "the call runs no compiled graph of the backend")
+    return Axis.of(EXECUTORS, sum(found, Difference()))
 
 
 def check_call(function: str, fn: object, args: object, kwargs: object) -> None:

@@ -52,7 +52,7 @@ def check(
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
-    """Check that a model's bits ignore the batch, the padding and the phase, beside stock PyTorch.
+    """Check that a model's bits ignore the batch, the padding, the phase and compiling, beside stock PyTorch.
 
     Exits with 0 if they do, 1 if they do not or the model is refused, and 2 if the check could not be made.
     """

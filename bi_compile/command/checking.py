@@ -15,7 +15,7 @@ from bi_compile.checking.fingerprints import fingerprint
 from bi_compile.checking.report import Axis, Report
 from bi_compile.checking.results import Difference
 from bi_compile.checking.trials import NotApplicable
-from bi_compile.checking.verification import Verifier, summary
+from bi_compile.checking.verification import Verifier, between_executors, summary
 from bi_compile.command import WrongCall, scoring
 from bi_compile.diagnostics import chunked_scans
 from bi_compile.errors import InvarianceWarning
@@ -29,6 +29,7 @@ class Scope(enum.StrEnum):
     padding = "padding"
     phase = "phase"
     cuda_graphs = "cuda-graphs"
+    eager = "eager"
 
 
 _TRIALS = {Scope.batch: ("alone", "sub-batches", "permuted"), Scope.padding: ("padding removed", "padding added")}
@@ -104,6 +105,9 @@ def _report(model: Any, batches: list[scoring.Inputs], scopes: Collection[Scope]
     if Scope.cuda_graphs in scopes and is_ours:
         with step("Compiling and checking CUDA graphs") if model.device.type == "cuda" else contextlib.nullcontext():
             report.axes.append(_axis("CUDA graphs", scoring.under_cuda_graphs, model, batches[:1]))
+    if Scope.eager in scopes and is_ours:
+        with step("Checking eager against compiled"):
+            report.axes.append(between_executors(verifier.fn, [Batch.of(verifier.fn, (), each, 0) for each in batches]))
     return report
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bi_compile.checking.results import Comparison, Difference, Selection, difference, snapshot
 from bi_compile.checking.trials import NotApplicable
+from bi_compile.diagnostics.executors import probing
 from bi_compile.kernels.runtime.private.inductor import counters
 from bi_compile.wrapping import hugging_face, wrap
 from bi_compile.wrapping.hugging_face import caches
@@ -68,13 +69,17 @@ def under_cuda_graphs(model: Any, inputs: Inputs) -> Difference:
     if model.device.type != "cuda":
         raise NotApplicable("the model is not on a GPU")
     scores, skips = Scores(model), counters["inductor"]["cudagraph_skips"]
-    plain = snapshot(scores(**inputs))
+    with probing(eager=False) as probe:
+        plain = snapshot(scores(**inputs))
+    if not probe.graphs:
+        raise NotApplicable("the model is not one graph, and runs in the eager executor")
     wrap(model, mode="reduce-overhead")
     for _ in range(3):
         torch.compiler.cudagraph_mark_step_begin()
         scores(**{name: values.flip(0) for name, values in inputs.items()})
     torch.compiler.cudagraph_mark_step_begin()
     replayed = snapshot(scores(**inputs))
+    wrap(model)
     if counters["inductor"]["cudagraph_skips"] > skips:
         raise NotApplicable("Inductor does not capture this model")
     return Comparison(Selection(0, 0, [], []))(plain, replayed)

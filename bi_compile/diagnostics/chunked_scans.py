@@ -9,10 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from bi_compile.errors import said_to, warn_once
+from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.passes.audit.origins import user_line
 from bi_compile.passes.nodes import all_nodes
 
 REASON = "A chunked scan counts its chunks from the first pad, so left padding changes a row's bits"
+ADVICE = "Pad on the right, or batch prompts of one length."
+TOPIC = "chunked scan"
 
 # Its operators are ordinary products and sums. What tells it apart are the names of its functions and variables.
 _NAMES = re.compile(r"chunk\w*(scan|delta|decay)(?![\w/]*\.py)|(decay|lstm)_chunk(?![\w/]*\.py)|block_decay")
@@ -37,6 +41,26 @@ def find(module: GraphModule, inputs: Sequence[Any]) -> Scan | None:
         masks = _masks(module, inputs) if _takes_a_mask(traces[trace]) else None
         return None if masks == [] else Scan(user_line(trace), masks)
     return None
+
+
+def find_in_layers(model: object) -> str | None:
+    """Where there is no graph: the first line of a method that uses one of the names."""
+    for kind in dict.fromkeys(map(type, model.modules())) if isinstance(model, nn.Module) else ():
+        for method in (each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)):
+            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+            if any(map(_NAMES.search, code.co_names + code.co_varnames)):
+                return f"{code.co_filename}:{code.co_firstlineno} in {code.co_qualname}"
+    return None
+
+
+def warn_of_left_padding(line: str, args: Any, kwargs: dict[str, Any], model: object) -> None:
+    """For the arguments of a call that runs eagerly."""
+    if TOPIC not in said_to(model):
+        given = tree_leaves((args, [value for name, value in kwargs.items() if not re.search("_ids|labels", name)]))
+        named = [value for name, value in kwargs.items() if "mask" in name and isinstance(value, Tensor)]
+        masks = named or [x for x in given if isinstance(x, Tensor) and x.ndim == 2 and not x.is_floating_point()]
+        if Scan(line, [*range(len(masks))]).may_see_left_padding(masks):
+            warn_once(f"{REASON}.\n  {line}\n{ADVICE}", model, topic=TOPIC)
 
 
 def _takes_a_mask(node: Node) -> bool:

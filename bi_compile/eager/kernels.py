@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.library import fallthrough_kernel
 
 from bi_compile.eager import evaluation, forms, fusion, state
-from bi_compile.eager.reporting import report_uncovered
+from bi_compile.eager.reporting import report_batch_statistics, report_uncovered
 from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private import dispatcher
@@ -47,6 +47,8 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     rule = rule_for(operator, INTERCEPTS)
     if rule is None and _TRACED_OTHERWISE.search(operator.name()) and not schema(operator).is_mutable:
         rule = dispatcher.traced_as(operator)
+    if rule is not None and operator in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
+        rule = functools.partial(_batch_norm, rule)
     if schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
         rule = functools.partial(_into_out, forms.evaluator(operator))
     if operator is aten._nested_tensor_from_mask_left_aligned.default:
@@ -56,6 +58,12 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     has_layouts = dispatcher.has_kernel_for(operator, *_LAYOUT_KEYS) and not dispatcher.is_composite(operator)
     computes = not fusion.is_pointwise(forms.functional_form(operator)) and not forms.is_exact(operator)
     return _refusing_layouts(operator) if has_layouts and computes else None
+
+
+def _batch_norm(rule: Rule, x: Tensor, *args: Any) -> Any:
+    if args[4] and x.shape[0] > 1:  # in training. An instance norm arrives as a batch of one
+        report_batch_statistics()
+    return rule(x, *args)
 
 
 def _into_out(evaluate: evaluation.Evaluator, *args: Any, **kwargs: Any) -> Any:

@@ -33,6 +33,11 @@ def report_draw() -> None:
         warn("random", "A random operator's draws depend on a sample's place in the batch.", advice)
 
 
+def report_batch_statistics() -> None:
+    what = "BatchNorm in training mode, or without running statistics, mixes the samples of a batch."
+    warn("BatchNorm", what, "Call model.eval().")
+
+
 def warn(topic: str, what: str, advice: str) -> None:
     if (settings := state.current()) is not None and topic not in said_to(settings.owner):
         warn_once(f"{what}\n  {user_line()}\n{advice}", settings.owner, topic=topic)

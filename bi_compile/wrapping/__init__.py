@@ -72,10 +72,12 @@ def unwrap(model: Module) -> Module:
     return model
 
 
-def is_wrapped(fn: object) -> bool:
-    """For a model, one of its layers, or a method that `wrap` has replaced."""
+def compiler_of(fn: object) -> Compiler | None:
+    """For a wrapped model, one of its layers, or a method of either."""
+    fn = getattr(fn, "__self__", fn)
     attributes = vars(fn).values() if isinstance(fn, nn.Module) else [fn]
-    return any(isinstance(each, Entry | Wrapping) and type(each) is not Entry for each in attributes)
+    ours = (each for each in attributes if isinstance(each, Entry | Wrapping) and type(each) is not Entry)
+    return next((each.compiler for each in ours), None)
 
 
 class Wrapping:

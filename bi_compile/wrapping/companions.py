@@ -58,7 +58,7 @@ class Watch(Companion):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             self.take_back_forward()
-            computes_outside = eager.hooks_around_forward(self.module) or not self._has_our_forward()
+            computes_outside = eager.has_hooks(self.module) or not self._has_our_forward()
             if computes_outside and not self.compiler.is_running_eagerly():
                 return self.compiler.run_eagerly(self.method, args, kwargs)
         elif not dynamo.is_tracing_for_us():
@@ -89,7 +89,7 @@ class Watch(Companion):
         return type(forward) is Compiled or leads_to_us(forward, self.module)
 
     def check(self, called: nn.Module) -> None:
-        """`called` runs outside any graph. A call of the module covers a replaced `forward`, and one of that does not."""
+        """`called` runs outside any graph. A replaced `forward` is covered only by a call of the module itself."""
         forward = vars(self.module).get("forward")
         if state.current() is None and not self._has_our_forward() and id(called) in self.parts:
             warn_once(

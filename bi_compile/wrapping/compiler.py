@@ -1,8 +1,10 @@
 """Runs a function as one graph of the backend, or else in the eager executor: never on stock kernels."""
 
+import collections
 import functools
 import logging
 import re
+import traceback
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
@@ -10,16 +12,18 @@ from typing import Any, NoReturn
 import torch
 
 from bi_compile.backend import batch_invariant
+from bi_compile.diagnostics import chunked_scans, executors
 from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
-from bi_compile.eager.backward import run_with_gradients
+from bi_compile.eager.backward import Marking, run_with_gradients
 from bi_compile.errors import warn_once
-from bi_compile.kernels.runtime.private import dynamo, fallbacks
+from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
 from bi_compile.options import CHOICES, Options
 from bi_compile.wrapping.resuming import setting
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
+MOST_SIZES = 4  # for one dimension, if each needs a graph of its own, as when Python loops over it
 _log = logging.getLogger(__name__)
 
 
@@ -80,23 +84,60 @@ class Compiler:
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None = None
     ) -> Any:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
-        if (
-            not self.compile
-            or fallbacks.eager_switch()
-            or (self._broken and _form(function, args, kwargs) in self._broken)
-        ):
-            return self.run_eagerly(function, args, kwargs, compiles=False)
+        is_broken = self._broken and _form(function, args, kwargs) in self._broken
+        if is_broken or not self.compile or fallbacks.eager_switch():
+            return self.run_without_graphs(function, args, kwargs)
+        if executors.is_eager_asked_for():
+            return self.run_without_graphs(function, args, kwargs, uncovered="error")
         try:
-            with setting(wrapped_model, self.owner), state.suspended():
-                return dynamo.call_beside_other_threads(self._compiled[cuda_graphs], function, args, kwargs)
-        except dynamo.TorchDynamoException as error:  # nothing has run
-            reason, has_failed = str(error).strip(), isinstance(error, dynamo.BackendCompilerFailed)
-        result = self.run_eagerly(function, args, kwargs, compiles=False)  # a model's own error arrives from here
-        self._broken.add(_form(function, args, kwargs))
-        _log.log(logging.WARNING if has_failed else logging.INFO, "A call runs without compiling: %s", reason)
+            return self._run_graph(self._compiled[cuda_graphs], function, args, kwargs)
+        except Exception as error:
+            if dynamo.is_from_compiling(error):  # nothing has run
+                reason, has_failed = str(error).strip(), isinstance(error, dynamo.BackendCompilerFailed)
+            else:
+                if _may_be_a_check(error):
+                    self.run_without_graphs(function, args, kwargs)
+                raise
+        result = self.run_without_graphs(function, args, kwargs)  # a model's own error arrives from here
+        self._give_up(_form(function, args, kwargs), reason, logging.WARNING if has_failed else logging.INFO)
         if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
             warn_once(f"The model runs code outside PyTorch's operators, which has no guarantee: {reason}", self.owner)
         return result
+
+    def run_without_graphs(
+        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], **settings: Any
+    ) -> Any:
+        if self._scan is not None:
+            chunked_scans.warn_of_left_padding(self._scan, args, kwargs, self.owner)
+        return self.run_eagerly(function, args, kwargs, compiles=False, **settings)
+
+    def _run_graph(self, compiled: Callable[..., Any], *call: Any) -> Any:
+        fixed: list[tuple[str, int]] = []
+        with (
+            setting(wrapped_model, self.owner),
+            setting(dynamo.fixed_sizes, fixed),
+            eager.without_function_modes(Marking),
+            state.suspended(),
+        ):
+            result = dynamo.call_beside_other_threads(compiled, *call)
+        for name, size in fixed:
+            (sizes := self._fixed_sizes[form := _form(*call), name]).add(size)
+            if len(sizes) >= MOST_SIZES:
+                self._give_up(form, f"each value of {name} needs a graph of its own.", logging.WARNING)
+        return result
+
+    def _give_up(self, form: Hashable, reason: str, level: int) -> None:
+        if form not in self._broken:
+            self._broken.add(form)
+            _log.log(level, "A call of a wrapped %s runs without compiling: %s", type(self.owner).__name__, reason)
+
+    @functools.cached_property
+    def _scan(self) -> str | None:
+        return chunked_scans.find_in_layers(self.owner)
+
+    @functools.cached_property
+    def _fixed_sizes(self) -> dict[Hashable, set[int]]:
+        return collections.defaultdict(set)
 
     @functools.cached_property
     def _broken(self) -> set[Hashable]:
@@ -115,15 +156,21 @@ class Compiler:
 
 
 def _form(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Hashable:
-    given = frozenset(name for name, value in kwargs.items() if value is not None)
+    given = frozenset((name, type(value)) for name, value in kwargs.items() if value is not None)
     owner = getattr(function, "__self__", function)
     return id(owner), getattr(function, "__name__", ""), getattr(owner, "training", None), len(args), given
 
 
+def _may_be_a_check(error: Exception) -> bool:
+    """A graph turns the model's checks of values into plain RuntimeErrors. Eager code has their own type and words."""
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return type(error) is RuntimeError and executors.run_graph.__code__ in codes
+
+
 def _refuse_tracer() -> NoReturn:
     raise RuntimeError(
-        "With a switch of Dynamo's, or a tracer such as torch.jit.trace, a wrapped model would run stock kernels, and "
-        "lose its batch invariance. Switch that off, or call bi_compile.unwrap(model)."
+        "Under a tracer such as torch.jit.trace or torch.export, a wrapped model would give a program that runs stock "
+        "kernels, and lose its batch invariance. Call bi_compile.unwrap(model) first."
     )
 
 

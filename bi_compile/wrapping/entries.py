@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bi_compile.eager import running
+from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import fully_sharded, other_libraries
 from bi_compile.wrapping.compiler import Compiler
@@ -145,25 +145,32 @@ def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
 class Loop(Entry):
     """A library's own loop around the model, such as `generate`. It runs in the eager executor.
 
-    A loop may hold the user's callbacks, so what is uncovered there is only warned of. `Processors` speaks of draws.
+    A loop may hold the user's callbacks, so what is uncovered there is only warned of.
     """
+
+    warns_of_draws = True
 
     __call__: Callable[..., Any] = Compiled.__call__  # in a graph of ours, the loop is traced like any method
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        settings = self.compiler.settings(uncovered="warn", warns_of_draws=False, compiles=True)
-        return covered(lambda: self.method(*args, **kwargs), lambda: running(settings))
+        if self.compiler.is_running_eagerly():  # as a part of `forward`
+            return self.method(*args, **kwargs)
+        settings = self.compiler.settings(uncovered="warn", warns_of_draws=self.warns_of_draws, compiles=True)
+        call = functools.partial(run_with_gradients, settings, self.method, args, kwargs)
+        return covered(call, lambda: running_with_gradients(settings))
 
 
 class Generation(Loop):
     """The `generate` of a transformers model, which gains `seed`."""
+
+    warns_of_draws = False  # `Processors` does
 
     def __call__(self, *args: Any, seed: Any = None, **kwargs: Any) -> Any:
         call = functools.partial(super().__call__, *args, **kwargs)
         if seed is None:  # then a `generate` inside another one keeps the outer one's
             return call()
         request = seeding.Request(seed, kwargs.get("assistant_model"))
-        return covered(call, functools.partial(seeding.drawing, request, []), request.check_served)
+        return covered(call, lambda: seeding.drawing(request), request.check_served)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""

@@ -6,6 +6,8 @@ import types
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from typing import Any
 
+from bi_compile.kernels.runtime.private import eager
+
 Context = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -37,21 +39,32 @@ def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]
 class _Steps(Generator[Any, Any, Any]):
     def __init__(self, inner: Any, context: Context) -> None:
         self.inner, self.context = inner, context
+        self.left_open: list[Any] = []  # the function modes that it is inside, between two steps
 
     def __await__(self) -> "_Steps":
         return self
 
     def send(self, value: Any) -> Any:
-        with self.context():
-            return self.inner.send(value)
+        return self._step(self.inner.send, value)
 
     def throw(self, *error: Any) -> Any:  # type: ignore[override]
-        with self.context():
-            return self.inner.throw(*error)
+        return self._step(self.inner.throw, *error)
 
     def close(self) -> None:
+        self._step(self.inner.close)
+
+    def _step(self, method: Callable[..., Any], *args: Any) -> Any:
         with self.context():
-            self.inner.close()
+            before = eager.function_modes()
+            while self.left_open:
+                eager.push_function_mode(self.left_open.pop())
+            try:
+                return method(*args)
+            finally:
+                after = [eager.pop_function_mode() for _ in eager.function_modes()]
+                self.left_open += [each for each in after if each not in before]
+                for mode in before:
+                    eager.push_function_mode(mode)
 
 
 def _generator(steps: _Steps, at_end: Callable[[], None]) -> Generator[Any, Any, Any]:
@@ -67,17 +80,18 @@ async def _coroutine(steps: _Steps, at_end: Callable[[], None]) -> Any:
 
 
 async def _async_generator(inner: Any, context: Context, at_end: Callable[[], None]) -> AsyncGenerator[Any, Any]:
-    step = inner.asend(None)
+    steps = _Steps(inner.asend(None), context)
     while True:
         try:
-            item = await _Steps(step, context)
+            item = await steps
         except StopAsyncIteration:
             break
         try:
-            step = inner.asend((yield item))
+            steps.inner = inner.asend((yield item))
         except GeneratorExit:
-            await _Steps(inner.aclose(), context)
+            steps.inner = inner.aclose()
+            await steps
             raise
         except BaseException as error:
-            step = inner.athrow(error)
+            steps.inner = inner.athrow(error)
     at_end()

@@ -8,7 +8,7 @@ from support import DEVICE, compiled, mixed
 from tiny_models import llama, padded, prompt
 from torch import nn
 
-from bi_compile import UncoveredOpError, explain, wrap
+from bi_compile import InvarianceWarning, UncoveredOpError, explain, wrap
 
 
 @torch.library.custom_op("tests::never_run", mutates_args=())
@@ -109,3 +109,29 @@ def test_an_error_is_reported_and_not_raised():
 def test_a_wrapped_model_is_traced_as_wrap_traces_it():
     layer, x = nn.LSTM(4, 4, device=DEVICE), mixed(2, 3, 4)
     assert explain(wrap(layer), (x,)).ok
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        if x.isnan().any():
+            raise ValueError("the input has a NaN")
+        return self.after(super().forward(x))
+
+
+def test_a_wrapped_model_that_is_not_one_graph_is_judged_as_it_will_run():
+    model, x = Branching(4, 4, device=DEVICE), mixed(2, 4)
+    model.after = nn.Softmax(1)
+    assert not explain(model, (x,)).ok
+    found = explain(wrap(model), (x,))
+    assert found.ok and found.to_dict()["runs_eagerly"] and "if x.isnan()" in str(found)
+    assert explain(model, (x * torch.nan,)).error == "ValueError: the input has a NaN"
+
+    del model.after
+    model.after = lambda x: nn.functional.dropout(torch.linalg.svdvals(x))
+    for _ in range(2):
+        found = explain(wrap(model, options={"uncovered": "warn"}), (x,))
+        assert [(name, "model.after =" in line) for name, line in found.uncovered] == [("aten._linalg_svd", True)]
+        assert not found.ok and len(found.warnings) == 1
+    with pytest.warns(InvarianceWarning, match="svd|random") as caught:
+        model(x)
+    assert len(caught) == 2

@@ -10,12 +10,14 @@ import torch
 from support import DEVICE, compiled, mixed, rewritten
 from tiny_models import llama, padded, prompt
 from torch import nn
+from torch._dynamo.utils import counters
 
-from bi_compile import verify, wrap
+from bi_compile import set_batch_invariant_mode, verify, wrap
 from bi_compile.testing import assert_batch_invariant
 
 BATCH_AXES = {"alone", "sub-batches", "permuted"}
 PADDING_AXES = {"padding removed", "padding added"}
+EXECUTORS = {"eager and compiled"}
 
 
 def having(status, report):
@@ -73,7 +75,7 @@ def test_padding_is_found_in_any_layout_and_need_not_be_there():
     assert "padding added" in having("failed", verify(lambda x, attention_mask: x.amax(1), (x, mask * 0 + 1)))
     assert not verify(lambda x, attention_mask: x, (x[:, :3], mask)).ok
     assert not verify(lambda x, attention_mask: x, (x[1:2], mask[1:2])).ok
-    assert having("untested", verify(lambda x, attention_mask: x, (x, (mask - 1) * 1e9))) == PADDING_AXES
+    assert having("untested", verify(lambda x, attention_mask: x, (x, (mask - 1) * 1e9))) == PADDING_AXES | EXECUTORS
 
 
 def test_other_arrangements_of_an_invariant_result_pass():
@@ -91,8 +93,8 @@ def test_a_fault_cannot_hide_in_a_container(box):
 
 def test_what_was_not_tested_is_not_passed():
     report = verify(torch.neg, (mixed(2, 3),))
-    assert report.ok and having("untested", report) == {"sub-batches"} | PADDING_AXES
-    assert str(report).count("untested") == 3
+    assert report.ok and having("untested", report) == {"sub-batches"} | PADDING_AXES | EXECUTORS
+    assert str(report).count("untested") == 4
     for fn, x, words in (
         (torch.neg, mixed(1, 3), "it takes 2 samples"),
         (lambda x: None, mixed(4, 3), "nothing to compare"),
@@ -164,11 +166,38 @@ def test_a_decoder_fails_in_stock_and_passes_wrapped(without_inductor):
     model, inputs = llama(), padded([prompt(3), prompt(40), prompt(17)])
     assert verify(model, (), inputs).culprit.startswith("model.")
     report = verify(wrap(model), (), inputs)
-    assert having("passed", report) == {"repeated"} | BATCH_AXES | PADDING_AXES, report
+    assert having("passed", report) == {"repeated"} | BATCH_AXES | PADDING_AXES | EXECUTORS, report
     assert verify(model.generate, (), inputs | {"max_new_tokens": 2, "do_sample": False}).ok
 
 
 def test_the_backend_passes_where_eager_fails():
     layer, x = nn.Linear(1000, 30, device=DEVICE), mixed(20, 1000)
     assert verify(layer, (x,)).culprit == "the module itself (Linear)"
-    assert_batch_invariant(compiled(layer), (x,))
+    assert having("passed", verify(compiled(layer), (x,))) == {"repeated"} | BATCH_AXES | EXECUTORS
+
+
+@pytest.mark.parametrize("compile", [compiled, wrap])
+def test_a_graph_with_other_bits_than_the_eager_executors_fails(compile, monkeypatch):
+    def one_bit_off(module, *_):
+        return lambda *inputs: [x.nextafter(x + 1) for x in module(*inputs)]
+
+    monkeypatch.setattr("bi_compile.backend.compile_graph", one_bit_off)
+    report = verify(compile(nn.Hardtanh()), (mixed(3, 4),))
+    assert not report.ok and having("failed", report) == EXECUTORS
+    assert report.axes[-1].changed == 12
+
+
+@pytest.mark.parametrize("compile", [compiled, wrap])
+def test_only_our_own_part_of_a_call_changes_its_executor(compile, without_inductor):
+    layer, x = compile(nn.Linear(30, 64, device=DEVICE)), mixed(3, 30)
+    with set_batch_invariant_mode():
+        ours = layer(x).sum(1)
+    assert not torch.equal(layer(x).sum(1), ours)
+    assert having("passed", verify(lambda x: layer(x).sum(1), (x,))) >= EXECUTORS
+
+
+def test_verify_compiles_nothing_and_an_uncovered_operator_leaves_the_executors_out(only_dynamo):
+    report = verify(wrap(nn.Linear(30, 8, device=DEVICE), compile=False), (mixed(3, 30),))
+    assert report.ok and "no compiled graph" in report.axes[-1].reason and not counters["stats"]
+    report = verify(compiled(lambda x: torch.fft.rfft(x).real, options={"uncovered": "warn"}), (mixed(3, 2),))
+    assert report.ok and "_fft_r2c" in report.axes[-1].reason

@@ -14,6 +14,7 @@ from bi_compile.command import inputs, loading, main
 from bi_compile.command.app import app
 
 TWO_STACKS = {"vocab_size": 500, "d_model": 96, "pad_token_id": 0, "decoder_start_token_id": 1}
+DYNAMIC_ROPE = TEXT | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
 HEADS = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
 
 
@@ -41,7 +42,7 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
     assert "not quantized" in found["notes"][0]
     ours = statuses(found["ours"])
     assert ours.pop("CUDA graphs") == ("passed" if DEVICE == "cuda" else "untested")
-    assert [*ours.values()] == ["passed"] * 6
+    assert [*ours.values()] == ["passed"] * 7 and [*ours][-1] == "eager and compiled"
     assert found["fingerprint"]["torch"] == torch.__version__ and "Compiling" in result.stderr
 
 
@@ -49,17 +50,24 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
 @pytest.mark.parametrize(
     ("kind", "config", "passed"),
     [
-        ("bert", TEXT, 5),
-        ("t5", TWO_STACKS | {"d_ff": 64, "num_heads": 2}, 6),
-        ("gpt2", {"n_embd": 64, "n_head": 2, "architectures": ["GPT2ForSequenceClassification"]}, 5),
-        ("vit", SIZES | {"image_size": 32}, 3),
-        ("whisper", TWO_STACKS | HEADS | {"num_mel_bins": 8, "max_source_positions": 10}, 4),
+        ("bert", TEXT, 6),
+        ("t5", TWO_STACKS | {"d_ff": 64, "num_heads": 2}, 7),
+        ("gpt2", {"n_embd": 64, "n_head": 2, "architectures": ["GPT2ForSequenceClassification"]}, 6),
+        ("vit", SIZES | {"image_size": 32}, 4),
+        ("whisper", TWO_STACKS | HEADS | {"num_mel_bins": 8, "max_source_positions": 10}, 5),
     ],
 )
 def test_other_kinds_of_model(kind, config, passed, tmp_path, without_inductor):
     result = check(saved(tmp_path, kind, **config), "--random-weights", "--layers", 1, "--device", "cpu", "--json")
     assert result.exit_code == 0, result.stdout
     assert [*statuses(json.loads(result.stdout)["ours"]).values()].count("passed") == passed
+
+
+def test_a_model_that_is_not_one_graph_is_checked_in_the_eager_executor(tmp_path):
+    result = check(saved(tmp_path, "llama", **DYNAMIC_ROPE), "--random-weights", "--layers", 1, "--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["problems"]) == (0, []), result.stdout
+    assert [*statuses(found["ours"]).values()] == ["passed"] * 6 + ["untested"] * 2
 
 
 def test_stock_kernels_in_our_place_exit_with_1(tmp_path, only_dynamo):
@@ -74,7 +82,7 @@ def test_stock_kernels_in_our_place_exit_with_1(tmp_path, only_dynamo):
 @pytest.mark.parametrize(
     ("kind", "config", "words"),
     [
-        ("llama", TEXT | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic"),
+        ("llama", DYNAMIC_ROPE | {"max_position_embeddings": 2}, "dynamic"),
         ("fnet", TEXT, "Uncovered operator: aten._fft"),
     ],
 )

@@ -2,13 +2,16 @@
 
 import copy
 import io
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
-from support import DEVICE, assert_same_bits, changed, compiled, mixed
+from support import DEVICE, assert_same_bits, changed, compiled, mixed, rewritten
+from tiny_models import said
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -116,33 +119,45 @@ def test_threads_compile_at_once_and_then_share_their_graphs(model, x):
     assert counters["stats"]["unique_graphs"] == 0
 
 
-@pytest.mark.parametrize("switch, name", [
-    (lambda: torch.compiler.set_stance("force_eager"), "force_eager"),
-    (lambda: torch.compiler.set_stance("eager_on_recompile"), "eager_on_recompile"),
-    (lambda: torch.compiler.set_stance(force_backend="inductor"), "force_backend"),
-    (lambda: torch._dynamo.config.patch(disable=True), "config.disable"),
-    (lambda: FlopCounterMode(display=False), "TorchDispatchMode"),
-])  # fmt: skip
-def test_a_switch_to_stock_kernels_is_refused_by_name(model, x, switch, name):
-    wrap(model)
-    with switch(), pytest.raises(RuntimeError, match=name):
-        model(x)
+@pytest.mark.parametrize("switch", [
+    lambda: torch.compiler.set_stance("force_eager"),
+    lambda: torch.compiler.set_stance("eager_on_recompile"),
+    lambda: torch.compiler.set_stance(force_backend="inductor"),
+    lambda: torch._dynamo.config.patch(disable=True),
+    lambda: mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="1"),
+    lambda: FlopCounterMode(display=False),
+], ids=["force_eager", "eager_on_recompile", "force_backend", "disable", "environment", "dispatch mode"])  # fmt: skip
+def test_with_dynamo_switched_off_the_bits_stay(model, x, switch):
+    want = rewritten(copy.deepcopy(model))(x)
+    assert changed(model(x), want) > 0
+    with switch():
+        got = wrap(model)(x)
+    assert_same_bits(got, want)
 
 
-def test_disabling_dynamo_from_the_environment_is_refused(model, monkeypatch):
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    with pytest.raises(RuntimeError, match="TORCHDYNAMO_DISABLE"):
-        wrap(model)
+@pytest.mark.parametrize("compile", [True, False])
+@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
+def test_a_tracer_is_refused(model, x, tracer, compile):
+    with pytest.raises(RuntimeError, match=r"Under a tracer|torch.jit.trace"):
+        tracer(wrap(model, compile=compile), x)
 
 
+@pytest.mark.parametrize("compile", [True, False])
 @pytest.mark.parametrize("layer, name", [(nn.Dropout(), "dropout"), (nn.BatchNorm1d(1000), "BatchNorm")])
-def test_training_mode_is_warned_about(layer, name, x):
+def test_training_mode_is_warned_about(layer, name, x, compile):
     with pytest.warns(InvarianceWarning, match=name):
-        wrap(layer.to(DEVICE))(x)
+        wrap(layer.to(DEVICE).train(), compile=compile)(x)
+
+
+def test_a_norm_that_keeps_samples_apart_is_not_warned_about():
+    model = wrap(nn.Sequential(nn.InstanceNorm1d(4), nn.BatchNorm1d(4).eval()).to(DEVICE), compile=False)
+    with said() as messages:
+        model(mixed(3, 4, 20))
+    assert not messages
 
 
 def test_wrong_arguments_leave_the_model_alone(model):
-    for arguments in ({"fullgraph": False}, {"backend": "inductor"}, {"mode": "fastest"}, {"dynamc": True}):
+    for arguments in ({"fullgraph": False}, {"backend": "inductor"}, {"mode": "fastest"}, {"dynamc": True}, {"compile": 1}):
         with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
             wrap(model, **arguments)
     for other in (torch.compile(model), len):
@@ -151,11 +166,7 @@ def test_wrong_arguments_leave_the_model_alone(model):
     assert "forward" not in vars(model)
 
 
-def test_functions_with_the_same_arguments_do_not_share_a_graph(only_dynamo):
-    from bi_compile.wrapping.compiler import Compiler
-
-    tensor, x, compiler = torch.Tensor, torch.rand(3, 4), Compiler()
-    methods = tensor.sum, tensor.mean, tensor.__neg__, tensor.__abs__, tensor.norm, tensor.get_device
-    functions = torch.sum, torch.mean, torch.nn.functional.silu, torch.nn.functional.gelu, torch.special.expm1
-    for function in (*methods, *functions, torch.nn.Tanh().forward, torch.nn.Sigmoid().forward) * 2:
-        torch.testing.assert_close(compiler.run(function, (x,), {}), function(x))
+def test_layers_with_the_same_arguments_do_not_share_a_graph(only_dynamo):
+    layers, x = nn.ModuleList([nn.Tanh(), nn.Sigmoid(), nn.SiLU()]), torch.rand(3, 4)
+    want = [layer(x) for layer in layers]
+    assert_same_bits([layer(x) for layer in [*wrap(layers)] * 2], want * 2)

@@ -211,8 +211,6 @@ def test_saving_and_copying(without_inductor, tmp_path):
 
 
 def test_what_would_void_the_guarantee_is_refused_by_name():
-    with pytest.raises(ValueError, match="rope_type='dynamic'"):
-        wrap(llama(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}))
     model = llama()
     model.config._attn_implementation = "flash_attention_2"
     with pytest.raises(ValueError, match="flash_attention_2"):
@@ -294,9 +292,8 @@ def test_generate_copies_what_a_replay_overwrites_and_nothing_else(monkeypatch, 
 
     model, pool, config = llama(attn_implementation="eager"), [], transformers.CompileConfig()
     config._compile_all_devices = True
-    want = kept(model, disable_compile=True)
     monkeypatch.setattr(Compiler, "_compile", compile_one)
-    monkeypatch.setattr("bi_compile.wrapping.entries.rerouting", lambda *_: torch.no_grad())
+    want = kept(wrap(model), disable_compile=True)
     assert_same_bits(kept(wrap(model, mode=mode), compile_config=config), want)
     assert len(pool) == 5 * 4
     call = model.get_compiled_call(config)

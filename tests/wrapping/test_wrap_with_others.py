@@ -23,7 +23,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.overrides import BaseTorchFunctionMode, _get_current_function_mode_stack
 
-from bi_compile import unwrap, wrap
+from bi_compile import is_batch_invariant_mode_enabled, set_batch_invariant_mode, unwrap, wrap
 
 
 @pytest.fixture
@@ -117,7 +117,7 @@ def test_a_shallow_copy_is_wrapped_and_runs_itself(graphs):
     for each in (twin, copy.deepcopy(twin)):
         assert_same_bits([each(x), each.encode(x)], [model(x) * 2, model.encode(x) * 2])
     assert_same_bits(layer(x), model.layer(x))
-    assert len(graphs) == 10
+    assert len(graphs) == 6
 
 
 def test_a_pickle_of_one_layer_holds_nothing_of_ours():
@@ -141,7 +141,7 @@ def test_a_pickle_of_the_first_release_is_wrapped_like_any_other(graphs):
     twin[0].dim = 0
     assert_same_bits([model(x), model[0](x), twin(x)], [x.softmax(1), x.softmax(1), x.softmax(0)])
     with said("has been replaced") as messages:
-        fuse_the_head(model, nn.Sequential.forward)(x)
+        fuse_the_head(model, nn.Sequential.forward).forward(x)
     assert (len(graphs), len(messages)) == (4, 1)
 
 
@@ -207,15 +207,22 @@ def test_a_copy_of_a_prepared_model_runs_itself(graphs, accelerator, duplicate):
 
 
 def test_a_method_that_another_library_holds_follows_wrap_and_unwrap(graphs):
-    model, x = wrap(Scaled()), mixed(4, 8)
-    forward, encode = model.forward, model.encode
+    model, x = Scaled(), mixed(4, 1000)
+    stock, ours = model.encode(x), our_sum(x)
+    forward, encode = wrap(model).forward, model.encode
     model.encode = lambda x: encode(x)
-    wrap(model, dynamic=False)
-    forward(x), model.encode(x)
-    assert len(graphs) == 2
-    unwrap(model)
-    forward(x), model.encode(x)
-    assert len(graphs) == 2
+    for change, want in ((functools.partial(wrap, dynamic=False), ours), (unwrap, stock)):
+        change(model)
+        forward(x[:, :8])
+        assert_same_bits(model.encode(x), want)
+        assert len(graphs) == 1
+
+
+def our_sum(x):
+    with set_batch_invariant_mode():
+        ours = x.sum(1)
+    assert changed(ours, x.sum(1)) > 0
+    return ours
 
 
 def fuse_the_head(model, head):
@@ -229,25 +236,37 @@ def fuse_the_head(model, head):
     return model
 
 
-class Doubling(ModelHook):
+class Softening(ModelHook):
     def post_forward(self, module, output):
-        return output * 2
+        return output.softmax(1)
 
 
-@pytest.mark.parametrize("road", [
-    lambda model: model, lambda model: model.forward, lambda model: torch.compile(model, backend="eager")
-], ids=["call", "forward", "stock"])  # fmt: skip
-@pytest.mark.parametrize("replace", [
-    lambda model: fuse_the_head(model, lambda self, x: self.layer(x).softmax(1)),
-    lambda model: add_hook_to_module(model, Doubling()),
-    lambda model: delattr(model, "forward"),
-], ids=["fused", "hook", "deleted"])  # fmt: skip
-def test_a_replaced_forward_is_named_until_the_next_wrap(graphs, replace, road):
+REPLACEMENTS = {
+    "fused": lambda model: fuse_the_head(model, lambda self, x: self.layer(x).softmax(1)),
+    "hook": lambda model: add_hook_to_module(model, Softening()),
+    "deleted": lambda model: delattr(model, "forward"),
+}
+
+
+@pytest.mark.parametrize("road", [lambda model: model, torch.compile], ids=["call", "stock"])
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_a_call_of_the_model_covers_a_replaced_forward(without_inductor, replace, road):
+    model, x = wrap(Scaled()), mixed(40, 8)
+    replace(model)
+    with said() as messages:
+        got = road(model)(x)
+    assert not messages
+    assert_same_bits(got, wrap(model, compile=False)(x))
+    assert changed(got, unwrap(model)(x)) > 0
+
+
+@pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
+def test_a_direct_call_of_a_replaced_forward_is_named_until_the_next_wrap(graphs, replace):
     x = mixed(4, 8)
     for is_wrapped_again in (False, False, True):
         replace(model := wrap(Scaled()))
         with said("forward of a wrapped Scaled has been replaced") as messages:
-            run = road(wrap(model) if is_wrapped_again else model)
+            run = (wrap(model) if is_wrapped_again else model).forward
             run(x), run(x)
         assert len(messages) == (not is_wrapped_again)
 
@@ -272,15 +291,20 @@ def test_a_forward_that_is_replaced_inside_the_graph_or_compiled_again_is_covere
     assert not messages and "softmax" in graphs[0].code
 
 
-def test_generate_names_a_replaced_forward(monkeypatch):
-    run_uncompiled(monkeypatch)
-    model = fuse_the_head(wrap(llama()), transformers.LlamaForCausalLM.forward)
-    with said("LlamaForCausalLM has been replaced, by code from test_wrap_with_others") as messages:
-        model.generate(**padded([prompt(3)]), max_new_tokens=2)
-    assert len(messages) == 1
+def test_generate_covers_a_replaced_forward():
+    model, inputs = wrap(llama(), compile=False), padded([prompt(3), prompt(9)])
+    inputs |= {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    want = model.generate(**inputs).logits
+    with said() as messages:
+        assert_same_bits(fuse_the_head(model, transformers.LlamaForCausalLM.forward).generate(**inputs).logits, want)
+    assert not messages
 
 
 class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.endings = []
+
     def generate(self, x):
         try:
             with BaseTorchFunctionMode():
@@ -290,7 +314,7 @@ class Streaming(nn.Module):
         except KeyError:
             return x.sum(1)
         finally:
-            x.mean(1)
+            self.endings.append(is_batch_invariant_mode_enabled())
 
     async def encode(self, x):
         await asyncio.sleep(0)
@@ -304,46 +328,47 @@ class Streaming(nn.Module):
         except KeyError:
             yield x.sum(1)
         finally:
-            x.mean(1)
+            self.endings.append(is_batch_invariant_mode_enabled())
 
 
-def test_each_step_of_a_generator_is_ours_and_nothing_between(graphs):
-    model, x = wrap(Streaming()), mixed(4, 8)
-    stream, left = model.generate(x), model.generate(x)
-    assert inspect.isgenerator(stream)
-    next(stream), next(left)
-    assert not _get_current_function_mode_stack()
-    assert_same_bits([next(stream), stream.send(x * 2)], [x.sum(1), x.sum(1) * 2])
-    assert len(graphs) == 2
-    with pytest.raises(StopIteration) as end:
-        stream.throw(KeyError())
-    assert_same_bits(end.value.value, x.sum(1) * 2)
-    left.close()
-    assert len(graphs) == 5 and not _get_current_function_mode_stack()
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_each_step_of_a_generator_is_ours_and_nothing_between(has_gradients):
+    model, x = wrap(Streaming()), mixed(4, 1000)
+    with torch.set_grad_enabled(has_gradients):
+        stream, left = model.generate(x), model.generate(x)
+        assert inspect.isgenerator(stream)
+        next(stream), next(left)
+        assert not _get_current_function_mode_stack() and not is_batch_invariant_mode_enabled()
+        assert_same_bits([next(stream), stream.send(x * 2)], [our_sum(x), our_sum(x * 2)])
+        with pytest.raises(StopIteration) as end:
+            stream.throw(KeyError())
+        assert_same_bits(end.value.value, our_sum(x * 2))
+        left.close()
+    assert model.endings == [True, True] and not _get_current_function_mode_stack()
 
 
-def test_a_lazy_map_is_ours(graphs):
+def test_a_lazy_map_is_ours():
     class Mapping(nn.Module):
-        def encode(self, rows):
-            return map(torch.sum, rows)
+        def encode(self, batches):
+            return map(lambda x: x.sum(1), batches)
 
-    assert len(list(wrap(Mapping()).encode([mixed(3), mixed(3)]))) == len(graphs) == 2
+    batches = [mixed(4, 1000), mixed(4, 1000)]
+    assert_same_bits([*wrap(Mapping()).encode(batches)], [*map(our_sum, batches)])
 
 
-def test_each_step_of_a_coroutine_is_ours_and_no_other_task(graphs):
-    model, x = wrap(Streaming()), mixed(4, 8)
+def test_each_step_of_a_coroutine_is_ours_and_no_other_task():
+    model, x = wrap(Streaming()), mixed(4, 1000)
 
     async def bystander():
         return x.sum(1)
 
     async def main():
-        assert_same_bits(*await asyncio.gather(model.encode(x), bystander()))
-        assert len(graphs) == 1
+        assert_same_bits(await asyncio.gather(model.encode(x), bystander()), [our_sum(x), x.sum(1)])
         stream = model.predict(x)
         results = [await anext(stream), await stream.asend(x * 2), await stream.athrow(KeyError())]
-        assert_same_bits(results, [x.sum(1), x.sum(1) * 2, x.sum(1) * 2])
+        assert_same_bits(results, [our_sum(x), our_sum(x * 2), our_sum(x * 2)])
         await stream.aclose()
-        assert len(graphs) == 5
+        assert model.endings == [True]
 
     asyncio.run(main())
 

@@ -5,9 +5,16 @@ from typing import Any
 from torch import Tensor, nn
 
 
+def _parameters(module: Any, layer_type: str | None) -> Any:
+    parameters = getattr(getattr(module, "config", None), "rope_parameters", None) or {}
+    return parameters.get(layer_type) or parameters
+
+
 def _kind(module: Any, layer_type: str | None) -> str:
     kinds = getattr(module, "rope_type", None)
     kind = kinds.get(layer_type) if isinstance(kinds, dict) else kinds
+    if kind not in (None, "default") and "long_mscale" in _parameters(module, layer_type):  # PhiMoE's scale
+        return "longrope"
     return kind if isinstance(kind, str) and ("dynamic" in kind or kind == "longrope") else ""
 
 
@@ -21,10 +28,10 @@ def check_length(module: Any, x: Tensor, position_ids: Tensor, layer_type: str |
     if not (kind := _kind(module, layer_type)) or not position_ids.numel():
         return
     if kind == "longrope":
-        parameters = module.config.rope_parameters
-        limit = parameters.get(layer_type, parameters)["original_max_position_embeddings"]
-    else:
-        limit = module.original_max_seq_len
+        limit = _parameters(module, layer_type)["original_max_position_embeddings"]
+    else:  # frequencies that have grown before `wrap` are only put back by a sequence that is shorter than the limit
+        grown = getattr(module, f"{layer_type}_max_seq_len_cached", module.max_seq_len_cached)
+        limit = module.original_max_seq_len - bool(grown > module.original_max_seq_len)
     if position_ids.max() >= limit:
         raise ValueError(
             f"{type(module).__name__} has rope_type={kind!r}, a RoPE whose frequencies follow the longest sequence in "

@@ -62,23 +62,14 @@ class _Drawing(TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def drawing(request: Request, suspended: list[Any]) -> Iterator[None]:
-    """For one step of a loop. `suspended` holds the loop's own modes, which it has left open, until the next."""
-    is_inside = isinstance(eager.function_mode(), _Drawing)
-    with setting(current_request, request), contextlib.nullcontext() if is_inside else _Drawing():
-        ours = eager.function_mode()
-        while suspended:
-            eager.push_function_mode(suspended.pop())
-        try:
-            yield
-        finally:
-            while eager.function_mode() not in (ours, None):
-                suspended.append(eager.pop_function_mode())
+def drawing(request: Request) -> Iterator[None]:
+    with setting(current_request, request), not_drawing(), _Drawing():
+        yield
 
 
 def not_drawing() -> contextlib.AbstractContextManager[Any]:
     """For the model's own call. Dynamo would trace the mode, and need other graphs with it than without."""
-    return eager.without_function_mode() if isinstance(eager.function_mode(), _Drawing) else contextlib.nullcontext()
+    return eager.without_function_modes(_Drawing)
 
 
 def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) -> list[Any]:

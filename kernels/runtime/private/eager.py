@@ -1,6 +1,7 @@
 """The private names of eager PyTorch: those of modules, function modes, autograd and custom operators."""
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,9 +9,8 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunction
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
-from torch.overrides import _get_current_function_mode as function_mode
+from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.overrides import _pop_mode as pop_function_mode
-from torch.overrides import _pop_mode_temporarily as without_function_mode
 from torch.overrides import _push_mode as push_function_mode
 
 COMPILED_CALL = "_compiled_call_impl"  # if a module has this, a call of the module calls it and not `call_module`
@@ -18,15 +18,43 @@ REPLICATE, IS_REPLICA = "_replicate_for_data_parallel", "_is_replica"
 call_module = nn.Module._call_impl
 is_view = Tensor._is_view
 next_node_number = torch.autograd._get_sequence_nr
+running_node = torch._C._current_autograd_node
 
 
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
 
-def hooks_around_forward(module: nn.Module) -> list[Any]:
-    everywhere = nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks
-    return [hook for each in (module._forward_pre_hooks, module._forward_hooks, *everywhere) for hook in each.values()]
+def has_hooks(module: nn.Module) -> bool:
+    """Its own, or those of all modules, for the forward or the backward pass."""
+    own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return any(own) or bool(nn.modules.module._has_any_global_hook())
+
+
+def saved_tensors_hooks() -> Any:
+    """The innermost pair, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+@contextlib.contextmanager
+def without_function_modes(kinds: type | tuple[type, ...]) -> Iterator[None]:
+    """Wherever they are in the stack."""
+
+    def replace_all(modes: list[Any]) -> None:
+        for _ in function_modes():
+            pop_function_mode()
+        for mode in modes:
+            push_function_mode(mode)
+
+    before = function_modes()
+    if len(kept := [each for each in before if not isinstance(each, kinds)]) == len(before):
+        yield
+        return
+    replace_all(kept)
+    try:
+        yield
+    finally:
+        replace_all(before)
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -35,15 +63,9 @@ def after_backward(callback: Callable[[], None]) -> None:
         torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def autograd_nodes(results: Iterable[Tensor], first_node: int) -> set[Any]:
-    """Those behind `results`, back to where `next_node_number` was `first_node`. A leaf's node outlives the call."""
-    nodes, found = [each.grad_fn for each in results], set()
-    while nodes:
-        node: Any = nodes.pop()
-        if node is not None and node not in found and node._sequence_nr() >= first_node and node.next_functions:
-            found.add(node)
-            nodes += [before for before, _ in node.next_functions]
-    return found
+def is_new_node(node: Any, first_node: int) -> bool:
+    """Whether it was made since `next_node_number` was `first_node`. A leaf's node outlives the call, and is not."""
+    return node is not None and node._sequence_nr() >= first_node and bool(node.next_functions)
 
 
 def an_overload(op: object) -> OpOverload | None:
