@@ -127,7 +127,8 @@ def against_the_backend(name, count=3):
         return "refused"
 
     def each_sample(samples):
-        return [op.op(*args, **kwargs) for args, kwargs in samples]
+        """Autograd makes a result that is a view of an input outside the graph."""
+        return tree_map_only(torch.Tensor, torch.clone, [op.op(*args, **kwargs) for args, kwargs in samples])
 
     backward = all(has_gradients for _, has_gradients in found)
     with set_batch_invariant_mode():

@@ -47,7 +47,7 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     rule = rule_for(operator, INTERCEPTS)
     if rule is None and _TRACED_OTHERWISE.search(operator.name()) and not schema(operator).is_mutable:
         rule = dispatcher.traced_as(operator)
-    if schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
+    if rule is None and schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
         rule = functools.partial(_into_out, forms.evaluator(operator))
     if operator is aten._nested_tensor_from_mask_left_aligned.default:
         rule = _never

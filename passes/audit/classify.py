@@ -155,7 +155,7 @@ def draws(target: OpOverload) -> bool:
 
 def _is_pointwise(target: OpOverload) -> bool:
     """A primitive has no tags, and goes by its ATen namesake."""
-    if torch.Tag.pointwise in target.tags or schema(target).name in ("prims::fma", "aten::glu"):
+    if torch.Tag.pointwise in target.tags or schema(target).name == "aten::glu":
         return True
     namesake = getattr(torch.ops.aten, name_of(target).partition(".")[2], None) if target.namespace == "prims" else None
     return namesake is not None and any(torch.Tag.pointwise in getattr(namesake, o).tags for o in namesake.overloads())

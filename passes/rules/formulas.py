@@ -1,5 +1,5 @@
 """Pointwise operators that are more than one rounded step. PyTorch's kernels and Inductor each have formulas of their
-own for them, some with fused multiply-adds. These round a 16-bit result once, at the end.
+own for them, some with fused multiply-adds. Most round a 16-bit result once, at the end.
 """
 
 import functools
@@ -12,49 +12,71 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from bi_compile.kernels.pointwise.op import special_function
-from bi_compile.kernels.runtime.checks import alike
+from bi_compile.kernels.runtime.checks import alike, require
 from bi_compile.kernels.runtime.library import accumulator_type
-from bi_compile.passes.registry import rewrites
+from bi_compile.passes.registry import intercepts, rewrites
 
 aten = torch.ops.aten
 Operand = Any  # a tensor or a number
 MULTIPLIED = 4  # a whole power up to this one is a few products
 
 
+def _result_type(*operands: Operand) -> torch.dtype:
+    first = min((x for x in operands if isinstance(x, Tensor)), key=lambda x: x.ndim == 0)
+    return functools.reduce(torch.promote_types, (torch.result_type(first, x) for x in operands))
+
+
 def _in_one_rounding(formula: Callable[..., Tensor], *operands: Operand) -> Tensor:
     """As in any pointwise operator, a tensor that has dimensions is first converted to the result's dtype."""
-    tensors = sorted((x for x in operands if isinstance(x, Tensor)), key=lambda x: x.ndim == 0)
-    dtype = functools.reduce(torch.promote_types, (torch.result_type(tensors[0], x) for x in operands))
-    if not dtype.is_floating_point:
+    if not (dtype := _result_type(*operands)).is_floating_point:
         return NotImplemented
     wide = accumulator_type(dtype)
-    return formula(*((x.to(dtype) if x.ndim else x).to(wide) if isinstance(x, Tensor) else x for x in operands)).to(
-        dtype
-    )
+    widened = ((x.to(dtype) if x.ndim else x).to(wide) if isinstance(x, Tensor) else x for x in operands)
+    return formula(*widened).to(dtype)
+
+
+def _promoted(*operands: Operand) -> list[Operand]:
+    dtype = _result_type(*operands)
+    return [x.to(dtype) if isinstance(x, Tensor) else x for x in operands]
 
 
 def _is_one(number: Any) -> bool:
     return statically_known_true(number == 1)
 
 
-@rewrites(aten.add.Tensor, aten.add.Scalar)
-def add(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    return NotImplemented if _is_one(alpha) else _in_one_rounding(lambda a, b: a + b * alpha, a, b)
+# Dynamo splits some spellings of the next operators into steps before a backend sees them. So all spellings round
+# after each step, and have the gradients of the steps.
+def _with_alpha(combine: Callable[..., Tensor], a: Operand, b: Operand, alpha: float = 1) -> Tensor:
+    if _is_one(alpha) or not _result_type(a, b).is_floating_point:
+        return NotImplemented
+    a, b = _promoted(a, b)
+    return combine(a, b * alpha)
 
 
-@rewrites(aten.sub.Tensor, aten.sub.Scalar)
-def sub(a: Operand, b: Operand, alpha: float = 1) -> Tensor:
-    return NotImplemented if _is_one(alpha) else _in_one_rounding(lambda a, b: a - b * alpha, a, b)
+def _with_value(combine: Callable[..., Tensor], x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
+    require(combine is torch.mul or any(t.is_floating_point() or t.is_complex() for t in (a, b)), "floats to divide")
+    x, a, b = _promoted(x, a, b)
+    term = combine(a, b)
+    return x + (term if _is_one(value) else (term * value).to(term.dtype))
 
 
-@rewrites(aten.addcmul.default)
-def addcmul(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
-    return _in_one_rounding(lambda x, a, b: x + a * b * value, x, a, b)
+def _in_place(rule: Callable[..., Tensor], x: Tensor, *rest: Tensor, **kwargs: Any) -> Tensor:
+    result = rule(x, *rest, **kwargs)
+    require(result.shape == x.shape and torch.can_cast(result.dtype, x.dtype), "a result that fits its first operand")
+    return x.copy_(result)
 
 
-@rewrites(aten.addcdiv.default)
-def addcdiv(x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
-    return _in_one_rounding(lambda x, a, b: x + a / b * value, x, a, b)
+rewrites(aten.add.Tensor, aten.add.Scalar)(functools.partial(_with_alpha, torch.add))
+rewrites(aten.sub.Tensor, aten.sub.Scalar)(functools.partial(_with_alpha, torch.sub))
+for _name, _combine in (("addcmul", torch.mul), ("addcdiv", torch.div)):
+    _rule = rewrites(getattr(aten, _name).default)(functools.partial(_with_value, _combine))
+    intercepts(getattr(aten, _name).default)(_rule)
+    intercepts(getattr(aten, f"{_name}_").default)(functools.partial(_in_place, _rule))
+
+
+@rewrites("prims::fma")
+def fma(a: Tensor, b: Operand, c: Tensor) -> Tensor:
+    return a * b + c
 
 
 @rewrites(aten.lerp.Scalar, aten.lerp.Tensor)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from cases import FAMILIES, WITHOUT_BACKWARD
-from support import DEVICE, assert_same_bits, changed, compiled, dtypes, mixed, slow
+from support import DEVICE, assert_same_bits, changed, compiled, dtypes, mixed, rewritten, slow
 
 from bi_compile import set_batch_invariant_mode as mode
 
@@ -24,6 +24,8 @@ STEPS = [
     lambda x, y: 0.7 / x - (0.1 - y),
     lambda x, y: torch.add(x, y, alpha=0.3),
     lambda x, y: torch.addcmul(x, x, y.to(x.dtype), value=0.3),
+    lambda x, y: torch.addcdiv(x, x, y.to(x.dtype), value=0.3),
+    lambda x, y: (x * 1).addcmul_(x, y.to(x.dtype), value=0.3).addcdiv_(x, y.to(x.dtype), value=0.7).add_(x, alpha=0.3),
     lambda x, y: torch.lerp(x, y.to(x.dtype), 0.7),
     lambda x, y: torch.where(x > 0.1, x, y).masked_fill(y <= x, 0.3),
     lambda x, y: x.clamp(-0.3, 0.7),
@@ -108,6 +110,21 @@ def test_the_case_table_with_its_gradients(family, dtype):
 
     x, w = mixed(5, 6, 40, dtype=dtype), mixed(40, 40, dtype=dtype)
     assert differing(with_gradients(compiled(each_case)), in_mode(with_gradients, each_case)) == []
+
+
+@dtypes(torch.bfloat16, torch.float32)
+@torch.enable_grad()
+def test_what_dynamo_splits_into_steps_has_the_same_gradients(dtype):
+    def spellings(x, a, b):
+        in_place = [(x * 1).addcmul_(a, b, value=0.3), (x * 1).addcdiv_(a, b, value=0.3), (x * 1).add_(a, alpha=0.3)]
+        return [torch.addcdiv(x, a, b, value=0.3), x.addcdiv(a, b, value=0.3), (x * 1).addcdiv_(a, b), *in_place]
+
+    def with_gradients(run):
+        results = run(*inputs)
+        return results, torch.autograd.grad(results, inputs, [upstream] * len(results))
+
+    *inputs, upstream = [mixed(20, 45, dtype=dtype).requires_grad_() for _ in range(4)]
+    assert_same_bits(in_mode(with_gradients, spellings), in_mode(with_gradients, rewritten(spellings)))
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])

@@ -42,7 +42,7 @@ def test_a_row_operator_is_one_launch_with_the_bits_of_its_steps(name, dtype, la
         assert len(launches) == len(calls)
         monkeypatch.setattr(fusion, "LONGEST_ROW", 0)
         assert_same_bits(fused, [ROW_OPERATORS[name](*each) for each in calls])
-        assert len(launches) > 2 * len(calls) or name in ("sum", "mean", "norm")
+        assert not any(form.dims for form in launches[len(calls) :])
 
 
 def test_dimensions_that_lie_apart_are_one_row():

@@ -3,7 +3,9 @@
 A thread's keys and settings travel with it into autograd's threads.
 """
 
+import ctypes
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,8 +68,19 @@ def stashed() -> Any:
 def stash(value: object) -> None:
     if value is None and hasattr(torch._C, "_remove_obj_from_tls"):
         torch._C._remove_obj_from_tls(_STASH)
-    else:
-        torch._C._stash_obj_in_tls(_STASH, value)
+        return
+    if _stash_takes_our_reference():
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    torch._C._stash_obj_in_tls(_STASH, value)
+
+
+@functools.cache
+def _stash_takes_our_reference() -> bool:
+    """torch 2.11 gives up a reference to a stashed object without having taken one."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe := object()))
+    before = sys.getrefcount(probe)
+    torch._C._stash_obj_in_tls(f"{_STASH}_probe", probe)
+    return sys.getrefcount(probe) == before
 
 
 def all_operators() -> Iterator[OpOverload]:
