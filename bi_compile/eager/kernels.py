@@ -49,7 +49,7 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
         rule = dispatcher.traced_as(operator)
     if rule is not None and operator in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
         rule = functools.partial(_batch_norm, rule)
-    if schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
+    if rule is None and schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
         rule = functools.partial(_into_out, forms.evaluator(operator))
     if operator is aten._nested_tensor_from_mask_left_aligned.default:
         rule = _never
