@@ -215,8 +215,12 @@ def fsdp_before_wrap(mesh):
     assert_same_bits(backward(bi_compile.wrap(model), inputs), want)
 
 
-class Doubling(torch.autograd.Function):
-    forward = backward = staticmethod(lambda _, x: x + x)
+def centred(x):
+    return x - x.sum(-1, keepdim=True)
+
+
+class Centring(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _, x: centred(x))
 
 
 class AroundUnit(torch.nn.Module):
@@ -229,44 +233,41 @@ class AroundUnit(torch.nn.Module):
 
 
 def between_units(mesh):
-    """What runs around a unit is compiled or refused."""
+    """What runs around a unit has the bits of the mode on one device, and so have its gradients."""
 
     def run(after, hook=None, sharded=True, **arguments):
         torch.manual_seed(0)
-        model = AroundUnit(after)
+        model, x = AroundUnit(after), mixed(9, 300).requires_grad_()
         if sharded:
             fully_shard(model.unit, mesh=mesh)
-            fully_shard(model, mesh=mesh)
+            bi_compile.wrap(fully_shard(model, mesh=mesh), **arguments)
         if hook:
             model.unit.register_forward_hook(lambda module, inputs, out: hook(out))
-        return bi_compile.wrap(model, **arguments)(mixed(9, 300))
+        with bi_compile.set_batch_invariant_mode(not sharded):
+            out = model(x)
+            out.backward(out.detach())
+        return out, x.grad
 
-    def centred(x):
-        return x - x.sum(-1, keepdim=True)
-
-    def sloped(x):
-        return x * torch.logspace(-1, 1, 300, device=DEVICE)
-
-    assert_same_bits(run(sloped), run(sloped, sharded=False))
-    assert_same_bits(run(torch.neg, centred), run(torch.neg, centred, sharded=False))
+    endings = {
+        "a factory": lambda x: x * torch.logspace(-1, 1, 300, device=DEVICE),
+        "a function": Centring.apply,
+        "a tensor's hook": lambda x: x.register_hook(centred) and x * 2,
+        "a checkpoint": lambda x: checkpoint(lambda x: centred(x).sin(), x, use_reentrant=False),
+        "a reentrant checkpoint": lambda x: checkpoint(lambda x: centred(x).sin(), x, use_reentrant=True),
+    }
+    for compile in (True, False):
+        for name, after in endings.items():
+            assert_same_bits(run(after, compile=compile), run(after, sharded=False), name)
+        assert_same_bits(run(torch.neg, centred, compile=compile), run(torch.neg, centred, sharded=False), "a hook")
     want = run(centred, sharded=False)
-    assert_same_bits(run(torch.compile(centred, backend="eager")), want, "under another backend")
     with torch.nn.modules.module.register_module_forward_hook(
         lambda module, _, out: centred(out) if isinstance(module, torch.nn.Linear) else None
     ):
         assert_same_bits(run(torch.clone), want, "in a global hook")
-    escapes = {
-        r"reads a tensor's memory.*\n.*ranks.py": lambda x: x.data_ptr() and x,  # as a Triton kernel's launcher does
-        "backward pass of __main__.Doubling": Doubling.apply,
-        "tensor's hook": lambda x: x.register_hook(centred) and x,
-        "checkpoint computes again": lambda x: checkpoint(centred, x, use_reentrant=False),
-        "a checkpoint computes": lambda x: checkpoint(centred, x, use_reentrant=True),
-    }
-    for message, after in escapes.items():
-        with pytest.raises(bi_compile.UncoveredOpError, match=message):
-            run(after)
-    with pytest.warns(bi_compile.InvarianceWarning, match="Doubling"):
-        run(Doubling.apply, options={"uncovered": "warn"})
+    with pytest.warns(bi_compile.InvarianceWarning, match="another backend"):
+        run(torch.compile(centred, backend="eager"))
+    with pytest.raises(bi_compile.UncoveredOpError, match="_fft_r2c"):
+        run(lambda x: torch.fft.rfft(x).real)
 
     model, x = AroundUnit(centred), mixed(9, 300)
     want = compiled(centred)(x)

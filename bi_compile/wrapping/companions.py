@@ -14,7 +14,7 @@ from bi_compile.eager import state
 from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import other_libraries
-from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
 from bi_compile.wrapping.entries import OWN_FORWARD, Call, Compiled, Entry, leads_to_us, outside_the_other_graph
 from bi_compile.wrapping.hugging_face import support
 
@@ -60,7 +60,7 @@ class Watch(Companion):
             self.take_back_forward()
             computes_outside = eager.has_hooks(self.module) or not self._has_our_forward()
             if computes_outside and not self.compiler.is_running_eagerly():
-                return self.compiler.run_eagerly(self.method, args, kwargs)
+                return self.compiler.run_eagerly(self.method, args, kwargs, **AROUND_THE_MODEL)
         elif not dynamo.is_tracing_for_us():
             return outside_the_other_graph(self, args, kwargs)
         return self.method(*args, **kwargs)

@@ -1,12 +1,10 @@
 """Runs a function as one graph of the backend, or else in the eager executor: never on stock kernels."""
 
-import collections
 import functools
-import logging
 import re
 import traceback
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -19,12 +17,14 @@ from bi_compile.eager.backward import Marking, run_with_gradients
 from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
 from bi_compile.options import CHOICES, Options
+from bi_compile.wrapping.forms import Forms, form_of
 from bi_compile.wrapping.resuming import setting
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
-MOST_SIZES = 4  # for one dimension, if each needs a graph of its own, as when Python loops over it
-_log = logging.getLogger(__name__)
+
+# For hooks and loops, which hold the user's callbacks. The model inside them runs as its own settings say.
+AROUND_THE_MODEL: dict[str, Any] = {"uncovered": "warn", "compiles": True}
 
 
 class Compiler:
@@ -84,13 +84,13 @@ class Compiler:
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None = None
     ) -> Any:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
-        is_broken = self._broken and _form(function, args, kwargs) in self._broken
-        if is_broken or not self.compile or fallbacks.eager_switch():
+        is_given_up = self._forms.given_up and form_of(function, args, kwargs) in self._forms.given_up
+        if is_given_up or not self.compile or fallbacks.eager_switch():
             return self.run_without_graphs(function, args, kwargs)
         if executors.is_eager_asked_for():
             return self.run_without_graphs(function, args, kwargs, uncovered="error")
         try:
-            return self._run_graph(self._compiled[cuda_graphs], function, args, kwargs)
+            return self._run_graph(cuda_graphs, function, args, kwargs)
         except Exception as error:
             if dynamo.is_from_compiling(error):  # nothing has run
                 reason, has_failed = str(error).strip(), isinstance(error, dynamo.BackendCompilerFailed)
@@ -99,7 +99,7 @@ class Compiler:
                     self.run_without_graphs(function, args, kwargs)
                 raise
         result = self.run_without_graphs(function, args, kwargs)  # a model's own error arrives from here
-        self._give_up(_form(function, args, kwargs), reason, logging.WARNING if has_failed else logging.INFO)
+        self._forms.give_up(form_of(function, args, kwargs), reason, is_expected=not has_failed)
         if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
             warn_once(f"The model runs code outside PyTorch's operators, which has no guarantee: {reason}", self.owner)
         return result
@@ -111,38 +111,26 @@ class Compiler:
             chunked_scans.warn_of_left_padding(self._scan, args, kwargs, self.owner)
         return self.run_eagerly(function, args, kwargs, compiles=False, **settings)
 
-    def _run_graph(self, compiled: Callable[..., Any], *call: Any) -> Any:
-        fixed: list[tuple[str, int]] = []
+    def _run_graph(self, cuda_graphs: bool | None, *call: Any) -> Any:
+        traces: list[dict[str, int]] = []
         with (
             setting(wrapped_model, self.owner),
-            setting(dynamo.fixed_sizes, fixed),
+            setting(dynamo.traces, traces),
             eager.without_function_modes(Marking),
             state.suspended(),
         ):
-            result = dynamo.call_beside_other_threads(compiled, *call)
-        for name, size in fixed:
-            (sizes := self._fixed_sizes[form := _form(*call), name]).add(size)
-            if len(sizes) >= MOST_SIZES:
-                self._give_up(form, f"each value of {name} needs a graph of its own.", logging.WARNING)
+            result = dynamo.call_beside_other_threads(self._compiled[cuda_graphs], *call)
+        if traces and self.dynamic is not False and not cuda_graphs:  # which ask for a graph for each shape
+            self._forms.count_graph(form_of(*call), traces[-1])
         return result
-
-    def _give_up(self, form: Hashable, reason: str, level: int) -> None:
-        if form not in self._broken:
-            self._broken.add(form)
-            _log.log(level, "A call of a wrapped %s runs without compiling: %s", type(self.owner).__name__, reason)
 
     @functools.cached_property
     def _scan(self) -> str | None:
         return chunked_scans.find_in_layers(self.owner)
 
     @functools.cached_property
-    def _fixed_sizes(self) -> dict[Hashable, set[int]]:
-        return collections.defaultdict(set)
-
-    @functools.cached_property
-    def _broken(self) -> set[Hashable]:
-        """The forms of the calls that are not one graph."""
-        return set()
+    def _forms(self) -> Forms:
+        return Forms(type(self.owner).__name__)
 
     @functools.cached_property
     def _compiled(self) -> dict[bool | None, Callable[..., Any]]:
@@ -153,12 +141,6 @@ class Compiler:
 
     def _compile(self, options: dict[str, Any]) -> Callable[..., Any]:
         return torch.compile(_call, backend=batch_invariant, fullgraph=True, dynamic=self.dynamic, options=options)
-
-
-def _form(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Hashable:
-    given = frozenset((name, type(value)) for name, value in kwargs.items() if value is not None)
-    owner = getattr(function, "__self__", function)
-    return id(owner), getattr(function, "__name__", ""), getattr(owner, "training", None), len(args), given
 
 
 def _may_be_a_check(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import fully_sharded, other_libraries
-from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
 from bi_compile.wrapping.hugging_face import Inputs, caches, hooks, padded_prompts, rope, seeding, support
 from bi_compile.wrapping.resuming import covered, setting
 
@@ -143,10 +143,7 @@ def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
 
 
 class Loop(Entry):
-    """A library's own loop around the model, such as `generate`. It runs in the eager executor.
-
-    A loop may hold the user's callbacks, so what is uncovered there is only warned of.
-    """
+    """A library's own loop around the model, such as `generate`. It runs in the eager executor."""
 
     warns_of_draws = True
 
@@ -155,7 +152,7 @@ class Loop(Entry):
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.compiler.is_running_eagerly():  # as a part of `forward`
             return self.method(*args, **kwargs)
-        settings = self.compiler.settings(uncovered="warn", warns_of_draws=self.warns_of_draws, compiles=True)
+        settings = self.compiler.settings(warns_of_draws=self.warns_of_draws, **AROUND_THE_MODEL)
         call = functools.partial(run_with_gradients, settings, self.method, args, kwargs)
         return covered(call, lambda: running_with_gradients(settings))
 

@@ -21,8 +21,8 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
 
-# `trace_for_any_shape` adds the name and the value of each size of an input that its graph is nevertheless fixed to.
-fixed_sizes: contextvars.ContextVar[list[tuple[str, int]]] = contextvars.ContextVar("fixed_sizes")
+# `trace_for_any_shape` adds an entry: the sizes of inputs that its graph is nevertheless fixed to, by name.
+traces: contextvars.ContextVar[list[dict[str, int]]] = contextvars.ContextVar("traces")
 
 
 @torch.compiler.assume_constant_result
@@ -61,14 +61,13 @@ def trace_for_any_shape() -> None:
     # Hugging Face's `kernels` sets and resets a variable in each layer, which a checkpoint would otherwise refuse.
     patches.enter_context(config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
     patches.callback(_guard_empty_hooks, output.guards)
-    patches.callback(_note_fixed_sizes, output.shape_env)
+    patches.callback(_note_trace, output.shape_env)
     output.add_cleanup_hook(patches.close)
 
 
-def _note_fixed_sizes(shapes: Any) -> None:
-    for symbol, sources in shapes.var_to_sources.items():
-        if (value := shapes.replace(symbol)).is_Integer:
-            fixed_sizes.get([]).extend((source.name, int(value)) for source in sources[:1])
+def _note_trace(shapes: Any) -> None:
+    sizes = {sources[0].name: shapes.replace(symbol) for symbol, sources in shapes.var_to_sources.items() if sources}
+    traces.get([]).append({name: int(size) for name, size in sizes.items() if size.is_Integer})
 
 
 def is_from_compiling(error: Exception) -> bool:
