@@ -84,6 +84,20 @@ def without_inductor(monkeypatch):
 
 
 @pytest.fixture
+def with_our_pointwise(monkeypatch):
+    """As `without_inductor`, whose pointwise operators are stock. Here the eager executor gives them our bits."""
+    from support import node_by_node
+
+    from bi_compile.eager import backward, state
+
+    def compile_graph(module, inputs, _, engine, *rest):
+        graph = node_by_node(module, inputs)
+        return lambda *inputs: backward.run_with_gradients(state.Settings("error", engine), graph, inputs, {})
+
+    monkeypatch.setattr("bi_compile.backend.compile_graph", compile_graph)
+
+
+@pytest.fixture
 def inductor_on_gpu(request):
     """For a whole model's backward pass, which Inductor takes minutes to compile for a CPU."""
     if not torch.cuda.is_available():

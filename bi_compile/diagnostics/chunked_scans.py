@@ -1,5 +1,6 @@
 """Finds the recurrences that work in chunks: Mamba-2's, the gated delta rule, lightning attention, xLSTM's."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Sequence
@@ -44,13 +45,32 @@ def find(module: GraphModule, inputs: Sequence[Any]) -> Scan | None:
 
 
 def find_in_layers(model: object) -> str | None:
-    """Where there is no graph: the first line of a method that uses one of the names."""
-    for kind in dict.fromkeys(map(type, model.modules())) if isinstance(model, nn.Module) else ():
-        for method in (each for base in kind.__mro__ for each in vars(base).values() if inspect.isfunction(each)):
-            code = getattr(inspect.unwrap(method), "__code__", method.__code__)
+    """Where there is no graph: the first line of a method, or of a function that it calls, with one of the names."""
+    kinds = map(type, model.modules()) if isinstance(model, nn.Module) else ()
+    waiting: list[Any] = [*dict.fromkeys(kinds)]
+    seen = set()
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, type) and each.__module__.partition(".")[0] not in ("torch", "builtins"):
+            waiting += [*each.__bases__, *filter(inspect.isfunction, vars(each).values())]
+        elif inspect.isfunction(each):
+            code = each.__code__
             if any(map(_NAMES.search, code.co_names + code.co_varnames)):
                 return f"{code.co_filename}:{code.co_firstlineno} in {code.co_qualname}"
+            waiting += _callees(each)
     return None
+
+
+def _callees(function: Any) -> list[Any]:
+    """The functions that it holds or names. transformers makes global layers of some."""
+    found = [function.__globals__.get(name) for name in function.__code__.co_names]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            found.append(cell.cell_contents)
+    found = [each.forward if isinstance(each, nn.Module) else each for each in found]
+    return [getattr(each, "__func__", each) for each in found if inspect.isfunction(each) or inspect.ismethod(each)]
 
 
 def warn_of_left_padding(line: str, args: Any, kwargs: dict[str, Any], model: object) -> None:

@@ -122,11 +122,13 @@ def _cover(module: nn.Module, is_root: bool, compiler: Compiler) -> None:
     kinds: dict[str, type[Entry]] = {name: Loop for name in _LOOPS}
     if support.is_model(module):
         kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)} | MODEL_METHODS
-    if rope.follows_the_length(module):
-        kinds["forward"] = LimitedRope
     for name, kind in kinds.items():
         if callable(getattr(type(module), name, None)) and not isinstance(attributes.get(name), kind):
             attributes[name] = kind(module, name, attributes.get(name), compiler)
+    if rope.follows_the_length(module):
+        for name in _places_of_forward(module):
+            if not isinstance(attributes.get(name), LimitedRope):
+                attributes[name] = LimitedRope(module, "forward", attributes.get(name), compiler)
     if is_root or support.is_model(module) or OWN_FORWARD in attributes:
         _cover_forward(module, compiler)
     elif not _only_replicates(module):
@@ -136,13 +138,12 @@ def _cover(module: nn.Module, is_root: bool, compiler: Compiler) -> None:
 
 
 def _cover_forward(module: nn.Module, compiler: Compiler) -> None:
-    """Also where accelerate has saved it, so that the model is still wrapped when accelerate puts it back."""
     attributes = vars(module)
     if isinstance(attributes.get(COMPILED_CALL), Call):
         del attributes[COMPILED_CALL]
     own = attributes.get(OWN_FORWARD) or Compiled(module, "forward", None, compiler)
     add_companions(own)
-    for name in (*filter(attributes.__contains__, other_libraries.SAVED_FORWARDS), "forward"):
+    for name in _places_of_forward(module):
         present = attributes.get(name)
         if present is None or (isinstance(present, types.MethodType) and present == own.method):
             attributes[name] = own
@@ -154,6 +155,11 @@ def _cover_forward(module: nn.Module, compiler: Compiler) -> None:
             entry.inputs = inputs
     if isinstance(watch := attributes[COMPILED_CALL], Watch):
         watch.report_to(compiler)
+
+
+def _places_of_forward(module: nn.Module) -> list[str]:
+    """Also where accelerate has saved it, so that the module is still covered when accelerate puts it back."""
+    return [*filter(vars(module).__contains__, other_libraries.SAVED_FORWARDS), "forward"]
 
 
 def _check_is_module(model: object, function: str) -> None:

@@ -85,7 +85,8 @@ class Compiler:
     ) -> Any:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
         is_given_up = self._forms.given_up and form_of(function, args, kwargs) in self._forms.given_up
-        if is_given_up or not self.compile or fallbacks.eager_switch():
+        # A graph has no guard on global hooks, and would run without one that is newer than itself.
+        if is_given_up or not self.compile or fallbacks.eager_switch() or eager.has_global_hooks():
             return self.run_without_graphs(function, args, kwargs)
         if executors.is_eager_asked_for():
             return self.run_without_graphs(function, args, kwargs, uncovered="error")

@@ -153,7 +153,7 @@ class Centered(nn.Module):
 
 
 @pytest.mark.parametrize("compile", [rewritten, wrap])
-def test_the_first_module_to_differ_is_named_in_compiled_code(compile, without_inductor):
+def test_the_first_module_to_differ_is_named_in_compiled_code(compile, with_our_pointwise):
     layers = nn.Linear(300, 300), nn.ReLU(inplace=True), nn.Sequential(Centered()), nn.Linear(300, 4)
     model = compile(nn.Sequential(*layers).to(DEVICE))
     with pytest.raises(AssertionError, match=r"(?s)Not batch-invariant.*alone +FAILED.*agree: 2\.0 \(Centered\)"):
@@ -162,7 +162,7 @@ def test_the_first_module_to_differ_is_named_in_compiled_code(compile, without_i
 
 
 @pytest.mark.slow
-def test_a_decoder_fails_in_stock_and_passes_wrapped(without_inductor):
+def test_a_decoder_fails_in_stock_and_passes_wrapped(with_our_pointwise):
     model, inputs = llama(), padded([prompt(3), prompt(40), prompt(17)])
     assert verify(model, (), inputs).culprit.startswith("model.")
     report = verify(wrap(model), (), inputs)
@@ -188,7 +188,7 @@ def test_a_graph_with_other_bits_than_the_eager_executors_fails(compile, monkeyp
 
 
 @pytest.mark.parametrize("compile", [compiled, wrap])
-def test_only_our_own_part_of_a_call_changes_its_executor(compile, without_inductor):
+def test_only_our_own_part_of_a_call_changes_its_executor(compile, with_our_pointwise):
     layer, x = compile(nn.Linear(30, 64, device=DEVICE)), mixed(3, 30)
     with set_batch_invariant_mode():
         ours = layer(x).sum(1)

@@ -33,7 +33,7 @@ def statuses(report):
 
 def test_a_decoder_from_its_configuration(tmp_path, request):
     if DEVICE == "cpu":
-        request.getfixturevalue("without_inductor")
+        request.getfixturevalue("with_our_pointwise")
     sizes = {"num_hidden_layers": 80, "hidden_size": 512, "num_key_value_heads": 2}
     sizes["quantization_config"] = {"quant_method": "gptq", "bits": 4}
     result = check(saved(tmp_path, "llama", **TEXT | sizes), "--random-weights", "--layers", 1, "--json")
@@ -57,7 +57,7 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
         ("whisper", TWO_STACKS | HEADS | {"num_mel_bins": 8, "max_source_positions": 10}, 5),
     ],
 )
-def test_other_kinds_of_model(kind, config, passed, tmp_path, without_inductor):
+def test_other_kinds_of_model(kind, config, passed, tmp_path, with_our_pointwise):
     result = check(saved(tmp_path, kind, **config), "--random-weights", "--layers", 1, "--device", "cpu", "--json")
     assert result.exit_code == 0, result.stdout
     assert [*statuses(json.loads(result.stdout)["ours"]).values()].count("passed") == passed
@@ -82,7 +82,7 @@ def test_stock_kernels_in_our_place_exit_with_1(tmp_path, only_dynamo):
 @pytest.mark.parametrize(
     ("kind", "config", "words"),
     [
-        ("llama", DYNAMIC_ROPE | {"max_position_embeddings": 2}, "dynamic"),
+        ("llama", DYNAMIC_ROPE | {"max_position_embeddings": 1}, "dynamic"),
         ("fnet", TEXT, "Uncovered operator: aten._fft"),
     ],
 )

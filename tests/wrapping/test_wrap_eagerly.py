@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import torch
-from support import DEVICE, assert_same_bits, changed, mixed, rewritten
+from support import DEVICE, assert_same_bits, changed, mixed
 from tiny_models import said
 from torch import nn
 from torch._dynamo.utils import counters
@@ -48,9 +48,9 @@ def no_dynamo(monkeypatch):
     monkeypatch.setattr(torch._dynamo.convert_frame, "_compile", lambda *_, **__: pytest.fail("Dynamo was called"))
 
 
-def test_a_break_is_found_once_and_leaves_other_calls_their_graphs(without_inductor, caplog):
+def test_a_break_is_found_once_and_leaves_other_calls_their_graphs(with_our_pointwise, caplog):
     model, x = Then(branching), mixed(9, 300)
-    stock, want = model(x), rewritten(lambda x: centred(model.layer(x)))(x)
+    stock, want = model(x), in_mode(model, x)
     assert changed(stock, want) > 0
     with said() as messages, caplog.at_level(logging.INFO, "bi_compile"):
         assert_same_bits(wrap(model)(x), want)
@@ -61,7 +61,7 @@ def test_a_break_is_found_once_and_leaves_other_calls_their_graphs(without_induc
     assert counters["stats"]["unique_graphs"] == 1
 
 
-def test_the_replicas_of_a_model_that_breaks_are_traced_once(without_inductor):
+def test_the_replicas_of_a_model_that_breaks_are_traced_once(with_our_pointwise):
     model, x = wrap(Then(branching)), mixed(9, 300)
     first, second = (model._replicate_for_data_parallel() for _ in range(2))
     want = first(x)
@@ -83,7 +83,7 @@ def checking_a_value(x):
 
 @either_way
 @pytest.mark.parametrize("check", [branching, checking_a_size, checking_a_value])
-def test_a_models_own_error_arrives_as_itself(without_inductor, check, compile):
+def test_a_models_own_error_arrives_as_itself(with_our_pointwise, check, compile):
     model, good, bad = Then(check), mixed(3, 300), mixed(4, 300) * torch.nan
     with pytest.raises(ValueError) as stock:
         model(bad)
@@ -117,7 +117,7 @@ HOOKS = {
 
 @either_way
 @pytest.mark.parametrize("hook", HOOKS.values(), ids=HOOKS)
-def test_a_hook_has_our_bits(without_inductor, hook, compile):
+def test_a_hook_has_our_bits(with_our_pointwise, hook, compile):
     model, x = wrap(Then(), compile=compile), mixed(9, 300)
     model(x)
     with hook(model):
@@ -127,7 +127,7 @@ def test_a_hook_has_our_bits(without_inductor, hook, compile):
 
 
 @either_way
-def test_an_uncovered_operator_in_the_models_hook_is_named_and_in_its_forward_refused(without_inductor, compile):
+def test_an_uncovered_operator_in_the_models_hook_is_named_and_in_its_forward_refused(with_our_pointwise, compile):
     model, x = wrap(Then(), compile=compile), mixed(3, 300)
     model.register_forward_hook(lambda _, inputs, output: torch.linalg.svdvals(output))
     with said("svd") as messages:
@@ -185,7 +185,7 @@ def test_a_checkpoint_around_the_model_repeats_our_bits_and_the_callers_own(no_d
     assert_same_bits(got, gradients(model, x, run))
 
 
-def test_eager_gradients_have_the_compiled_bits_and_the_callers_stay_stock(without_inductor):
+def test_eager_gradients_have_the_compiled_bits_and_the_callers_stay_stock(with_our_pointwise):
     def run(model, x):
         return model(x.softmax(1)).log_softmax(1)
 
@@ -226,7 +226,7 @@ def test_a_copy_compiles_as_little_as_its_original(no_dynamo):
 
 @either_way
 @pytest.mark.parametrize("kind, settings", [(nn.LSTM, {"proj_size": 20}), (nn.GRU, {}), (nn.RNN, {})])
-def test_a_packed_sequence_has_the_bits_of_each_one_alone(without_inductor, kind, settings, compile):
+def test_a_packed_sequence_has_the_bits_of_each_one_alone(with_our_pointwise, kind, settings, compile):
     layer = kind(70, 50, 2, bidirectional=True, device=DEVICE, **settings)
     sequences = [mixed(length, 70) for length in (2, 5, 1, 5, 3)]
 
@@ -258,7 +258,7 @@ def test_a_packed_sequence_has_the_input_gradients_of_each_one_alone():
     assert_same_bits(of_the_first(sequences), of_the_first(sequences[:1]))
 
 
-def test_a_loop_over_a_size_does_not_compile_for_ever(without_inductor, caplog):
+def test_a_loop_over_a_size_does_not_compile_for_ever(with_our_pointwise, caplog):
     model, x = Then(lambda x: torch.stack([centred(row) for row in x])), mixed(12, 300)
     want = in_mode(model, x)
     wrap(model)

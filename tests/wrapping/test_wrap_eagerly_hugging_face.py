@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from bi_compile import is_batch_invariant_mode_enabled, set_batch_invariant_mode, wrap
 from bi_compile.wrapping.forms import MOST_SIZES
 
-pytestmark = pytest.mark.usefixtures("without_inductor")
+pytestmark = pytest.mark.usefixtures("with_our_pointwise")
 either_way = pytest.mark.parametrize("compile", [slow(True), False])
 
 

@@ -28,7 +28,13 @@ def forward_hooks(module: nn.Module) -> dict[int, Any]:
 def has_hooks(module: nn.Module) -> bool:
     """Its own, or those of all modules, for the forward or the backward pass."""
     own = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
-    return any(own) or bool(nn.modules.module._has_any_global_hook())
+    return any(own) or has_global_hooks()
+
+
+def has_global_hooks() -> bool:
+    home = nn.modules.module
+    forward = home._global_forward_pre_hooks or home._global_forward_hooks
+    return bool(forward or home._global_backward_pre_hooks or home._global_backward_hooks)
 
 
 def saved_tensors_hooks() -> Any:
