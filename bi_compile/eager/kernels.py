@@ -146,7 +146,7 @@ def lower_kernel(operator: OpOverload) -> Kernel | None:
         if dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
             return None
     if _ONLY_CALL_OTHERS.match(operator.name()) and dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd"):
-        return None
+        return _in_its_steps(operator) if operator.namespace == "prims" else None
     call, is_frequent = dispatcher.caller(operator), operator in _FREQUENT
     evaluator = functools.cache(lambda: forms.evaluator(operator))
 
@@ -164,5 +164,18 @@ def lower_kernel(operator: OpOverload) -> Kernel | None:
             report_uncovered(name_of(operator), " on a device other than a CPU or a CUDA GPU")
         with excluding(_ABOVE_KERNELS):
             return call(*args, **kwargs)
+
+    return kernel
+
+
+def _in_its_steps(operator: OpOverload) -> Kernel:
+    """A primitive's composite kernel calls its meta kernel, which may call the primitive on meta tensors."""
+    steps = dispatcher.composite_kernel(operator, dispatcher.DispatchKey.CompositeExplicitAutograd)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not keys.raw_repr() & _META:
+            return steps(keys, *args, **kwargs)
+        with excluding(_ABOVE_KERNELS):
+            return operator(*args, **kwargs)
 
     return kernel

@@ -33,11 +33,24 @@ def _replacements() -> Iterator[Hook]:
     yield ir, "get_stride_order", _ordering_symbolic_strides()
     if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
         yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
+    yield triton.TritonOverrides, "truediv", _rounded_division()
     yield from _numbers_in_float64()
     yield cpp.KernelGroup, "codegen_group", _with_our_definitions()
     for name in ARITIES:
         yield triton.TritonOverrides, name, _for_floats(name, triton.TritonOverrides, _in_triton)
         yield from ((each, name, _for_floats(name, each, _in_cpp)) for each in (cpp.CppOverrides, cpp.CppVecOverrides))
+
+
+def _rounded_division() -> Any:
+    """Triton's `/` is approximate in float32. Inductor uses it if an operand is an integer, as in its `reciprocal`."""
+    stock = triton.TritonOverrides.truediv
+
+    def truediv(x: Any, y: Any) -> str:
+        if torch.float64 in (getattr(each, "dtype", None) for each in (x, y)):
+            return stock(x, y)
+        return f"tl.div_rn(tl.cast({x}, tl.float32), tl.cast({y}, tl.float32))"
+
+    return staticmethod(truediv)
 
 
 def _numbers_in_float64() -> Iterator[Hook]:

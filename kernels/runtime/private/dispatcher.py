@@ -110,9 +110,9 @@ def is_composite(operator: OpOverload) -> bool:
     return not has_kernel_for(operator, "CPU", "CUDA", "CompositeExplicitAutograd")
 
 
-def composite_kernel(operator: OpOverload) -> Callable[..., Any]:
+def composite_kernel(operator: OpOverload, key: DispatchKey = DispatchKey.CompositeImplicitAutograd) -> Callable[..., Any]:
     """It takes a key set, and then the arguments."""
-    return lambda _, *args, **kwargs: operator._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    return lambda _, *args, **kwargs: operator._op_dk(key, *args, **kwargs)
 
 
 def traced_as(operator: OpOverload) -> Callable[..., Any] | None:

@@ -32,14 +32,12 @@ def is_tracing_for_us() -> bool:
 
 
 def calls_another_backend(compiled: types.CodeType) -> bool:
-    """For a bytecode hook, which Dynamo calls from the frame that holds the traced graph."""
+    """For a bytecode hook, which Dynamo calls from the frame that holds the backend."""
     frame: Any = sys._getframe()
-    while frame and not (
-        frame.f_globals is vars(convert_frame) and hasattr(frame.f_locals.get("output"), "compiler_fn")
-    ):
+    while frame and not (frame.f_globals is vars(convert_frame) and "compiler_fn" in frame.f_locals):
         frame = frame.f_back
     has_graph = any(name.startswith("__compiled_fn") for name in compiled.co_names)
-    return has_graph and not (frame and _is_ours(frame.f_locals["output"].compiler_fn))
+    return has_graph and not (frame and _is_ours(frame.f_locals["compiler_fn"]))
 
 
 def _is_ours(backend: Any) -> bool:
