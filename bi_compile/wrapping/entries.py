@@ -20,6 +20,7 @@ from bi_compile.wrapping.resuming import covered, setting
 OWN_FORWARD = "_bi_compile_forward"  # the entry for the class's `forward`, whatever has covered it since
 
 _cuda_graphs: contextvars.ContextVar[bool | None] = contextvars.ContextVar("cuda_graphs", default=None)
+_loop_mixes_adapters = contextvars.ContextVar("loop_mixes_adapters", default=False)
 
 
 class Entry:
@@ -107,6 +108,8 @@ class Compiled(Entry):
                 for unit in units:
                     _enter_unit(unit, self.compiler)
                 return self.compiler.run_eagerly(self.method, args, kwargs)
+            if _loop_mixes_adapters.get() or support.mixes_adapters(kwargs):
+                return self.compiler.run_without_graphs(self.method, args, kwargs)
             # A replica has new weights and a new thread at each step.
             cuda_graphs = False if eager.IS_REPLICA in vars(self.module) else _cuda_graphs.get()
             if cuda_graphs:
@@ -154,6 +157,8 @@ class Loop(Entry):
             return self.method(*args, **kwargs)
         settings = self.compiler.settings(warns_of_draws=self.warns_of_draws, **AROUND_THE_MODEL)
         call = functools.partial(run_with_gradients, settings, self.method, args, kwargs)
+        if support.mixes_adapters(kwargs):  # the model is told by hooks
+            call = functools.partial(covered, call, lambda: setting(_loop_mixes_adapters, True))
         return covered(call, lambda: running_with_gradients(settings))
 
 

@@ -1,6 +1,7 @@
 """The models and libraries of Hugging Face that are not one graph, and so need the eager executor."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -90,7 +91,7 @@ def with_adapters():
     return model.eval()
 
 
-@either_way
+@pytest.mark.parametrize("compile", [True, False])
 def test_each_row_may_have_its_own_adapter(compile):
     model, prompts = with_adapters(), [prompt(7), prompt(30), prompt(2), prompt(9)]
 
@@ -98,8 +99,8 @@ def test_each_row_may_have_its_own_adapter(compile):
         inputs = padded(prompts[: len(names)]) | {"adapter_names": [*names]}
         return torch.cat([generated(model, inputs), model(**inputs).logits[0, -7:]])
 
-    assert_wrap_makes_them_agree(model, lambda: [run("b"), run("b", "a", "__base__", "b")], compile)
     counters.clear()
+    assert_wrap_makes_them_agree(model, lambda: [run("b"), run("b", "a", "__base__", "b")], compile)
     assert changed(run("a", "b"), run("b", "a")) > 0
     assert counters["stats"]["unique_graphs"] == 0
 
@@ -153,10 +154,11 @@ def test_splade_does_not_compile_a_graph_for_each_length(saved_bert, compile):
         return model.encode([TEXTS[0], *others], convert_to_sparse_tensor=False)[0]
 
     counters.clear()
-    assert_wrap_makes_them_agree(model, lambda: [encoded(), encoded(*TEXTS)], compile)
-    for length in range(5, 15):
-        assert_same_bits(encoded("9 " * length), model.encode(TEXTS[:1])[0].to_dense())
-    assert counters["stats"]["unique_graphs"] <= MOST_SIZES * compile
+    assert_wrap_makes_them_agree(model, lambda: [encoded(TEXTS[0]), encoded(*TEXTS)], compile)
+    want = model.encode(TEXTS[:1] * 2)[0].to_dense()
+    for length in range(5, 25):
+        assert_same_bits(encoded("9 " * length), want)
+    assert counters["stats"]["unique_graphs"] == MOST_SIZES * compile
 
 
 @either_way
@@ -167,6 +169,57 @@ def test_a_logits_processor_has_our_bits(compile):
         return (scores.softmax(1) @ mixing).erf() + scores.std(1, keepdim=True)
 
     assert_wrap_makes_them_agree(model, alone_and_batched(model, logits_processor=[processor]), compile)
+
+
+class ChunkedHead(torch.autograd.Function):
+    """Each token's log-sum-exp, without keeping the logits."""
+
+    @staticmethod
+    def forward(context, hidden, weight):
+        context.save_for_backward(hidden, weight)
+        return torch.cat([(rows @ weight.T).logsumexp(1) for rows in hidden.split(16)])
+
+    @staticmethod
+    def backward(context, gradient):
+        hidden, weight = context.saved_tensors
+        return (hidden @ weight.T).softmax(1) * gradient[:, None] @ weight, None
+
+
+def with_a_fused_head(model):
+    """As TRL's trainers do: a method of the instance runs the decoder, and a Function reads the head's weight."""
+
+    def forward(self, **inputs):
+        hidden = self.model(**inputs, use_cache=False).last_hidden_state[inputs["attention_mask"] != 0]
+        return ChunkedHead.apply(hidden, self.lm_head.weight)
+
+    model.forward = types.MethodType(forward, model)
+    return model
+
+
+@either_way
+@pytest.mark.parametrize("is_wrapped_first", [False, True])
+def test_a_fused_head_and_its_gradients(compile, is_wrapped_first):
+    stock, prompts = with_a_fused_head(llama()), [prompt(7), prompt(30), prompt(2)]
+    model = llama()
+    model.load_state_dict(stock.state_dict())
+    if is_wrapped_first:
+        with_a_fused_head(wrap(model, compile=compile))
+    else:
+        wrap(with_a_fused_head(model), compile=compile)
+
+    def run(model, prompts):
+        inputs = padded(prompts)
+        with torch.enable_grad():
+            embedded = model.model.embed_tokens.weight[inputs.pop("input_ids")]
+            scores = model(inputs_embeds=embedded, **inputs)[:7]
+            return torch.cat([scores[:, None], torch.autograd.grad(scores.sum(), embedded)[0][0, -7:]], 1)
+
+    assert changed(run(stock, prompts[:1]), run(stock, prompts)) > 0
+    with said() as messages:
+        assert_same_bits(run(model, prompts[:1]), got := run(model, prompts))
+    with set_batch_invariant_mode():
+        assert_same_bits(got, run(stock, prompts[:1]))
+    assert not messages
 
 
 ROPES = {

@@ -1,7 +1,7 @@
 """Which models are transformers', and which of their settings are refused."""
 
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -16,6 +16,11 @@ _IMPLEMENTATIONS = {
 
 def is_model(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
+def mixes_adapters(kwargs: dict[str, Any]) -> bool:
+    """PEFT's layers sort the rows by adapter in Python, so each list of names would need graphs of its own."""
+    return kwargs.get("adapter_names") is not None
 
 
 def check_supported(module: nn.Module, model: nn.Module) -> None:
