@@ -157,7 +157,13 @@ def test_a_norm_that_keeps_samples_apart_is_not_warned_about():
 
 
 def test_wrong_arguments_leave_the_model_alone(model):
-    for arguments in ({"fullgraph": False}, {"backend": "inductor"}, {"mode": "fastest"}, {"dynamc": True}, {"compile": 1}):
+    for arguments in (
+        {"fullgraph": False},
+        {"backend": "inductor"},
+        {"mode": "fastest"},
+        {"dynamc": True},
+        {"compile": 1},
+    ):
         with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
             wrap(model, **arguments)
     for other in (torch.compile(model), len):
