@@ -292,7 +292,9 @@ def test_training_without_compiling(checkpointing):
 
 
 @pytest.mark.parametrize("prepare", [lambda model: model, slow(wrap)], ids=["plain", "wrapped"])
-def test_a_trainer_runs_under_the_mode(tmp_path, prepare):
+def test_a_trainer_runs_under_the_mode(tmp_path, request, prepare):
+    shared = pytest.importorskip("accelerate.state").AcceleratorState
+    request.addfinalizer(lambda: shared._reset_state(reset_partial_state=True))
     rows = [{"input_ids": each, "labels": each} for each in torch.randint(3, 500, (8, 12))]
     start, threads = llama(), torch.get_num_threads()
 
