@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.eager.replay import replaying
 from bi_compile.eager.tracing import Trace, Unfusable, trace
 from bi_compile.kernels.pointwise import call
 from bi_compile.kernels.pointwise.program import STORED_TYPES
@@ -82,10 +83,12 @@ def fused_function(function: Callable[..., Any]) -> Callable[..., Any]:
 def _fusing(function: Callable[..., Any], rows: Callable[..., Any] | None = None, sized: bool = False) -> Any:
     plans: dict[tuple[Any, ...], Any] = {}
 
-    def run(args: Any, kwargs: dict[str, Any]) -> Any:
+    @replaying
+    def run(args: Any, kwargs: dict[str, Any], default_dtype: torch.dtype) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         tensors = [x for x in given if isinstance(x, Tensor)]
         key = *[(x.dtype, x.ndim, x.get_device()) if isinstance(x, Tensor) else repr(x) for x in given], *kwargs
+        key += (default_dtype,)
         dims: tuple[int, ...] = ()
         if rows is not None:
             shape = args[0].shape
@@ -104,7 +107,7 @@ def _fusing(function: Callable[..., Any], rows: Callable[..., Any] | None = None
             results = [x.squeeze(dims) if squeezed else x for x, squeezed in zip(results, plan.squeezed, strict=True)]
         return results[0] if plan.is_single else results
 
-    return run
+    return lambda args, kwargs: run(args, kwargs, torch.get_default_dtype())
 
 
 def _plan(

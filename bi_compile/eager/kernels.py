@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.library import fallthrough_kernel
 
 from bi_compile.eager import evaluation, forms, fusion, state
+from bi_compile.eager.replay import replaying
 from bi_compile.eager.reporting import report_batch_statistics, report_uncovered
 from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.runtime.library import KERNELS
@@ -40,7 +41,9 @@ _BELOW_UPPER = dispatcher.below(UPPER)
 _TRACED_OTHERWISE = re.compile(r"batch_norm|upsample|shrink|margin_loss")
 # Their composite kernels compute nothing themselves. Those of `_foreach_` take one tensor at a time.
 _ONLY_CALL_OTHERS = re.compile(r"prims::|aten::(_foreach_|allclose$|_pack_padded_sequence$)")
-_FREQUENT = aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.add_.Tensor, aten.sub_.Tensor, aten.mul_.Tensor
+_FREQUENT = {
+    getattr(aten, name).Tensor: getattr(Tensor, name) for name in ("add", "sub", "mul", "add_", "sub_", "mul_")
+}  # the methods are quicker than the operators
 
 
 def upper_kernel(operator: OpOverload) -> Kernel | None:
@@ -76,15 +79,15 @@ def _never(*_: object) -> bool:
 
 
 def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
-    redispatch, is_linear = dispatcher.redispatcher(operator), operator is aten.linear.default
+    redispatch, shortcut = dispatcher.redispatcher(operator), _shortcut(operator, rule)
     casts = [bits_of(key) for key in ("AutocastCPU", "AutocastCUDA") if dispatcher.has_kernel_for(operator, key)]
     later = _TRANSFORMED | _META | sum(casts)  # autocast and torch.func call the operator again
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         bits = keys.raw_repr()
-        if is_linear and not bits & ~_PLAIN and _is_plain_layer(*args):
-            if dispatcher.is_included(LOWER):
-                return _layer(*args)
+        if shortcut and not bits & ~_PLAIN and _needs_no_gradient(args):
+            if dispatcher.is_included(LOWER) and (shortcut is _layer or dispatcher.stashed().attention == ENGINES[0]):
+                return shortcut(args, kwargs, uses_tf32(args[0]))
         elif bits & _LAYOUTS and state.current() is not None:
             return _uncovered_layout(operator, args, kwargs)
         if bits & later or not dispatcher.is_included(LOWER) or (bits & _SUBCLASS and dispatcher.is_faking()):
@@ -97,20 +100,29 @@ def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
     return kernel
 
 
-def _is_plain_layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
-    dtype = x.dtype
-    if weight.ndim != 2 or not x.ndim or not x.numel() or dtype is not weight.dtype or not dtype.is_floating_point:
-        return False
-    if (bias is not None and (bias.ndim != 1 or bias.dtype is not dtype)) or dispatcher.in_forward_differentiation():
-        return False
-    return not (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, weight, bias)))
+def _shortcut(operator: OpOverload, rule: Rule) -> Callable[..., Any] | None:
+    """For the calls that a model makes most, where each step on the way to the kernel costs as much as its launch."""
+    if operator is aten.scaled_dot_product_attention.default:
+        return replaying(lambda args, kwargs, _: rule(*args, **kwargs))
+    return _layer if operator is aten.linear.default else None
 
 
-def _layer(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Where the rule of `linear` ends. Most of a model's calls are these, and each step on the way costs as much."""
+def _needs_no_gradient(args: Any) -> bool:
+    if torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in args):
+        return False
+    return not dispatcher.in_forward_differentiation()
+
+
+@replaying
+def _layer(args: Any, _: object, tf32: bool) -> Tensor:
+    """For the usual call, where the rule of `linear` ends."""
+    x, weight, bias = (*args, None)[:3]
+    dtype, shape = x.dtype, x.shape
+    is_usual = weight.ndim == 2 and x.ndim and x.numel() and dtype is weight.dtype and dtype.is_floating_point
+    if not is_usual or (bias is not None and (bias.ndim != 1 or bias.dtype is not dtype)):
+        return rule_for(aten.linear.default, INTERCEPTS)(*args)  # type: ignore[misc]
     with excluding(_ABOVE_KERNELS):
-        shape = x.shape
-        out = KERNELS[matmul](x.reshape(-1, shape[-1]), weight.t(), bias, x.dtype, uses_tf32(x))
+        out = KERNELS[matmul](x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32)
         return out.view(*shape[:-1], out.shape[1])
 
 
@@ -147,13 +159,13 @@ def lower_kernel(operator: OpOverload) -> Kernel | None:
             return None
     if _ONLY_CALL_OTHERS.match(operator.name()) and dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd"):
         return _in_its_steps(operator) if operator.namespace == "prims" else None
-    call, is_frequent = dispatcher.caller(operator), operator in _FREQUENT
+    call, method = dispatcher.caller(operator), _FREQUENT.get(operator)
     evaluator = functools.cache(lambda: forms.evaluator(operator))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_frequent and not kwargs and evaluation.has_one_rounding(*args):
+        if method and not kwargs and evaluation.has_one_rounding(*args):
             with excluding(_ABOVE_KERNELS):
-                return call(*args)
+                return method(*args)
         if not (elsewhere := keys.raw_repr() & _OTHER_DEVICES):
             with excluding(_ABOVE_RULES):
                 result = evaluator()(args, kwargs)

@@ -1,7 +1,8 @@
 """Runs a program on tensors of either device. Each layout of the operands is planned once."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 from bi_compile.kernels.pointwise import cpu
 from bi_compile.kernels.pointwise.layout import broadcast_strides, collapsed, of_rows
 from bi_compile.kernels.pointwise.program import Program
-from bi_compile.kernels.runtime.private.core import current_device, new_strided
+from bi_compile.kernels.runtime import binding
+from bi_compile.kernels.runtime.private.core import current_device, current_stream, new_strided
 
 MOST_LAYOUTS = 4096
 
@@ -25,7 +27,7 @@ class Form(NamedTuple):
 
 class _Plan(NamedTuple):
     results: list[tuple[Any, ...]]  # the shape, strides and dtype of each
-    launch: Callable[..., None] | None
+    bind: binding.Bind | None
 
 
 _plans: dict[tuple[Any, ...], _Plan] = {}
@@ -46,8 +48,9 @@ def run(form: Form, inputs: Sequence[Tensor], constants: bytes) -> list[Tensor]:
         _plans[key] = plan
     allocate = new_strided[device >= 0]
     results = [allocate(*each) for each in plan.results]
-    if plan.launch is not None:
-        plan.launch([*results, *inputs], constants)
+    if plan.bind is not None:
+        queue = torch.get_num_threads() if device < 0 else current_stream(device)
+        binding.launch(functools.partial(plan.bind, constants), queue, [*results, *inputs])
     return results
 
 

@@ -1,9 +1,8 @@
 """Hands a program to cpu.cpp, which is built once and runs them all."""
 
-import ctypes
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,20 +12,20 @@ from bi_compile.kernels.pointwise.layout import Layout
 from bi_compile.kernels.pointwise.printing import ARITIES, cpp_definition
 from bi_compile.kernels.pointwise.program import OPERATIONS, Program
 from bi_compile.kernels.runtime import build
-from bi_compile.kernels.runtime.cpp import DTYPES
+from bi_compile.kernels.runtime.binding import Bind, Start
+from bi_compile.kernels.runtime.cpp import DTYPES, checked
 
 
 @functools.cache
 def _interpreter() -> Any:
     cases = (f"EACH({name.upper()}, our_{name}({', '.join(['a[i]', 'b[i]'][:n])}))" for name, n in ARITIES.items())
     header = f"enum Operation {{ {', '.join(map(str.upper, OPERATIONS))} }};\n#define FUNCTIONS {' '.join(cases)}\n"
-    run = build.load("pointwise/cpu", generated=header + "".join(map(cpp_definition, ARITIES))).run
-    run.restype = ctypes.c_bool
-    return run
+    definitions = "".join(map(cpp_definition, ARITIES))
+    return checked(build.load("pointwise/cpu", generated=header + definitions))
 
 
-def prepare(program: Program, layout: Layout, tensors: Sequence[Tensor]) -> Callable[..., None]:
-    """A function of tensors that lie like these, the results first, and of the program's constants."""
+def prepare(program: Program, layout: Layout, tensors: Sequence[Tensor]) -> Bind:
+    """For tensors that lie like these, the results first. It takes the program's constants before the queue."""
     words = [program.dtype == torch.float64, program.reduces, len(program.steps), len(program.results)]
     words += [len(tensors), len(layout.sizes)]
     for step, varies in zip(program.steps, program.varies, strict=True):
@@ -36,8 +35,7 @@ def prepare(program: Program, layout: Layout, tensors: Sequence[Tensor]) -> Call
         words += [DTYPES[x.dtype], *strides]
     plan, pointers, run = struct.pack(f"{len(words)}q", *words), struct.Struct(f"{len(tensors)}Q").pack, _interpreter()
 
-    def launch(tensors: Sequence[Tensor], constants: bytes) -> None:
-        if not run(plan, pointers(*map(Tensor.data_ptr, tensors)), constants, torch.get_num_threads()):
-            raise MemoryError("bi_compile's pointwise kernel could not allocate its working memory")
+    def bind(constants: bytes, threads: int, *addresses: int) -> list[Start]:
+        return [functools.partial(run, plan, pointers(*addresses), constants, threads)]
 
-    return launch
+    return bind

@@ -5,7 +5,7 @@ import hashlib
 import linecache
 import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from torch import Tensor
 from bi_compile.kernels.pointwise.layout import Layout
 from bi_compile.kernels.pointwise.program import Program
 from bi_compile.kernels.pointwise.triton_source import UNIT, Variant, source
+from bi_compile.kernels.runtime.binding import Bind, Start
 from bi_compile.kernels.runtime.chip import Chip, chip_of
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
-from bi_compile.kernels.runtime.private.core import current_stream
+from bi_compile.kernels.runtime.private.triton_launch import start_of
 
 RUN = (1, 1024)
 ROW_TILES = ((16, 32), (8, 128), (2, 512), (1, 1024), (1, 2048), (1, 4096), (1, 8192))  # the last one loops
@@ -58,27 +59,15 @@ def plan(program: Program, layout: Layout, tensors: Sequence[Tensor], chip: Chip
     return Launch(kernel, (grid,), (*tensors, *numbers, *constants), options | starting(chip.overlaps_launches))
 
 
-def prepare(program: Program, layout: Layout, tensors: Sequence[Tensor]) -> Callable[..., None]:
-    """A function of tensors that lie like these, the results first, and of the program's constants."""
-    device = tensors[0].device
-    launch = plan(program, layout, tensors, chip_of(device))
-    kernel, (grid,), early = launch.compile(), launch.grid, launch.options["EARLY"]
-    run, count = kernel.run, sum(step.operation == "constant" for step in program.steps)
-    head = kernel.function, kernel.packed_metadata, None, None, None
-    numbers, index = launch.arguments[len(tensors) : len(launch.arguments) - count], device.index
+def prepare(program: Program, layout: Layout, tensors: Sequence[Tensor]) -> Bind:
+    """For tensors that lie like these, the results first. It takes the program's constants before the queue."""
+    launch = plan(program, layout, tensors, chip_of(tensors[0].device))
+    kernel, grid, early = launch.compile(), (*launch.grid, 1, 1), launch.options["EARLY"]
+    count = sum(step.operation == "constant" for step in program.steps)
+    numbers = launch.arguments[len(tensors) : len(launch.arguments) - count]
     unpack = struct.Struct("q" * count if program.dtype == torch.float64 else "i" * count).unpack
 
-    def launching(tensors: Sequence[Tensor], constants: bytes) -> None:
-        run(
-            grid,
-            1,
-            1,
-            current_stream(index),
-            *head,
-            *map(Tensor.data_ptr, tensors),
-            *numbers,
-            *unpack(constants),
-            early,
-        )
+    def bind(constants: bytes, stream: int, *addresses: int) -> list[Start]:
+        return [start_of(kernel, grid, stream, (*addresses, *numbers, *unpack(constants), early))]
 
-    return launching
+    return bind

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from bi_compile.kernels.runtime import math_library
+from bi_compile.kernels.runtime.binding import recording
 from bi_compile.kernels.runtime.caches import use_private_caches
 
 _choose_caches = functools.cache(use_private_caches)
@@ -23,6 +24,8 @@ class Launch(NamedTuple):
 
     def run(self, device: torch.device) -> None:
         _choose_caches()
+        if (launches := recording.get()) is not None:
+            launches.append(None)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             self.kernel[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
 

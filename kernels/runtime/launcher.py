@@ -3,18 +3,20 @@
 Planning and Triton's own launcher take longer on the host than a decode step's kernel takes on the GPU.
 """
 
-import copy
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.runtime import binding
+from bi_compile.kernels.runtime.binding import Bind, Start, Tensors
 from bi_compile.kernels.runtime.chip import chip_of
 from bi_compile.kernels.runtime.launch import Launch, collected
 from bi_compile.kernels.runtime.private.core import current_device, current_stream
+from bi_compile.kernels.runtime.private.triton_launch import start_of
 
-Tensors = Sequence[Tensor | None]
 MOST_LAYOUTS = 4096  # a growing cache has a new one in each step
 
 
@@ -33,6 +35,21 @@ class _Prepared(NamedTuple):
     descriptors: list[tuple[int, int, Any]]
 
 
+class _Plan(NamedTuple):
+    launches: list[_Prepared]
+    bind: Bind
+    scratches: list[tuple[torch.Size, torch.dtype]]
+
+
+class _Address(NamedTuple):
+    """All that Triton reads of a descriptor's tensor when it launches."""
+
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
 class Launcher:
     """For a `plan(chip, *tensors, *settings)` that looks at no values, and returns what `first_to_fit` gave it.
 
@@ -41,7 +58,7 @@ class Launcher:
 
     def __init__(self, plan: Callable[..., list[Launch]]) -> None:
         self.plan = plan
-        self.known: dict[Hashable, tuple[list[_Prepared], list[tuple[torch.Size, torch.dtype]]]] = {}
+        self.known: dict[Hashable, _Plan] = {}
 
     def __call__(self, tensors: Any, *settings: Hashable) -> None:
         if tensors[0].is_meta:
@@ -56,9 +73,11 @@ class Launcher:
             if len(self.known) >= MOST_LAYOUTS:
                 self.known.clear()
             known = self.known[key] = self._prepare(tensors, settings)
-        _launch(known[0], known[1], tensors, current_stream(device))
+        if known.scratches:
+            tensors = [*tensors, *(tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in known.scratches)]
+        binding.launch(known.bind, current_stream(device), tensors)
 
-    def _prepare(self, tensors: Tensors, settings: Sequence[Hashable]) -> Any:
+    def _prepare(self, tensors: Tensors, settings: Sequence[Hashable]) -> _Plan:
         given: list[Any] = [None if x is None else x.detach() for x in tensors]  # one tensor in two places is two
         places = {id(x): place for place, x in enumerate(given)}
         prepared: list[_Prepared] = []
@@ -79,22 +98,23 @@ class Launcher:
                     step.descriptors.append((slot, places[id(argument.base)], _with_base(argument, None)))
                     arguments[slot] = None
             prepared.append(step)
-        return prepared, scratches
+        return _Plan(prepared, functools.partial(binding.remembered, functools.partial(_bind, prepared)), scratches)
 
 
-def _launch(prepared: list[_Prepared], scratches: list[Any], tensors: Any, stream: int) -> None:
-    if scratches:
-        tensors = [*tensors, *(tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in scratches)]
+def _bind(prepared: list[_Prepared], stream: int, *addresses: int) -> list[Start]:
+    starts = []
     for kernel, grid, template, pointers, descriptors in prepared:
         arguments = template.copy()
         for slot, place in pointers:
-            arguments[slot] = tensors[place].data_ptr()
+            arguments[slot] = addresses[place]
         for slot, place, descriptor in descriptors:
-            arguments[slot] = _with_base(descriptor, tensors[place])
-        kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *arguments)
+            arguments[slot] = _with_base(descriptor, _Address(addresses[place]))
+        starts.append(start_of(kernel, grid, stream, arguments))
+    return starts
 
 
-def _with_base(descriptor: Any, base: Tensor | None) -> Any:
-    descriptor = copy.copy(descriptor)
-    descriptor.base = base
-    return descriptor
+def _with_base(descriptor: Any, base: _Address | None) -> Any:
+    """Its constructor would check it all again."""
+    other = object.__new__(type(descriptor))
+    vars(other).update(vars(descriptor), base=base)
+    return other

@@ -127,7 +127,7 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
         monkeypatch.setattr(launcher, "known", {})
     assert_same_bits(results(), want)
     assert all(products._verdicts.values())
-    plans = [plan for launcher in (products._one, products._siblings) for plan, _ in launcher.known.values()]
+    plans = [plan.launches for launcher in (products._one, products._siblings) for plan in launcher.known.values()]
     assert {step.kernel.hash for plan in plans for step in plan} <= checked
 
 
