@@ -156,7 +156,7 @@ def lower_kernel(operator: OpOverload) -> Kernel | None:
         if not dispatcher.has_kernel_for(operator, "BackendSelect"):  # whose kernel would call a fallthrough
             return fallthrough_kernel
         if dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-            return None
+            return _in_its_steps(operator) if operator is aten._to_copy.default else None
     if _ONLY_CALL_OTHERS.match(operator.name()) and dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd"):
         return _in_its_steps(operator) if operator.namespace == "prims" else None
     call, method = dispatcher.caller(operator), _FREQUENT.get(operator)
@@ -181,7 +181,7 @@ def lower_kernel(operator: OpOverload) -> Kernel | None:
 
 
 def _in_its_steps(operator: OpOverload) -> Kernel:
-    """A primitive's composite kernel calls its meta kernel, which may call the primitive on meta tensors."""
+    """For one whose composite kernel, given meta tensors, reaches a meta kernel that calls the operator again."""
     steps = dispatcher.composite_kernel(operator, dispatcher.DispatchKey.CompositeExplicitAutograd)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -139,6 +139,7 @@ def test_tensors_without_data_pass():
     with mode():
         x = torch.empty(3, 5, device="meta")
         assert F.layer_norm(F.linear(x, x).exp(), [3]).sum(0).shape == (3,)
+        assert torch.ops.prims.clone(x.half().copy_(x)).dtype == mixed(3).to("meta", torch.half).dtype
 
 
 def test_the_code_between_our_graphs_has_the_bits_of_one_graph(example):
