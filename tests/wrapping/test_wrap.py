@@ -77,6 +77,9 @@ def test_a_warm_call_succeeds_while_another_thread_compiles(model, x):
         assert tracing.wait(60)
         assert_same_bits(model(x), want)
         compiling.result()
+    graphs = []
+    torch.compile(lambda x: x + 2, backend=lambda module, _: graphs.append(module) or module)(x)
+    assert graphs, "Dynamo was left switched off"
 
 
 def saved_and_loaded(model):

@@ -98,6 +98,9 @@ def call_beside_other_threads(compiled: Callable[..., Any], *args: Any) -> Any:
     except RuntimeError as error:
         if "using FX to symbolically trace" not in str(error):
             raise
+    # The refusal leaves this set, and Dynamo would from now on skip each function without fullgraph=True.
+    if overrides := getattr(torch._C._dynamo.eval_frame, "_EvalFrameOverride", None):
+        torch._C._dynamo.eval_frame.set_eval_frame_override(overrides.NONE)
     with convert_frame.compile_lock:
         return compiled(*args)
 
