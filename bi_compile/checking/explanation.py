@@ -106,8 +106,8 @@ def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, 
     tracer, breaks = _Tracer(whole=True), []
     tracer.trace(fn, args, kwargs or {})
     if tracer.error and (compiler := compiler_of(fn)) is not None:
-        copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
-        return _from_an_eager_call(fn, *copies, compiler, [Remark(*each) for each in tracer.breaks[-1:]])
+        args, kwargs = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))
+        return _from_an_eager_call(fn, args, kwargs, compiler, [Remark(*each) for each in tracer.breaks[-1:]])
     if tracer.breaks and tracer.error:
         first, tracer = tracer.breaks[-1], _Tracer(whole=False)
         copies = tree_map_only(Tensor, torch.clone, (args, dict(kwargs or {})))

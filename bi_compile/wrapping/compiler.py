@@ -66,7 +66,7 @@ class Compiler:
         self._model = weakref.ref(model)
 
     def settings(self, **others: Any) -> state.Settings:
-        ours = {name: self.options[name] for name in CHOICES}
+        ours: dict[str, Any] = {name: self.options[name] for name in CHOICES}
         return state.Settings(**ours | {"owner": self.owner, "compiles": self.compile} | others)
 
     def is_running_eagerly(self) -> bool:

@@ -16,7 +16,7 @@ def form_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
     """A model may break for one keyword alone, as for images, and stay one graph without it."""
     given = frozenset((name, type(value)) for name, value in kwargs.items() if value is not None)
     owner = getattr(function, "__self__", function)
-    identity = type(owner) if hasattr(owner, eager.IS_REPLICA) else id(owner)  # each step has new replicas
+    identity: object = type(owner) if hasattr(owner, eager.IS_REPLICA) else id(owner)  # each step has new replicas
     return identity, getattr(function, "__name__", ""), getattr(owner, "training", None), len(args), given
 
 

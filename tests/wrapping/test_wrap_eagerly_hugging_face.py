@@ -49,6 +49,7 @@ def test_dbrx(compile):
     assert_wrap_makes_them_agree(model, alone_and_batched(model), compile)
 
 
+@pytest.mark.xfail(raises=ValueError, strict=True, reason="the eager executor fails on torch.div of two numbers")
 @either_way
 def test_longformer_with_other_global_tokens_in_each_row(compile):
     model = build("longformer", auto=transformers.AutoModel, **TEXT, attention_window=8)

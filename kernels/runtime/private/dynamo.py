@@ -99,8 +99,8 @@ def call_beside_other_threads(compiled: Callable[..., Any], *args: Any) -> Any:
         if "using FX to symbolically trace" not in str(error):
             raise
     # The refusal leaves this set, and Dynamo would from now on skip each function without fullgraph=True.
-    if overrides := getattr(torch._C._dynamo.eval_frame, "_EvalFrameOverride", None):
-        torch._C._dynamo.eval_frame.set_eval_frame_override(overrides.NONE)
+    if overrides := vars(eval_frame).get("_EvalFrameOverride"):
+        vars(eval_frame)["set_eval_frame_override"](overrides.NONE)
     with convert_frame.compile_lock:
         return compiled(*args)
 
