@@ -67,7 +67,8 @@ class Compiler:
 
     def settings(self, **others: Any) -> state.Settings:
         ours: dict[str, Any] = {name: self.options[name] for name in CHOICES}
-        return state.Settings(**ours | {"owner": self.owner, "compiles": self.compile} | others)
+        ours |= {"owner": self.owner, "compiles": self.compile}
+        return state.Settings(**ours | others)
 
     def is_running_eagerly(self) -> bool:
         """Whether this call is a part of one that compiles nothing."""
