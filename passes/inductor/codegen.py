@@ -34,6 +34,8 @@ def _replacements() -> Iterator[Hook]:
     if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
         yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
     yield triton.TritonOverrides, "truediv", _rounded_division()
+    # Triton's `-x` is `0 - x`, which leaves 0 without a sign.
+    yield triton.TritonOverrides, "neg", _for_floats("neg", triton.TritonOverrides, lambda _, __, x: f"{x} * -1.0")
     yield from _numbers_in_float64()
     yield cpp.KernelGroup, "codegen_group", _with_our_definitions()
     for name in ARITIES:
