@@ -26,16 +26,16 @@ class Forms:
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
         self.given_up: set[Hashable] = set()
-        self._graphs: collections.Counter[Hashable] = collections.Counter()
-        self._sizes: dict[Hashable, set[int]] = collections.defaultdict(set)
+        self.graphs: collections.Counter[Hashable] = collections.Counter()
+        self.sizes: dict[Hashable, set[int]] = collections.defaultdict(set)
 
     def count_graph(self, form: Hashable, fixed_sizes: dict[str, int]) -> None:
-        self._graphs[form] += 1
+        self.graphs[form] += 1
         for name, size in fixed_sizes.items():
-            self._sizes[form, name].add(size)
-            if len(self._sizes[form, name]) >= MOST_SIZES:
+            self.sizes[form, name].add(size)
+            if len(self.sizes[form, name]) >= MOST_SIZES:
                 self.give_up(form, f"each value of {name} needs a graph of its own.")
-        if self._graphs[form] >= MOST_GRAPHS:
+        if self.graphs[form] >= MOST_GRAPHS:
             self.give_up(form, f"it has needed {MOST_GRAPHS} graphs. TORCH_LOGS=recompiles tells why.")
 
     def give_up(self, form: Hashable, reason: str, is_expected: bool = False) -> None:
