@@ -81,6 +81,9 @@ def _ours(operator: OpOverload) -> Evaluator:
 
 
 def _by_the_rules(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    has_only_numbers = args and isinstance(args[0], int | float) and not any(isinstance(x, Tensor) for x in args)
+    if has_only_numbers and isinstance(schema(operator).arguments[0].type, torch.TensorType):  # as in torch.div(7, 2)
+        args = torch.tensor(args[0], device="cpu"), *args[1:]
     only_selects = operator in LAST_WRITES or operator.overloadpacket in MAXIMA
     rule = rule_for(operator, REWRITES) if only_selects else decomposition_of(operator)
     if rule is not None and (result := rule(*args, **kwargs)) is not NotImplemented:

@@ -49,7 +49,6 @@ def test_dbrx(compile):
     assert_wrap_makes_them_agree(model, alone_and_batched(model), compile)
 
 
-@pytest.mark.xfail(raises=ValueError, strict=True, reason="the eager executor fails on torch.div of two numbers")
 @either_way
 def test_longformer_with_other_global_tokens_in_each_row(compile):
     model = build("longformer", auto=transformers.AutoModel, **TEXT, attention_window=8)
@@ -156,7 +155,9 @@ def test_splade_does_not_compile_a_graph_for_each_length(saved_bert, compile):
 
     counters.clear()
     assert_wrap_makes_them_agree(model, lambda: [encoded(TEXTS[0]), encoded(*TEXTS)], compile)
-    want = model.encode(TEXTS[:1] * 2)[0].to_dense()
+    with said() as messages:
+        want = model.encode(TEXTS[:1] * 2)[0].to_dense()
+    assert not messages
     for length in range(5, 25):
         assert_same_bits(encoded("9 " * length), want)
     assert counters["stats"]["unique_graphs"] == MOST_SIZES * compile
