@@ -21,7 +21,11 @@ from bi_compile.errors import forget_warnings
 NAMES = [name for name in OPERATORS if not name.endswith(".backward") and not name.startswith(("sparse.", "jiterator"))]
 # Refused in the mode. A graph cannot be made of these, so that they are not among its refusals.
 UNTRACEABLE = {"nn.functional.ctc_loss", "linalg.lstsq", "linalg.lstsq.grad_oriented", "linalg.norm"}
-UNTRACEABLE |= {"nn.functional.linear_cross_entropy.chunked_none"}
+UNTRACEABLE |= {"nn.functional.linear_cross_entropy.chunked_none", "torch.ops.aten._efficient_attention_forward"}
+UNTRACEABLE |= {"torch.ops.aten._flash_attention_forward"}
+# torch.compile is wrong on their samples with any backend: it bounds a selection by the size before broadcasting, and
+# copies an unaligned input without the memory around it.
+MISCOMPILED = {"masked_select", "as_strided.partial_views"}
 
 
 def samples_of(op, dtype, count):
@@ -125,6 +129,8 @@ def against_the_backend(name, count=3):
     found = [in_the_mode(name, op, each) for each in samples]
     if not samples or None in found:
         return "refused"
+    if name in MISCOMPILED:
+        return "only eager"
 
     def each_sample(samples):
         """Autograd makes a result that is a view of an input outside the graph."""

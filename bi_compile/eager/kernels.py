@@ -39,6 +39,8 @@ _BELOW_UPPER = dispatcher.below(UPPER)
 
 # AOTAutograd traces other formulas for these than eager PyTorch has.
 _TRACED_OTHERWISE = re.compile(r"batch_norm|upsample|shrink|margin_loss")
+# Autograd has one formula for their gradients while it is traced, and another that first looks at the values.
+_GRADIENTS_TRACED_OTHERWISE = re.compile(r"aten::(max|min|median|nanmedian|cumprod_?|prod|prod\.dim_int)")
 # Their composite kernels compute nothing themselves. Those of `_foreach_` take one tensor at a time.
 _ONLY_CALL_OTHERS = re.compile(r"prims::|aten::(_foreach_|allclose$|_pack_padded_sequence$)")
 _FREQUENT = {
@@ -58,6 +60,8 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
         rule = _never
     if rule is not None:
         return _intercepting(operator, rule)
+    if _GRADIENTS_TRACED_OTHERWISE.fullmatch(operator.name()):
+        return _with_traced_gradient(_refusing_layouts(operator))
     has_layouts = dispatcher.has_kernel_for(operator, *_LAYOUT_KEYS) and not dispatcher.is_composite(operator)
     computes = not fusion.is_pointwise(forms.functional_form(operator)) and not forms.is_exact(operator)
     return _refusing_layouts(operator) if has_layouts and computes else None
@@ -124,6 +128,16 @@ def _layer(args: Any, _: object, tf32: bool) -> Tensor:
     with excluding(_ABOVE_KERNELS):
         out = KERNELS[matmul](x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32)
         return out.view(*shape[:-1], out.shape[1])
+
+
+def _with_traced_gradient(inner: Kernel) -> Kernel:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        before, result = args[0].grad_fn, inner(keys, *args, **kwargs)
+        if result.grad_fn not in (None, before) and state.current() is not None and not keys.raw_repr() & _SUBCLASS:
+            result.grad_fn.register_prehook(dispatcher.pretend_to_trace)
+        return result
+
+    return kernel
 
 
 def has_other_layouts(keys: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
 from bi_compile.kernels.pointwise.op import special_function
-from bi_compile.kernels.runtime.checks import alike, require
+from bi_compile.kernels.runtime.checks import alike, floats, require
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.passes.registry import intercepts, rewrites
 
@@ -90,6 +90,26 @@ def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
 
     alike(start, end)
     return _in_one_rounding(formula, start, end, weight)
+
+
+@rewrites(aten.glu.default)
+def glu(x: Tensor, dim: int = -1) -> Tensor:
+    floats(x)
+    require(x.ndim > 0 and x.shape[dim] % 2 == 0, "an even size to halve")
+    half = x.shape[dim] // 2
+    return _in_one_rounding(lambda a, b: a * b.sigmoid(), x.narrow(dim, 0, half), x.narrow(dim, half, half))
+
+
+@rewrites(aten.nextafter.default)
+def nextafter(x: Tensor, towards: Tensor) -> Tensor:
+    """In the result's own type. Inductor would take the next float32, and round it back to 16 bits."""
+    x, towards = _promoted(x, towards)
+    floats(x)
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
+    bits = x.view(integer)
+    moved = torch.where((towards > x) == (x > 0), bits + 1, bits - 1)
+    moved = torch.where(x == 0, (towards.view(integer) & torch.iinfo(integer).min) | 1, moved).view(x.dtype)
+    return torch.where(x.isnan() | towards.isnan(), math.nan, torch.where(x == towards, towards, moved))
 
 
 def _floor_of_quotient(a: Operand, b: Operand) -> Tensor:

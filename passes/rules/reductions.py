@@ -183,6 +183,25 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
     return _softmax(x, dim, half_to_float, log=True)
 
 
+@rewrites(aten._softmax_backward_data.default)
+def softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    floats(gradient, output)
+    shares, dims = widened(gradient) * widened(output), chosen_dims(output, [dim])
+    return (shares - widened(output) * total_of(shares, dims)).to(_gradient_type(output, input_dtype)).contiguous()
+
+
+@rewrites(aten._log_softmax_backward_data.default)
+def log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    floats(gradient, output)
+    wide, dims = widened(gradient), chosen_dims(output, [dim])
+    return (wide - widened(output).exp() * total_of(wide, dims)).to(_gradient_type(output, input_dtype)).contiguous()
+
+
+def _gradient_type(output: Tensor, input_dtype: torch.dtype) -> torch.dtype:
+    """Only a GPU takes a softmax from float16 to float32."""
+    return input_dtype if output.is_cuda else output.dtype
+
+
 @intercepts(aten.cdist.default)
 def cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -> Tensor:
     """PyTorch's default takes differences up to 25 rows, and a matrix product for more."""

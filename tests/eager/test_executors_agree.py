@@ -13,13 +13,14 @@ from bi_compile import set_batch_invariant_mode as mode
 SPECIAL = [torch.nan, torch.inf, -torch.inf, -0.0, 0.0, 200.5, 7e4, 1e20, -1e-20, 1e-40, -1e-44, 3e38, 0.5, -2.5]
 UNARY = """abs acos asinh atan ceil cos cosh erf erfc erfinv exp exp2 expm1 floor frac lgamma log log10 log1p log2 neg
 reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc nan_to_num"""
-BINARY = "add atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum mul pow remainder sub xlogy"
+BINARY = "add atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum mul nextafter pow remainder sub xlogy"
 STEPS = [
     *(lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY.split()),
     *(getattr(torch, name) for name in BINARY.split()),
     *(lambda x, y, f=f: f(x) for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.hardswish, F.normalize)),
     *(lambda x, y, n=n: x**n for n in (2, 3, -1, -0.5, 0.37, 7)),
     *(lambda x, y, n=n: (x + n) * n - x / n for n in (0.1, 3, 1e-3)),
+    lambda x, y: F.glu(torch.cat([x, y.to(x.dtype)])[None], 1)[0],
     lambda x, y: 1.3**x,
     lambda x, y: 0.7 / x - (0.1 - y),
     lambda x, y: torch.add(x, y, alpha=0.3),
@@ -73,7 +74,7 @@ def test_a_random_graph_and_its_gradients(seed):
     draw = random.Random(seed)
     dtype = (torch.bfloat16, torch.float32, torch.float16)[seed % 3]
     steps = [(draw.choice(STEPS), draw.randrange(2 + place), draw.randrange(2 + place)) for place in range(14)]
-    steps = [each for each in steps if each[0] is not torch.floor_divide] + steps[:1]  # which has no gradient
+    steps = [each for each in steps if each[0] not in (torch.floor_divide, torch.nextafter)]  # they have no gradient
 
     def graph(x, y):
         values = [x, y]
@@ -125,6 +126,27 @@ def test_what_dynamo_splits_into_steps_has_the_same_gradients(dtype):
 
     *inputs, upstream = [mixed(20, 45, dtype=dtype).requires_grad_() for _ in range(4)]
     assert_same_bits(in_mode(with_gradients, spellings), in_mode(with_gradients, rewritten(spellings)))
+
+
+@pytest.mark.parametrize("name", ["max", "min", "median", "nanmedian", "prod", "cumprod"])
+@torch.enable_grad()
+def test_a_gradient_that_autograd_traces_otherwise(name):
+    def fn(x):
+        return x.cumprod(1) if name == "cumprod" else getattr(x, name)()
+
+    def gradient(run):
+        return torch.autograd.grad(result := run(x), x, -0.3 * torch.ones_like(result))
+
+    x = (mixed(3, 9) + 2).requires_grad_()
+    want = gradient(compiled(fn))
+    assert_same_bits(in_mode(gradient, fn), want)
+    assert not torch.utils._python_dispatch._get_current_dispatch_mode()
+
+
+@dtypes()
+def test_the_next_float_is_eagers(dtype):
+    x = torch.tensor([*SPECIAL, 1, -1, torch.finfo(dtype).max, torch.finfo(dtype).tiny], device=DEVICE).to(dtype)
+    assert_same_bits(in_mode(torch.nextafter, x[:, None], x), torch.nextafter(x[:, None], x))
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])

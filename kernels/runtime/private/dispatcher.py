@@ -145,3 +145,13 @@ class RecordingMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # its callers are hidden from Dynamo already
+
+
+class _PassingOn(RecordingMode):
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return operator(*args, **(kwargs or {}))
+
+
+def pretend_to_trace(*_: object) -> None:
+    """For an autograd node's prehook. Formulas take any mode for a trace, and autograd removes it after the node."""
+    torch._C._push_on_torch_dispatch_stack(_PassingOn())
