@@ -13,6 +13,7 @@ import warnings
 import torch
 from operator_database import OPERATORS, comparable, is_listed
 from support import DEVICE, changed, compiled
+from torch.testing._internal import common_methods_invocations
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from bi_compile import InvarianceWarning, UncoveredOpError, set_batch_invariant_mode
@@ -26,6 +27,8 @@ UNTRACEABLE |= {"torch.ops.aten._flash_attention_forward"}
 # torch.compile is wrong on their samples with any backend: it bounds a selection by the size before broadcasting, and
 # copies an unaligned input without the memory around it.
 MISCOMPILED = {"masked_select", "as_strided.partial_views"}
+# Attention and others are called through this, which Dynamo cannot trace. Calls that draw are left out anyway.
+common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 
 def samples_of(op, dtype, count):

@@ -39,9 +39,6 @@ def scaled_dot_product_attention(
     require(min(q.ndim, k.ndim, v.ndim) >= 2, "shapes of at least 2 dimensions")
     if attn_mask is not None:
         typed("attn_mask", attn_mask, (torch.bool, torch.float32, q.dtype))
-    if _is_in_kernel_form(q, k, v, attn_mask, is_causal, enable_gqa):
-        mask = None if attn_mask is None else _compact(attn_mask, k.shape[2])
-        return _attend(q, k, v, mask, is_causal, scale, dropout_p).transpose(1, 2)
     rank = max(x.ndim for x in (q, k, v))
     if rank == 3 and not enable_gqa:
         mask = attn_mask.unsqueeze(-3) if attn_mask is not None and attn_mask.ndim > 2 else attn_mask
@@ -55,6 +52,7 @@ def scaled_dot_product_attention(
     if k.shape[-3] != v.shape[-3]:
         k, v = (repeated_heads(x, q.shape[-3]) for x in (k, v))
     mask = None if attn_mask is None else _one_batch(_compact(_with_rank(attn_mask, q.ndim), k.shape[-2]), batch)
+    # Behind a view, Inductor stores a result with dense heads. Otherwise it may follow a rotary table's strides.
     q, k, v = (x.expand(*batch, -1, -1, -1).flatten(0, -4) for x in (q, k, v))
     if is_causal and mask is not None:
         mask, is_causal = _hiding(mask, ~_causal(q, k)), False
@@ -64,15 +62,6 @@ def scaled_dot_product_attention(
     else:
         out = _attend(q, k, v, mask, is_causal, scale, dropout_p).transpose(1, 2)
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
-
-
-def _is_in_kernel_form(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, enable_gqa: bool) -> bool:
-    """The usual call, which eager code should not pay the general steps for. It adds no guard."""
-    if not q.ndim == k.ndim == v.ndim == 4 or (mask is not None and (causal or mask.ndim != 4)):
-        return False
-    (batch, heads, _, _), (key_batch, key_heads, keys, _), (value_batch, value_heads, _, _) = q.shape, k.shape, v.shape
-    is_alike = (batch == key_batch) & (batch == value_batch) & (key_heads == value_heads) & (keys > 0)
-    return is_alike is True and (enable_gqa or (heads == key_heads) is True)
 
 
 def _attend(

@@ -185,14 +185,14 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @rewrites(aten._softmax_backward_data.default)
 def softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    floats(gradient, output)
+    same_device(gradient, output)
     shares, dims = widened(gradient) * widened(output), chosen_dims(output, [dim])
     return (shares - widened(output) * total_of(shares, dims)).to(_gradient_type(output, input_dtype)).contiguous()
 
 
 @rewrites(aten._log_softmax_backward_data.default)
 def log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    floats(gradient, output)
+    same_device(gradient, output)
     wide, dims = widened(gradient), chosen_dims(output, [dim])
     return (wide - widened(output).exp() * total_of(wide, dims)).to(_gradient_type(output, input_dtype)).contiguous()
 
