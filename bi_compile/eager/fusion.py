@@ -92,7 +92,7 @@ def _fusing(function: Callable[..., Any], rows: Callable[..., Any] | None = None
         dims: tuple[int, ...] = ()
         if rows is not None:
             shape = args[0].shape
-            if not 0 in shape and shape and (dims := tuple(chosen_dims(args[0], rows(*args)))):
+            if 0 not in shape and shape and (dims := tuple(chosen_dims(args[0], rows(*args)))):
                 key += tuple(x.shape[dims[0] - len(shape) :] for x in tensors) if sized else ()
             if not dims or math.prod(shape[dim] for dim in dims) > LONGEST_ROW:
                 return NotImplemented

@@ -24,9 +24,7 @@ def _adam(
         gradient = gradient + weight * weight_decay
     mean, square = mean + (gradient - mean) * (1 - beta1), square * beta2 + gradient * gradient * (1 - beta2)
     peak = None if peak is None else torch.maximum(peak, square)
-    first, second = (
-        -torch.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in (beta1, beta2)
-    )
+    first, second = (-torch.expm1(step * (math.log(beta) if beta else -math.inf)) for beta in (beta1, beta2))
     spread = (square if peak is None else peak).sqrt() / second.sqrt() + eps
     return weight - lr / first * mean / spread, mean, square, peak
 

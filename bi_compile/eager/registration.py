@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.library import Library, fallthrough_kernel
 
 from bi_compile.eager import escapes, state

@@ -9,7 +9,6 @@ from typing import Any
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, UPPER
 
-
 PROCESS = type("Process", (), {})()
 
 

@@ -13,11 +13,16 @@ from bi_compile import set_batch_invariant_mode as mode
 SPECIAL = [torch.nan, torch.inf, -torch.inf, -0.0, 0.0, 200.5, 7e4, 1e20, -1e-20, 1e-40, -1e-44, 3e38, 0.5, -2.5]
 UNARY = """abs acos asinh atan ceil cos cosh erf erfc erfinv exp exp2 expm1 floor frac lgamma log log10 log1p log2 neg
 reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc nan_to_num"""
-BINARY = "add atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum mul nextafter pow remainder sub xlogy"
+BINARY = (
+    "add atan2 copysign div floor_divide fmod hypot logaddexp maximum minimum mul nextafter pow remainder sub xlogy"
+)
 STEPS = [
     *(lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY.split()),
     *(getattr(torch, name) for name in BINARY.split()),
-    *(lambda x, y, f=f: f(x) for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.hardswish, F.normalize)),
+    *(
+        lambda x, y, f=f: f(x)
+        for f in (F.gelu, F.silu, F.mish, F.elu, F.softplus, F.logsigmoid, F.hardswish, F.normalize)
+    ),
     *(lambda x, y, n=n: x**n for n in (2, 3, -1, -0.5, 0.37, 7)),
     *(lambda x, y, n=n: (x + n) * n - x / n for n in (0.1, 3, 1e-3)),
     lambda x, y: F.glu(torch.cat([x, y.to(x.dtype)])[None], 1)[0],

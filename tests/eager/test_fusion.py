@@ -54,7 +54,14 @@ def test_dimensions_that_lie_apart_are_one_row():
 def test_a_result_lies_in_memory_as_eagers_does():
     x = mixed(2, 3, 4, 5)
     images = x.contiguous(memory_format=torch.channels_last)
-    for a, b in [(images, x), (x, images), (x[0, 0, 0], images), (x.mT, x.mT), (x[..., ::2], x[0, :, :1, :1]), (x[:0], x[0])]:
+    for a, b in [
+        (images, x),
+        (x, images),
+        (x[0, 0, 0], images),
+        (x.mT, x.mT),
+        (x[..., ::2], x[0, :, :1, :1]),
+        (x[:0], x[0]),
+    ]:
         with mode():
             got = a / b
         assert got.stride() == (a / b).stride()
@@ -65,7 +72,9 @@ def test_the_variance_of_values_far_from_zero_is_accurate():
     x = torch.randn(8, 5000, device=DEVICE) + 1e6
     with mode():
         got = x.var(1), x.var(1, correction=0)
-    torch.testing.assert_close(got, (x.double().var(1).float(), x.double().var(1, correction=0).float()), rtol=3e-7, atol=0)
+    torch.testing.assert_close(
+        got, (x.double().var(1).float(), x.double().var(1, correction=0).float()), rtol=3e-7, atol=0
+    )
 
 
 def test_bad_operands_get_eagers_errors():

@@ -154,7 +154,9 @@ def test_the_code_between_our_graphs_has_the_bits_of_one_graph(example):
     with said() as messages, mode():
         want = broken(x, w)
         assert counters["stats"]["unique_graphs"] == graphs
-        assert_same_bits(compiled(lambda x, w: broken(x.tanh().atanh() * 0 + x, w), fullgraph=False)(x / 9, w), broken(x / 9, w))
+        assert_same_bits(
+            compiled(lambda x, w: broken(x.tanh().atanh() * 0 + x, w), fullgraph=False)(x / 9, w), broken(x / 9, w)
+        )
     assert messages == []
     assert counters["stats"]["unique_graphs"] > graphs
     assert changed(want, broken(x, w)) > 0

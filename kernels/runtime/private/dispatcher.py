@@ -110,7 +110,9 @@ def is_composite(operator: OpOverload) -> bool:
     return not has_kernel_for(operator, "CPU", "CUDA", "CompositeExplicitAutograd")
 
 
-def composite_kernel(operator: OpOverload, key: DispatchKey = DispatchKey.CompositeImplicitAutograd) -> Callable[..., Any]:
+def composite_kernel(
+    operator: OpOverload, key: DispatchKey = DispatchKey.CompositeImplicitAutograd
+) -> Callable[..., Any]:
     """It takes a key set, and then the arguments."""
     return lambda _, *args, **kwargs: operator._op_dk(key, *args, **kwargs)
 
