@@ -1,8 +1,8 @@
-"""Compares the two executors over PyTorch's operator database: `python tests/executors.py [--eager] [PART/PARTS] [NAME ...]`.
+"""Compares the executors over PyTorch's operator database: `python tests/executors.py [--eager] [PART/PARTS] [NAME]`.
 
 An operator's results and gradients must have the same bits in the mode as under the backend, in float32 and bfloat16.
-With --eager nothing is compiled: the mode must agree with stock PyTorch's values, and its in-place and `out=` forms with
-its own bits.
+With --eager nothing is compiled: the mode must agree with stock PyTorch's values, and its in-place and `out=` forms
+with its own bits.
 """
 
 import copy

@@ -22,8 +22,8 @@ def watch() -> None:
         knobs.runtime.launch_enter_hook.add(_on_triton_launch)
 
 
-def _on_compiled_frame(code: types.CodeType, compiled: types.CodeType) -> None:
-    if (settings := state.current()) is not None and dynamo.calls_another_backend(compiled):
+def _on_compiled_frame(code: types.CodeType, new_code: types.CodeType) -> None:
+    if (settings := state.current()) is not None and dynamo.calls_another_backend(new_code):
         warn_once(
             f"{code.co_qualname} is compiled by another backend, whose kernels the batch-invariant mode does not "
             f'reach.\n  {code.co_filename}:{code.co_firstlineno}\nPass backend="batch_invariant" to torch.compile.',
@@ -33,6 +33,7 @@ def _on_compiled_frame(code: types.CodeType, compiled: types.CodeType) -> None:
 
 def _on_triton_launch(launch: Any) -> None:
     """Our own kernels run with the mode suspended, and Inductor's have had their warning."""
-    if state.current() is not None and not (name := launch.get()["name"]).startswith("triton_"):
-        if not any(each.endswith(f".{name}") for each in declarations.declared):
-            report_uncovered(f"The Triton kernel {name}")
+    if state.current() is None or (name := launch.get()["name"]).startswith("triton_"):
+        return
+    if not any(each.endswith(f".{name}") for each in declarations.declared):
+        report_uncovered(f"The Triton kernel {name}")

@@ -87,7 +87,7 @@ def _fusing(function: Callable[..., Any], rows: Callable[..., Any] | None = None
     def run(args: Any, kwargs: dict[str, Any], default_dtype: torch.dtype) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         tensors = [x for x in given if isinstance(x, Tensor)]
-        key = *[(x.dtype, x.ndim, x.get_device()) if isinstance(x, Tensor) else repr(x) for x in given], *kwargs
+        key: Any = *[(x.dtype, x.ndim, x.get_device()) if isinstance(x, Tensor) else repr(x) for x in given], *kwargs
         key += (default_dtype,)
         dims: tuple[int, ...] = ()
         if rows is not None:

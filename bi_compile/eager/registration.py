@@ -11,7 +11,9 @@ from typing import Any
 from torch.library import Library, fallthrough_kernel
 
 from bi_compile.eager import escapes, state
-from bi_compile.eager.kernels import Kernel, has_other_layouts, lower_kernel, upper_kernel
+from bi_compile.eager.keys import Kernel, has_other_layouts
+from bi_compile.eager.lower import lower_kernel
+from bi_compile.eager.upper import upper_kernel
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, LOWER_NAME, UPPER_NAME, hidden_from_dynamo
@@ -80,14 +82,16 @@ def _first_call(keys: Any, operator: OpOverload, *args: Any, **kwargs: Any) -> A
 
 
 def _open_gate(operator: OpOverload) -> None:
+    """A factory has a kernel there already, and reaches the gate of its `out` form."""
     upper, lower = _kernels[operator]
     library = _library(_gates, operator.namespace)
-    if upper is not None and dispatcher.is_composite(operator):
+    if dispatcher.is_composite(operator):
+        if upper is None:
+            return
         for key in _ABOVE_COMPOSITES:
             library.impl(operator, _gate(upper, dispatcher.composite_kernel(operator)), key, with_keyset=True)
-    elif lower is not fallthrough_kernel and not dispatcher.is_composite(operator):
-        if not dispatcher.has_kernel_for(operator, _EVERY_THREAD):  # a factory reaches the gate of its `out` form
-            library.impl(operator, _lower_gate(operator, upper, lower), _EVERY_THREAD, with_keyset=True)
+    elif lower is not fallthrough_kernel and not dispatcher.has_kernel_for(operator, _EVERY_THREAD):
+        library.impl(operator, _lower_gate(operator, upper, lower), _EVERY_THREAD, with_keyset=True)
 
 
 def _gate(ours: Kernel, stock: Callable[..., Any]) -> Kernel:

@@ -52,7 +52,7 @@ class Term:
 
 
 def _typed(operands: tuple[Operand, ...]) -> tuple[Term, ...]:
-    kind = next((each.type for each in operands if isinstance(each, Term)), "float")
+    kind: Type = next((each.type for each in operands if isinstance(each, Term)), "float")
     return tuple(each if isinstance(each, Term) else Term("constant", kind, number=each) for each in operands)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 Start = Callable[[], object]
-# From a queue and the address of each tensor, or 0 for None. A GPU's queue is a stream, and a CPU's a number of threads.
+# From a queue and the address of each tensor, or 0 for None. A queue is a GPU's stream, or a number of threads.
 Bind = Callable[..., Sequence[Start]]
 Tensors = Sequence[Tensor | None]
 MOST_BINDINGS = 2**14

@@ -82,13 +82,13 @@ SUMS_OVER_RANKS = _names("_c10d_functional", "all_reduce reduce_scatter_tensor")
 # Eager code meets these. In a graph they have been decomposed, or they never enter one.
 _OUTSIDE_GRAPHS = _names(
     "aten",
-    """zeros ones zeros_like ones_like new_zeros new_ones new_full zero eye tril_indices triu_indices masked_fill index_fill
+    """zeros ones zeros_like ones_like new_zeros new_ones new_full zero eye tril_indices triu_indices masked_fill
     repeat_interleave select_backward slice_backward diagonal_backward diag_embed block_diag rot90 _chunk_cat lift
     is_set_to is_pinned is_same_size record_stream _pack_padded_sequence _foreach_copy _foreach_zero _amp_update_scale
     _amp_foreach_non_finite_check_and_unscale neg isnan isinf signbit logical_not logical_and logical_or logical_xor
     bitwise_not bitwise_and bitwise_or bitwise_xor _use_cudnn_ctc_loss _has_same_storage_numel
     _new_zeros_with_same_feature_meta _conj_physical _nnz _dimI _dimV sparse_dim dense_dim is_coalesced
-    _to_sparse _coalesced _sparse_coo_tensor_with_dims_and_tensors _indices _values""",
+    _to_sparse _coalesced _sparse_coo_tensor_with_dims_and_tensors _indices _values index_fill""",
 ) | _names("fsdp", "all_gather_copy_in split_with_sizes_copy chunk_cat copy")
 
 

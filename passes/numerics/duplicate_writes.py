@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -73,7 +73,7 @@ def _for_index_copy(x: Tensor, dim: int, index: Tensor, values: Tensor) -> Any:
 
 
 # For real tensors: the arguments with which the stock kernel lets the last write win.
-LAST_WRITES = {
+LAST_WRITES: dict[Any, Callable[..., Any]] = {
     aten.index_put.default: _for_index_put,
     aten._unsafe_index_put.default: _for_index_put,
     aten._index_put_impl.default: _for_index_put,

@@ -152,7 +152,8 @@ def _power_of(base: Operand, exponent: Operand) -> Tensor:
 def power(base: Operand, exponent: Operand) -> Tensor:
     """The formula follows the number, so one that comes from a size is made static."""
     if any(map(_follows_a_size, (base, exponent))):
-        return torch.pow(*(guard_scalar(x) if _follows_a_size(x) else x for x in (base, exponent)))
+        base, exponent = (guard_scalar(x) if _follows_a_size(x) else x for x in (base, exponent))
+        return torch.pow(base, exponent)
     return _in_one_rounding(_power_of, base, exponent)
 
 

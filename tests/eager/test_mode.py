@@ -38,7 +38,8 @@ def example():
     x, w = mixed(64, 700), mixed(300, 700) / 20
     with mode():
         ours = layer(x, w)
-    assert changed(ours, stock := layer(x, w)) > 0
+    stock = layer(x, w)
+    assert changed(ours, stock) > 0
     return lambda: layer(x, w), ours, stock
 
 
@@ -189,7 +190,8 @@ def test_a_process_may_end_in_the_mode_and_never_compiles(tmp_path):
 import torch, torch._inductor.metrics, bi_compile
 bi_compile.enable_batch_invariant_mode()
 bi_compile.set_batch_invariant_mode().__enter__()
-print(torch.nn.functional.gelu(torch.ones(3, 3)).softmax(-1).sum().item(), torch._inductor.metrics.generated_kernel_count)
+print(torch.nn.functional.gelu(torch.ones(3, 3)).softmax(-1).sum().item())
+print(torch._inductor.metrics.generated_kernel_count)
 """
     assert python(program, tmp_path) == ["3.0", "0"]
 

@@ -27,7 +27,7 @@ has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a build for CPUs lacks these two
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # For a CPU and for the current GPU: `empty_strided(shape, strides, dtype)` without the dispatcher.
-new_strided: Any = torch._C._dynamo.guards._empty_strided_cpu, torch._C._dynamo.guards._empty_strided_cuda
+new_strided = [getattr(torch._C._dynamo.guards, f"_empty_strided_{device}") for device in ("cpu", "cuda")]
 
 
 @contextlib.contextmanager

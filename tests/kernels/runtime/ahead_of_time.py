@@ -11,12 +11,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bi_compile.kernels.attention import gpu as attention
+from bi_compile.kernels.attention import mask_gpu
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
 from bi_compile.kernels.conv import gpu as convolution
 from bi_compile.kernels.matmul import anchored_gpu as anchored_matmul
 from bi_compile.kernels.matmul import gpu as matmul
 from bi_compile.kernels.matmul import routed_gpu as routed_matmul
 from bi_compile.kernels.matmul.schedule import tiles
+from bi_compile.kernels.pointwise import gpu as pointwise
+from bi_compile.kernels.pointwise.layout import Layout
+from bi_compile.kernels.pointwise.program import Step, program_of
 from bi_compile.kernels.runtime.chip import HOPPER, Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import dot_precision
@@ -88,11 +92,24 @@ def small_kernels(chip, dtype):
     yield "scan", [scan.plan_scan(x, x[None], "logcumsumexp")]
 
 
+def eager_kernels(chip, dtype):
+    x = torch.empty(64, 9000, dtype=dtype)
+    for rows in (x[:, :768], x, x.T):
+        steps = Step("input", (0,)), Step("erf", (0,)), Step("mean", (1,)), Step("sub", (1, 2)), Step("sin", (3,))
+        layout = Layout(tuple(rows.shape), (rows.stride(),) * 2)
+        for count in (2, 5) if dtype != torch.float64 else (2,):
+            program = program_of(steps[:count], (count - 1,), accumulator_type(dtype))
+            yield f"a program of {count} steps in {dtype}", [pointwise.plan(program, layout, [rows, rows], chip)]
+    mask = torch.empty(2, 1, 64, 64, dtype=torch.bool)
+    yield "a mask's summary", mask_gpu.plan(mask.int()[..., :4], mask.to(dtype), mask)
+
+
 def each_kernel(chip):
     logits, tokens, x = torch.empty(2, 128256), torch.empty(2, dtype=torch.long), torch.empty(2, 256, 256)
     yield "sampling", sampling.plan(tokens, tokens, logits, settings_for(logits))
     yield "substitution", [scan.plan_substitution(x, x, unit=False)]
     yield from small_kernels(chip, torch.bfloat16)
+    yield from eager_kernels(chip, torch.bfloat16)
     yield product(chip, 1, 512, 512)
     yield product(chip, 1024, 2048, 256, form="column")
     yield forward(chip, 64)
@@ -129,6 +146,7 @@ def attentions(chip):
 def others(chip):
     for dtype in TYPES:
         yield from small_kernels(chip, dtype)
+        yield from eager_kernels(chip, dtype)
         x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(2, dtype=torch.int32)
         for route, b in (("gather", x.expand(2, -1, -1)), ("ragged", x)):
             yield route, routed_matmul._launcher.plan(chip, x, x, b, routes, route, False)

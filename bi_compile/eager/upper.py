@@ -1,4 +1,4 @@
-"""What the dispatcher calls for each operator, above autograd and below it. A kernel is first given the call's keys."""
+"""What the dispatcher calls above autograd: the intercepts, and the refusal of sparse and nested tensors."""
 
 import functools
 import re
@@ -7,45 +7,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import fallthrough_kernel
 
 from bi_compile.eager import evaluation, forms, fusion, state
+from bi_compile.eager.keys import (
+    ABOVE_KERNELS,
+    BELOW_UPPER,
+    LAYOUT_KEYS,
+    LAYOUTS,
+    META,
+    PLAIN,
+    SUBCLASS,
+    TRANSFORMED,
+    Kernel,
+    has_other_layouts,
+)
 from bi_compile.eager.replay import replaying
 from bi_compile.eager.reporting import report_batch_statistics, report_uncovered
 from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
-from bi_compile.kernels.runtime.private.dispatcher import LOWER, UPPER, bits_of, excluding
+from bi_compile.kernels.runtime.private.dispatcher import LOWER, bits_of, excluding
 from bi_compile.passes.audit.classify import name_of
 from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
 from bi_compile.passes.rules.engines import ENGINES, tracing_for
 from bi_compile.passes.rules.precision import uses_tf32
 
 aten = torch.ops.aten
-Kernel = Callable[..., Any]
-
-_DEVICES = bits_of("CPU", "CUDA") & ~bits_of("Dense")
-_OTHER_DEVICES = (bits_of("Dense") - 1) & ~_DEVICES  # the devices' bits are the lowest
-_META, _SUBCLASS = bits_of("Meta") & ~bits_of("Dense"), bits_of("Python")
-_TRANSFORMED = bits_of("FuncTorchDynamicLayerFrontMode")
-_LAYOUT_KEYS = "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA", "NestedTensorCPU", "NestedTensorCUDA"
-_LAYOUTS = bits_of(*_LAYOUT_KEYS, "MkldnnCPU") & ~_DEVICES
-_AUTOGRAD = dispatcher.key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
-_PLAIN = bits_of("CPU", "CUDA", "BackendSelect") | (_AUTOGRAD | state.OUR_KEYS).raw_repr()
-_ABOVE_RULES = _AUTOGRAD | dispatcher.key_set("AutocastCPU", "AutocastCUDA")
-_ABOVE_KERNELS = _ABOVE_RULES | state.OUR_KEYS
-_BELOW_UPPER = dispatcher.below(UPPER)
 
 # AOTAutograd traces other formulas for these than eager PyTorch has.
 _TRACED_OTHERWISE = re.compile(r"batch_norm|upsample|shrink|margin_loss")
 # Autograd has one formula for their gradients while it is traced, and another that first looks at the values.
 _GRADIENTS_TRACED_OTHERWISE = re.compile(r"aten::(max|min|median|nanmedian|cumprod_?|prod|prod\.dim_int)")
-# Their composite kernels compute nothing themselves. Those of `_foreach_` take one tensor at a time.
-_ONLY_CALL_OTHERS = re.compile(r"prims::|aten::(_foreach_|allclose$|_pack_padded_sequence$)")
-_FREQUENT = {
-    getattr(aten, name).Tensor: getattr(Tensor, name) for name in ("add", "sub", "mul", "add_", "sub_", "mul_")
-}  # the methods are quicker than the operators
 
 
 def upper_kernel(operator: OpOverload) -> Kernel | None:
@@ -62,7 +55,7 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
         return _intercepting(operator, rule)
     if _GRADIENTS_TRACED_OTHERWISE.fullmatch(operator.name()):
         return _with_traced_gradient(_refusing_layouts(operator))
-    has_layouts = dispatcher.has_kernel_for(operator, *_LAYOUT_KEYS) and not dispatcher.is_composite(operator)
+    has_layouts = dispatcher.has_kernel_for(operator, *LAYOUT_KEYS) and not dispatcher.is_composite(operator)
     computes = not fusion.is_pointwise(forms.functional_form(operator)) and not forms.is_exact(operator)
     return _refusing_layouts(operator) if has_layouts and computes else None
 
@@ -85,17 +78,17 @@ def _never(*_: object) -> bool:
 def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
     redispatch, shortcut = dispatcher.redispatcher(operator), _shortcut(operator, rule)
     casts = [bits_of(key) for key in ("AutocastCPU", "AutocastCUDA") if dispatcher.has_kernel_for(operator, key)]
-    later = _TRANSFORMED | _META | sum(casts)  # autocast and torch.func call the operator again
+    later = TRANSFORMED | META | sum(casts)  # autocast and torch.func call the operator again
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         bits = keys.raw_repr()
-        if shortcut and not bits & ~_PLAIN and _needs_no_gradient(args):
+        if shortcut and not bits & ~PLAIN and _needs_no_gradient(args):
             if dispatcher.is_included(LOWER) and (shortcut is _layer or dispatcher.stashed().attention == ENGINES[0]):
                 return shortcut(args, kwargs, uses_tf32(args[0]))
-        elif bits & _LAYOUTS and state.current() is not None:
+        elif bits & LAYOUTS and state.current() is not None:
             return _uncovered_layout(operator, args, kwargs)
-        if bits & later or not dispatcher.is_included(LOWER) or (bits & _SUBCLASS and dispatcher.is_faking()):
-            return redispatch(keys & _BELOW_UPPER, *args, **kwargs)
+        if bits & later or not dispatcher.is_included(LOWER) or (bits & SUBCLASS and dispatcher.is_faking()):
+            return redispatch(keys & BELOW_UPPER, *args, **kwargs)
         if (engine := dispatcher.stashed().attention) == ENGINES[0]:
             return rule(*args, **kwargs)
         with tracing_for(engine):
@@ -120,12 +113,12 @@ def _needs_no_gradient(args: Any) -> bool:
 @replaying
 def _layer(args: Any, _: object, tf32: bool) -> Tensor:
     """For the usual call, where the rule of `linear` ends."""
-    x, weight, bias = (*args, None)[:3]
+    x, weight, bias = args if len(args) == 3 else (*args, None)
     dtype, shape = x.dtype, x.shape
     is_usual = weight.ndim == 2 and x.ndim and x.numel() and dtype is weight.dtype and dtype.is_floating_point
     if not is_usual or (bias is not None and (bias.ndim != 1 or bias.dtype is not dtype)):
         return rule_for(aten.linear.default, INTERCEPTS)(*args)  # type: ignore[misc]
-    with excluding(_ABOVE_KERNELS):
+    with excluding(ABOVE_KERNELS):
         out = KERNELS[matmul](x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32)
         return out.view(*shape[:-1], out.shape[1])
 
@@ -133,15 +126,11 @@ def _layer(args: Any, _: object, tf32: bool) -> Tensor:
 def _with_traced_gradient(inner: Kernel) -> Kernel:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         before, result = args[0].grad_fn, inner(keys, *args, **kwargs)
-        if result.grad_fn not in (None, before) and state.current() is not None and not keys.raw_repr() & _SUBCLASS:
+        if result.grad_fn not in (None, before) and state.current() is not None and not keys.raw_repr() & SUBCLASS:
             result.grad_fn.register_prehook(dispatcher.pretend_to_trace)
         return result
 
     return kernel
-
-
-def has_other_layouts(keys: Any) -> bool:
-    return bool(keys.raw_repr() & _LAYOUTS)
 
 
 def _refusing_layouts(operator: OpOverload) -> Kernel:
@@ -151,7 +140,7 @@ def _refusing_layouts(operator: OpOverload) -> Kernel:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if has_other_layouts(keys) and state.current() is not None:
             return _uncovered_layout(operator, args, kwargs)
-        return redispatch(keys & _BELOW_UPPER, *args, **kwargs)
+        return redispatch(keys & BELOW_UPPER, *args, **kwargs)
 
     return kernel
 
@@ -160,48 +149,3 @@ def _uncovered_layout(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -
     report_uncovered(name_of(operator), " of a sparse or nested tensor")
     with state.suspended():
         return operator(*args, **kwargs)
-
-
-def lower_kernel(operator: OpOverload) -> Kernel | None:
-    """None leaves the operator to its composite kernel, whose calls come back here."""
-    if dispatcher.is_composite(operator):
-        return None
-    if forms.is_exact(operator):
-        if not dispatcher.has_kernel_for(operator, "BackendSelect"):  # whose kernel would call a fallthrough
-            return fallthrough_kernel
-        if dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):
-            return _in_its_steps(operator) if operator is aten._to_copy.default else None
-    if _ONLY_CALL_OTHERS.match(operator.name()) and dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd"):
-        return _in_its_steps(operator) if operator.namespace == "prims" else None
-    call, method = dispatcher.caller(operator), _FREQUENT.get(operator)
-    evaluator = functools.cache(lambda: forms.evaluator(operator))
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if method and not kwargs and evaluation.has_one_rounding(*args):
-            with excluding(_ABOVE_KERNELS):
-                return method(*args)
-        if not (elsewhere := keys.raw_repr() & _OTHER_DEVICES):
-            with excluding(_ABOVE_RULES):
-                result = evaluator()(args, kwargs)
-            if type(result) is not evaluation.Stock:
-                return result
-            args = result.args
-        elif not elsewhere & _META:
-            report_uncovered(name_of(operator), " on a device other than a CPU or a CUDA GPU")
-        with excluding(_ABOVE_KERNELS):
-            return call(*args, **kwargs)
-
-    return kernel
-
-
-def _in_its_steps(operator: OpOverload) -> Kernel:
-    """For one whose composite kernel, given meta tensors, reaches a meta kernel that calls the operator again."""
-    steps = dispatcher.composite_kernel(operator, dispatcher.DispatchKey.CompositeExplicitAutograd)
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not keys.raw_repr() & _META:
-            return steps(keys, *args, **kwargs)
-        with excluding(_ABOVE_KERNELS):
-            return operator(*args, **kwargs)
-
-    return kernel
