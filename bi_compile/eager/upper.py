@@ -113,7 +113,7 @@ def _needs_no_gradient(args: Any) -> bool:
 @replaying
 def _layer(args: Any, _: object, tf32: bool) -> Tensor:
     """For the usual call, where the rule of `linear` ends."""
-    x, weight, bias = args if len(args) == 3 else (*args, None)
+    x, weight, bias = args[0], args[1], args[2] if len(args) == 3 else None
     dtype, shape = x.dtype, x.shape
     is_usual = weight.ndim == 2 and x.ndim and x.numel() and dtype is weight.dtype and dtype.is_floating_point
     if not is_usual or (bias is not None and (bias.ndim != 1 or bias.dtype is not dtype)):
