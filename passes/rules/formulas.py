@@ -181,6 +181,12 @@ def erfinv(x: Tensor) -> Tensor:
     return torch.where(size < 0.5, closer, guess).copysign(x.double()).to(torch.result_type(x, 1.0))
 
 
+@rewrites(aten.polygamma.default)
+def polygamma(n: int, x: Tensor) -> Tensor:
+    """The CPU's eager kernel would take its steps in 16 bits."""
+    return torch.polygamma(n, x.float()).to(x.dtype) if x.is_floating_point() and x.itemsize == 2 else NotImplemented
+
+
 def _from_pytorch(name: str, x: Tensor) -> Tensor:
     dtype = torch.result_type(x, 1.0)
     return special_function(x.to(accumulator_type(dtype)), name).to(dtype)
