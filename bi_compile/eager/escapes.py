@@ -1,5 +1,6 @@
 """Notices the kernels that run in the mode without passing the dispatcher: Triton's, and another backend's."""
 
+import re
 import types
 from typing import Any
 
@@ -11,6 +12,8 @@ from bi_compile.eager.reporting import report_uncovered
 from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo
 from bi_compile.kernels.runtime.private.core import has_triton_package
+
+_INDUCTORS = re.compile(r"triton_$|triton_[a-z]{3}_fused")  # the names of its kernels
 
 
 def watch() -> None:
@@ -33,7 +36,7 @@ def _on_compiled_frame(code: types.CodeType, new_code: types.CodeType) -> None:
 
 def _on_triton_launch(launch: Any) -> None:
     """Our own kernels run with the mode suspended, and Inductor's have had their warning."""
-    if state.current() is None or (name := launch.get()["name"]).startswith("triton_"):
+    if state.current() is None or _INDUCTORS.match(name := launch.get()["name"]):
         return
     if not any(each.endswith(f".{name}") for each in declarations.declared):
         report_uncovered(f"The Triton kernel {name}")

@@ -11,6 +11,7 @@ from bi_compile.eager import experts, fusion, state
 from bi_compile.eager.optimizers import IN_PLACE
 from bi_compile.eager.reporting import report_draw, report_uncovered
 from bi_compile.eager.tracing import decomposition_of
+from bi_compile.kernels.pointwise.printing import ARITIES
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema, tree_leaves
@@ -81,14 +82,16 @@ def _ours(operator: OpOverload) -> Evaluator:
 
 
 def _by_the_rules(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    has_only_numbers = args and isinstance(args[0], int | float) and not any(isinstance(x, Tensor) for x in args)
-    if has_only_numbers and isinstance(schema(operator).arguments[0].type, torch.TensorType):  # as in torch.div(7, 2)
-        args = torch.tensor(args[0], device="cpu"), *args[1:]
+    if not any(isinstance(x, Tensor) for x in args):  # as in torch.div(7, 2)
+        args = dispatcher.with_tensors(operator, args)
     only_selects = operator in LAST_WRITES or operator.overloadpacket in MAXIMA
     rule = rule_for(operator, REWRITES) if only_selects else decomposition_of(operator)
     if rule is not None and (result := rule(*args, **kwargs)) is not NotImplemented:
         return _with_own_memory(result, args) if not schema(operator).is_mutable else result
     kind = classify(operator, args, kwargs)
+    is_real = not any(isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()) for x in args)
+    if kind is Kind.POINTWISE and operator.overloadpacket.__name__ in ARITIES and is_real:
+        kind = Kind.UNCOVERED  # it could not be fused, and PyTorch's kernel has another formula
     if kind is Kind.UNCOVERED and not (operator.namespace == "c10d" and dispatcher.in_backward_pass()):
         report_uncovered(name_of(operator))  # the sum of gradients over ranks belongs to no sample
     elif kind is Kind.EXTREME or operator.overloadpacket in (*CLAMPS, *MAXIMA):

@@ -11,7 +11,7 @@ from typing import Any
 from torch.library import Library, fallthrough_kernel
 
 from bi_compile.eager import escapes, state
-from bi_compile.eager.keys import Kernel, has_other_layouts
+from bi_compile.eager.keys import Kernel
 from bi_compile.eager.lower import lower_kernel
 from bi_compile.eager.upper import upper_kernel
 from bi_compile.kernels.runtime.private import dispatcher
@@ -19,7 +19,7 @@ from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, LOWER_NAME, UPPER_NAME, hidden_from_dynamo
 
 _EVERY_THREAD = "BackendSelect"  # just above the lower key. Only factories have a kernel there
-_ABOVE_COMPOSITES = "AutogradCPU", "AutogradCUDA", _EVERY_THREAD
+_AUTOGRAD = "AutogradCPU", "AutogradCUDA"
 
 _lock = threading.RLock()
 _libraries: dict[str, Library] = {}
@@ -34,6 +34,7 @@ def install() -> None:
             return
         for operator in dispatcher.all_operators():
             _register(operator)
+        dispatcher.let_higher_order_operators_pass()
         escapes.watch()
         _library(_libraries, "_").fallback(_first_call, UPPER_NAME, with_keyset=True)
 
@@ -82,16 +83,19 @@ def _first_call(keys: Any, operator: OpOverload, *args: Any, **kwargs: Any) -> A
 
 
 def _open_gate(operator: OpOverload) -> None:
-    """A factory has a kernel there already, and reaches the gate of its `out` form."""
     upper, lower = _kernels[operator]
-    library = _library(_gates, operator.namespace)
-    if dispatcher.is_composite(operator):
-        if upper is None:
-            return
-        for key in _ABOVE_COMPOSITES:
-            library.impl(operator, _gate(upper, dispatcher.composite_kernel(operator)), key, with_keyset=True)
-    elif lower is not fallthrough_kernel and not dispatcher.has_kernel_for(operator, _EVERY_THREAD):
-        library.impl(operator, _lower_gate(operator, upper, lower), _EVERY_THREAD, with_keyset=True)
+    library, is_composite = _library(_gates, operator.namespace), dispatcher.is_composite(operator)
+    gates = {}
+    if upper is not None and is_composite:
+        gates = dict.fromkeys((*_AUTOGRAD, _EVERY_THREAD), _gate(upper, dispatcher.composite_kernel(operator)))
+    elif not is_composite:
+        for key in _AUTOGRAD if upper is not None else ():
+            gates[key] = _gate(upper, dispatcher.kernel_under(operator, key))  # type: ignore[arg-type]
+        # A factory has a kernel there already, and reaches the gate of its `out` form.
+        if (upper or lower is not fallthrough_kernel) and not dispatcher.has_kernel_for(operator, _EVERY_THREAD):
+            gates[_EVERY_THREAD] = _lower_gate(operator, upper, lower)
+    for key, gate in gates.items():
+        library.impl(operator, gate, key, with_keyset=True, allow_override=True)
 
 
 def _gate(ours: Kernel, stock: Callable[..., Any]) -> Kernel:
@@ -100,7 +104,7 @@ def _gate(ours: Kernel, stock: Callable[..., Any]) -> Kernel:
         if dispatcher.is_excluded(LOWER) or dispatcher.is_included(LOWER) or state.everywhere is None:
             return stock(keys, *args, **kwargs)
         with state.chosen(state.everywhere):
-            return ours(keys, *args, **kwargs)
+            return ours(keys.add(LOWER), *args, **kwargs)
 
     return gate
 
@@ -111,9 +115,4 @@ def _lower_gate(operator: OpOverload, upper: Kernel | None, lower: Kernel | None
     def stock(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return dispatcher.call_below(operator, keys & rest, *args, **kwargs)
 
-    def ours(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if has_other_layouts(keys):
-            return (upper or stock)(keys, *args, **kwargs)
-        return (lower or stock)(keys.add(LOWER), *args, **kwargs)
-
-    return _gate(ours, stock)
+    return _gate(upper or lower or stock, stock)

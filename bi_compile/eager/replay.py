@@ -12,7 +12,7 @@ from bi_compile.eager import state
 from bi_compile.kernels.runtime.binding import Bind, Start, recording, remembered
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private.core import current_device, current_stream, new_strided, schema
-from bi_compile.kernels.runtime.private.dispatcher import RecordingMode, aliases
+from bi_compile.kernels.runtime.private.dispatcher import RecordingMode, aliases, are_modes_off
 
 aten = torch.ops.aten
 RECORDED_CALL = 3  # the first may build and check kernels, and a record takes as long as several calls
@@ -56,6 +56,8 @@ def replaying(function: Callable[..., Any]) -> Callable[..., Any]:
                     start()
                 return made[0] if count is None else made[:count]
         elif record == RECORDED_CALL:
+            if are_modes_off():  # so that the record would miss PyTorch's own kernels
+                return function(args, kwargs, *settings)
             inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
             result, known[key] = _recorded(lambda: function(args, kwargs, *settings), inputs)
             return result

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,15 +49,33 @@ def follow_the_process() -> None:
     dispatcher.stash(None)
 
 
+@dataclasses.dataclass(eq=False)
+class _Block:
+    before: Any  # the keys and the settings to restore
+
+
+class _Open(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []
+
+
+_open = _Open()
+
+
 @contextlib.contextmanager
 def chosen(settings: Settings | None) -> Iterator[None]:
-    keys: Any = [(key, dispatcher.is_included(key), dispatcher.is_excluded(key)) for key in (UPPER, LOWER)]
-    before = dispatcher.stashed()
+    """The blocks of asyncio tasks may end in any order. The latest that is still open decides."""
+    keys = [(key, dispatcher.is_included(key), dispatcher.is_excluded(key)) for key in (UPPER, LOWER)]
+    (blocks := _open.blocks).append(block := _Block((keys, dispatcher.stashed())))
     choose(settings)
     try:
         yield
     finally:
-        for key, included, excluded in keys:
-            dispatcher.set_included(key, included)
-            dispatcher.set_excluded(key, excluded)
-        dispatcher.stash(before)
+        del blocks[place := blocks.index(block)]
+        if place < len(blocks):
+            blocks[place].before = block.before
+        else:
+            for key, included, excluded in block.before[0]:
+                dispatcher.set_included(key, included)
+                dispatcher.set_excluded(key, excluded)
+            dispatcher.stash(block.before[1])

@@ -57,7 +57,8 @@ def decomposition_of(operator: OpOverload) -> Rule | None:
 
 
 def trace(function: Callable[[], Any], stand_ins: Sequence[Tensor]) -> Trace:
-    with state.suspended(), without_dispatch_modes(), (recorder := _Recorder(stand_ins)):
+    recorder = _Recorder(stand_ins)
+    with state.suspended(), without_dispatch_modes(), recorder.seeing_all():
         results = function()
     listed = results if isinstance(results, tuple | list) else [results]
     steps = tuple(recorder.step_of(each) for each in listed)

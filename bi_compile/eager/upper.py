@@ -47,6 +47,8 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
         rule = dispatcher.traced_as(operator)
     if rule is not None and operator in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
         rule = functools.partial(_batch_norm, rule)
+    if rule is not None and operator is aten.scaled_dot_product_attention.default:
+        rule = functools.partial(_lying_like_the_query, rule)
     if rule is None and schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
         rule = functools.partial(_into_out, forms.evaluator(operator))
     if operator is aten._nested_tensor_from_mask_left_aligned.default:
@@ -66,6 +68,14 @@ def _batch_norm(rule: Rule, x: Tensor, *args: Any) -> Any:
     return rule(x, *args)
 
 
+def _lying_like_the_query(rule: Rule, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """As PyTorch's result does, and its callers view it so. Like that, it is no view to autograd."""
+    out = rule(q, *args, **kwargs)
+    if q.is_contiguous() and not out.is_contiguous():
+        return out.contiguous()
+    return out if out.requires_grad else out.detach()
+
+
 def _into_out(evaluate: evaluation.Evaluator, *args: Any, **kwargs: Any) -> Any:
     return evaluate(args, kwargs)
 
@@ -81,13 +91,18 @@ def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
     later = TRANSFORMED | META | sum(casts)  # autocast and torch.func call the operator again
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not dispatcher.is_included(LOWER):
+            if state.current() is None:
+                return redispatch(keys & BELOW_UPPER, *args, **kwargs)
+            with state.chosen(state.everywhere):
+                return kernel(keys.add(LOWER), *args, **kwargs)
         bits = keys.raw_repr()
         if shortcut and not bits & ~PLAIN and _needs_no_gradient(args):
-            if dispatcher.is_included(LOWER) and (shortcut is _layer or dispatcher.stashed().attention == ENGINES[0]):
+            if shortcut is _layer or dispatcher.stashed().attention == ENGINES[0]:
                 return shortcut(args, kwargs, uses_tf32(args[0]))
         elif bits & LAYOUTS and state.current() is not None:
             return _uncovered_layout(operator, args, kwargs)
-        if bits & later or not dispatcher.is_included(LOWER) or (bits & SUBCLASS and dispatcher.is_faking()):
+        if bits & later or (bits & SUBCLASS and dispatcher.is_faking()):
             return redispatch(keys & BELOW_UPPER, *args, **kwargs)
         if (engine := dispatcher.stashed().attention) == ENGINES[0]:
             return rule(*args, **kwargs)

@@ -13,12 +13,12 @@ from bi_compile.backend import batch_invariant
 from bi_compile.diagnostics import chunked_scans, executors
 from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
-from bi_compile.eager.backward import Marking, run_with_gradients
+from bi_compile.eager.backward import Marking, run_with_gradients, running_with_gradients
 from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
 from bi_compile.options import CHOICES, Options
 from bi_compile.wrapping.forms import Forms, form_of
-from bi_compile.wrapping.resuming import setting
+from bi_compile.wrapping.resuming import resumed, setting
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
@@ -79,7 +79,8 @@ class Compiler:
         """Unless `compiles` is False, the layers that it calls are graphs."""
         if fallbacks.is_recording():
             _refuse_tracer()
-        return run_with_gradients(self.settings(**settings), function, args, kwargs)
+        chosen = self.settings(**settings)
+        return resumed(run_with_gradients(chosen, function, args, kwargs), lambda: running_with_gradients(chosen))
 
     def run(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None = None

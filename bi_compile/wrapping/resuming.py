@@ -15,6 +15,10 @@ def covered(call: Callable[[], Any], context: Context, at_end: Callable[[], None
     """The result of `call`, or one of the same kind if its work is still to come. `at_end` follows that work."""
     with context():
         result = call()
+    return resumed(result, context, at_end)
+
+
+def resumed(result: Any, context: Context, at_end: Callable[[], None] = lambda: None) -> Any:
     if isinstance(result, types.CoroutineType):
         return _coroutine(_Steps(result, context), at_end)
     if isinstance(result, types.AsyncGeneratorType):

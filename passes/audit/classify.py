@@ -88,7 +88,7 @@ _OUTSIDE_GRAPHS = _names(
     _amp_foreach_non_finite_check_and_unscale neg isnan isinf signbit logical_not logical_and logical_or logical_xor
     bitwise_not bitwise_and bitwise_or bitwise_xor _use_cudnn_ctc_loss _has_same_storage_numel
     _new_zeros_with_same_feature_meta _conj_physical _nnz _dimI _dimV sparse_dim dense_dim is_coalesced
-    _to_sparse _coalesced _sparse_coo_tensor_with_dims_and_tensors _indices _values index_fill""",
+    _to_sparse _coalesced _sparse_coo_tensor_with_dims_and_tensors _indices _values index_fill conj_physical""",
 ) | _names("fsdp", "all_gather_copy_in split_with_sizes_copy chunk_cat copy")
 
 

@@ -36,7 +36,9 @@ def prod(x: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: tor
     running = _running("cumprod", x, dim, dtype=dtype)
     if running is NotImplemented:
         return running
-    return (running.narrow(dim, -1, 1) if keepdim else running.select(dim, -1)).contiguous()
+    return (running.narrow(dim, -1, 1) if keepdim else running.select(dim, -1)).clone(
+        memory_format=torch.contiguous_format
+    )
 
 
 @rewrites(aten.linalg_solve_triangular.default)

@@ -1,5 +1,6 @@
 """Switching the mode, what it reaches, and what it refuses."""
 
+import asyncio
 import concurrent.futures
 import warnings
 
@@ -134,6 +135,91 @@ def test_random_operators_keep_their_draws_and_warn_once():
         got = draws()
     assert len(messages) == 1
     assert_same_bits(got, draws())
+
+
+def in_a_thread_while_enabled(fn):
+    bi_compile.enable_batch_invariant_mode()
+    try:
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(fn).result()
+    finally:
+        bi_compile.disable_batch_invariant_mode()
+
+
+def test_enabling_gives_the_bits_of_the_context_manager_and_leaves_an_exempt_block_stock():
+    x, ids = mixed(3, 5, 40).requires_grad_(), torch.tensor([1, 2, 1], device=DEVICE)
+
+    @torch.enable_grad()
+    def calls():
+        results = [x % 2, 2**x, x.half() % 0.3, x.copysign(-1), F.embedding(ids, x[0]), F.softshrink(x), x.prod(0)]
+        results += [
+            torch.addcmul(x, x, x, value=3.14),
+        ]
+        return results, [torch.autograd.grad(each, x, each) for each in results], ids % 2, ids % 0.7
+
+    assert_same_bits(in_a_thread_while_enabled(calls), mode()(calls)())
+    assert_same_bits(in_a_thread_while_enabled(mode(False)(calls)), calls())
+    assert_same_bits(in_a_thread_while_enabled(mode()(calls)), mode()(calls)())
+
+
+@pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])
+def test_enabling_warns_of_batch_statistics(grad_mode):
+    norm, x = torch.nn.BatchNorm1d(4, device=DEVICE), mixed(9, 4)
+    with said() as messages:
+        in_a_thread_while_enabled(grad_mode()(lambda: norm(x)))
+    assert [each for each in messages if "BatchNorm" in each]
+
+
+def test_the_blocks_of_two_tasks_may_end_in_any_order(example):
+    call, ours, stock = example
+
+    async def task(turns):
+        with mode():
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return call()
+
+    async def both():
+        return await asyncio.gather(task(1), task(3))
+
+    assert_same_bits([*asyncio.run(both()), call()], [ours, ours, stock])
+
+
+def test_each_sample_has_its_own_gradient_through_attention():
+    def loss(x):
+        return F.scaled_dot_product_attention(x, x, x).square().sum()
+
+    x = mixed(3, 1, 2, 9, 16)
+    with mode(), torch.enable_grad():
+        want = torch.stack([torch.autograd.grad(loss(each.requires_grad_()), each)[0] for each in x.clone()])
+        assert_same_bits(torch.vmap(torch.func.grad(loss))(x), want)
+
+
+@pytest.mark.parametrize("fullgraph", [None, True])
+def test_a_branch_of_cond_is_covered(fullgraph, without_inductor):
+    x, w = mixed(64, 700), mixed(300, 700)
+
+    def branching(x):
+        return torch.cond(x[0, 0] < 1e9, lambda x: F.linear(x, w), lambda x: F.linear(-x, w), [x])
+
+    with said(), mode():
+        assert_same_bits((compiled(branching) if fullgraph else branching)(x), F.linear(x, w))
+
+
+def test_attention_lies_in_memory_as_its_query_does():
+    x = mixed(2, 4, 9, 16)
+    with mode():
+        for q in (x, x.transpose(1, 2)):
+            out = F.scaled_dot_product_attention(q, q, q)
+            assert out.stride() == q.stride()
+            with torch.enable_grad():
+                assert out.add_(q.clone().requires_grad_()).requires_grad
+
+
+def test_a_conjugate_is_exact():
+    z = torch.view_as_complex(mixed(5, 2))
+    with mode():
+        assert torch.equal(z.conj_physical(), z.conj())
 
 
 def test_tensors_without_data_pass():

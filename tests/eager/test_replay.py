@@ -6,12 +6,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_same_bits, dtypes, mixed
+from torch.utils._mode_utils import no_dispatch
 
 from bi_compile import set_batch_invariant_mode as mode
 from bi_compile.eager import replay
 from bi_compile.kernels.runtime import binding
 
-attend = F.scaled_dot_product_attention
+
+def attend(q, *args, **kwargs):
+    """With the query as a model's projection leaves it. For a contiguous one, the result is copied."""
+    return F.scaled_dot_product_attention(q.transpose(1, 2).contiguous().transpose(1, 2), *args, **kwargs)
+
+
 # With whether it is only launches of ours. `x` is [2, 4, 160, 64].
 CALLS = {
     "linear": (True, lambda x, y: F.linear(x.view(-1, 256), y.view(-1, 256), y.view(-1)[-160 * 2 :])),
@@ -48,6 +54,16 @@ def test_other_values_at_other_addresses(name, dtype, steps):
     assert_same_bits(got, want)
     assert got[0].stride() == want[0].stride()
     assert bool(steps) != is_recorded
+
+
+def test_a_call_that_no_mode_can_see_leaves_no_false_plan_or_record():
+    x, y = mixed(2, 4, 5, 6, 3, 7)
+    with mode():
+        want = y.flatten(0, 1).sigmoid().view_as(y), y.transpose(1, 2).flatten(0, 1).sum((0,))
+        with no_dispatch():
+            for _ in range(replay.RECORDED_CALL + 1):
+                x.sigmoid(), x.sum((0, 2))
+        assert_same_bits((y.sigmoid(), y.sum((0, 2))), want)
 
 
 def test_operands_that_were_one_tensor_may_be_two():

@@ -283,3 +283,15 @@ def test_static_shapes_get_all_the_graphs_that_were_asked_for(only_dynamo, monke
     for rows in range(2, 8):
         model(mixed(rows, 300))
     assert counters["stats"]["unique_graphs"] == 6
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_forward_may_be_a_generator(compile, without_inductor):
+    class Streaming(torch.nn.Linear):
+        def forward(self, x):
+            yield torch.nn.functional.linear(x, self.weight)
+
+    model, x = Streaming(700, 300, device=DEVICE), mixed(64, 700)
+    assert changed(next(model(x))[:1], next(model(x[:1]))) > 0
+    wrap(model, compile=compile)
+    assert_same_bits(next(model(x))[:1], next(model(x[:1])))

@@ -3,6 +3,7 @@
 A thread's keys and settings travel with it into autograd's threads.
 """
 
+import contextlib
 import ctypes
 import functools
 import sys
@@ -53,12 +54,44 @@ def call_below(operator: OpOverload, keys: Any, *args: Any, **kwargs: Any) -> An
     """A redispatch takes no number in the place of a tensor, and a call by key takes only a kernel of that very key."""
     key = keys.highestPriorityTypeId()
     if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
-        return operator._op_dk(key, *args, **kwargs)
-    return operator._handle.redispatch_boxed(keys, *args, **kwargs)
+        return operator._op_dk(key, *(args if _takes_numbers(operator) else with_tensors(operator, args)), **kwargs)
+    return operator._handle.redispatch_boxed(keys, *with_tensors(operator, args), **kwargs)
 
 
 def caller(operator: OpOverload) -> Callable[..., Any]:
-    return operator._op
+    if _takes_numbers(operator):
+        return operator._op
+    return lambda *args, **kwargs: operator._op(*with_tensors(operator, args), **kwargs)
+
+
+@functools.cache
+def _takes_numbers(operator: OpOverload) -> bool:
+    name = operator._schema.name.partition("::")[2]
+    return operator.namespace == "prims" or torch._C._should_allow_numbers_as_tensors(name)
+
+
+@functools.cache
+def _places_of_tensors(operator: OpOverload) -> list[int]:
+    return [place for place, each in enumerate(operator._schema.arguments) if isinstance(each.type, torch.TensorType)]
+
+
+def with_tensors(operator: OpOverload, args: Any) -> Any:
+    """C++ wraps a number in a tensor that Python gets as a number again. This one promotes as the number does."""
+    for place in _places_of_tensors(operator):
+        if place < len(args) and isinstance(number := args[place], int | float | complex):
+            other = next((x for x in args if isinstance(x, torch.Tensor)), number)
+            widest = {float: torch.float64, complex: torch.complex128}.get(type(number))
+            x = torch.tensor(number, dtype=widest, device="cpu")
+            if torch.result_type(other, x) != (dtype := torch.result_type(other, number)):
+                x = x.to(dtype)
+            args = *args[:place], x, *args[place + 1 :]
+    return args
+
+
+def kernel_under(operator: OpOverload, key: str) -> Callable[..., Any]:
+    """The one that serves `key` now, also after it is replaced. It takes a key set, and then the arguments."""
+    kernel = torch.library.get_kernel(operator, key)
+    return lambda keys, *args, **kwargs: kernel.call_boxed(keys, *with_tensors(operator, args), **kwargs)
 
 
 def stashed() -> Any:
@@ -90,6 +123,14 @@ def all_operators() -> Iterator[OpOverload]:
         packet = getattr(getattr(torch.ops, namespace), name, None)
         if isinstance(found := getattr(packet, overload or "default", None), OpOverload):
             yield found
+
+
+def let_higher_order_operators_pass() -> None:
+    """They have a dispatcher of their own, in Python, which knows no kernel for our keys. Their bodies come to ours."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.extend((UPPER, LOWER))
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(UPPER)
+        operator.fallthrough(LOWER)
 
 
 def is_dispatched(operator: OpOverload) -> bool:
@@ -147,6 +188,17 @@ class RecordingMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # its callers are hidden from Dynamo already
+
+    @contextlib.contextmanager
+    def seeing_all(self) -> Iterator[None]:
+        """Also where the caller has switched modes off, as a subclass does to reach its own storage."""
+        guard = torch._C._SetExcludeDispatchKeyGuard  # type: ignore[attr-defined]
+        with guard(DispatchKey.Python, False), guard(DispatchKey.PythonTLSSnapshot, False), self:
+            yield
+
+
+def are_modes_off() -> bool:
+    return is_excluded(DispatchKey.Python)
 
 
 class _PassingOn(RecordingMode):
