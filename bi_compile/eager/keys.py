@@ -12,7 +12,6 @@ Kernel = Callable[..., Any]  # it is first given the call's keys
 _DEVICES = bits_of("CPU", "CUDA") & ~bits_of("Dense")
 OTHER_DEVICES = (bits_of("Dense") - 1) & ~_DEVICES  # the devices' bits are the lowest
 META, SUBCLASS = bits_of("Meta") & ~bits_of("Dense"), bits_of("Python")
-TRANSFORMED = bits_of("FuncTorchDynamicLayerFrontMode")
 LAYOUT_KEYS = "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA", "NestedTensorCPU", "NestedTensorCUDA"
 LAYOUTS = bits_of(*LAYOUT_KEYS, "MkldnnCPU") & ~_DEVICES
 _AUTOGRAD = dispatcher.key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")

@@ -17,7 +17,6 @@ from bi_compile.eager.keys import (
     META,
     PLAIN,
     SUBCLASS,
-    TRANSFORMED,
     Kernel,
     has_other_layouts,
 )
@@ -48,7 +47,7 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
     if rule is not None and operator in (aten.native_batch_norm.default, aten.cudnn_batch_norm.default):
         rule = functools.partial(_batch_norm, rule)
     if rule is not None and operator is aten.scaled_dot_product_attention.default:
-        rule = functools.partial(_lying_like_the_query, rule)
+        rule = functools.partial(_attention, rule)
     if rule is None and schema(operator).is_mutable and rule_for(forms.functional_form(operator), INTERCEPTS):
         rule = functools.partial(_into_out, forms.evaluator(operator))
     if operator is aten._nested_tensor_from_mask_left_aligned.default:
@@ -68,8 +67,14 @@ def _batch_norm(rule: Rule, x: Tensor, *args: Any) -> Any:
     return rule(x, *args)
 
 
-def _lying_like_the_query(rule: Rule, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """As PyTorch's result does, and its callers view it so. Like that, it is no view to autograd."""
+def _attention(rule: Rule, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The result lies as the query does and is no view to autograd, as PyTorch's, whose callers count on that."""
+    if dispatcher.is_transforming() and torch.is_grad_enabled():  # no autograd.Function can be applied from here
+        tensors = [x for x in (q, *args) if isinstance(x, Tensor)]
+        if any(x.requires_grad or torch.func.debug_unwrap(x).requires_grad for x in tensors):
+            report_uncovered("aten.scaled_dot_product_attention", " with a gradient under torch.func")
+            with state.suspended():
+                return aten.scaled_dot_product_attention.default(q, *args, **kwargs)
     out = rule(q, *args, **kwargs)
     if q.is_contiguous() and not out.is_contiguous():
         return out.contiguous()
@@ -88,7 +93,7 @@ def _never(*_: object) -> bool:
 def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
     redispatch, shortcut = dispatcher.redispatcher(operator), _shortcut(operator, rule)
     casts = [bits_of(key) for key in ("AutocastCPU", "AutocastCUDA") if dispatcher.has_kernel_for(operator, key)]
-    later = TRANSFORMED | META | sum(casts)  # autocast and torch.func call the operator again
+    later = META | sum(casts)  # autocast calls the operator again
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if not dispatcher.is_included(LOWER):

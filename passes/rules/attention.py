@@ -69,28 +69,23 @@ def _attend(
 ) -> Tensor:
     if dropout > 0:
         seeds = torch.randint_like(q[..., 0].transpose(1, 2), 2**31 - 1, dtype=torch.int32)
-        return _Attention.apply(q, k, v, mask, causal, scale, seeds, dropout)[0] * (
+        return _Attention.apply(q, k, v, mask, causal, scale, seeds, dropout) * (
             1 / (1 - dropout) if dropout < 1 else 0
         )
     if goes_to_flashinfer(q, v, mask):
         return FlashInferAttention.apply(q, k, v, mask, causal, scale)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
-        return _Attention.apply(q, k, v, mask, causal, scale, None, 0.0)[0]
+        return _Attention.apply(q, k, v, mask, causal, scale, None, 0.0)
     return attention(q, k, v, mask, None, causal, scale)
 
 
 class _Attention(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> tuple[Tensor, Tensor]:
-        return attention_for_training(q, k, v, mask, None, *settings)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        *operands, ctx.causal, ctx.scale, seeds, ctx.dropout = inputs
-        ctx.save_for_backward(*operands, seeds, *output)
-        ctx.mark_non_differentiable(output[1])
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
+        ctx.causal, ctx.scale, seeds, ctx.dropout = settings
+        out, lse = attention_for_training(q, k, v, mask, None, *settings)
+        ctx.save_for_backward(q, k, v, mask, seeds, out, lse)
+        return out
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -98,7 +93,7 @@ class _Attention(torch.autograd.Function):
 
         Each query head's share of a key's gradient is rounded and then summed, as it is behind `repeat_kv`.
         """
-        (q, k, v, mask, seeds, out, lse), (gradient, _) = ctx.saved_tensors, gradients
+        (q, k, v, mask, seeds, out, lse), (gradient,) = ctx.saved_tensors, gradients
         idle = (gradient == 0).all(-1) | (lse == math.inf)
         lse = torch.where(idle, math.inf, lse)
         projections = torch.where(idle, 0, (widened(gradient) * widened(out)).sum(-1))

@@ -185,14 +185,22 @@ def test_the_blocks_of_two_tasks_may_end_in_any_order(example):
     assert_same_bits([*asyncio.run(both()), call()], [ours, ours, stock])
 
 
-def test_each_sample_has_its_own_gradient_through_attention():
-    def loss(x):
-        return F.scaled_dot_product_attention(x, x, x).square().sum()
+@torch.enable_grad()
+def test_torch_func_gives_each_sample_its_own_gradient_and_refuses_attentions():
+    def loss(w, x):
+        return layer(x, w).square().sum()
 
-    x = mixed(3, 1, 2, 9, 16)
-    with mode(), torch.enable_grad():
-        want = torch.stack([torch.autograd.grad(loss(each.requires_grad_()), each)[0] for each in x.clone()])
-        assert_same_bits(torch.vmap(torch.func.grad(loss))(x), want)
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x).sum()
+
+    x, w = mixed(3, 2, 9, 16), mixed(5, 16).requires_grad_()
+    with mode():
+        want = torch.stack([torch.autograd.grad(loss(w, each), w)[0] for each in x])
+        assert_same_bits(torch.vmap(torch.func.grad(loss), (None, 0))(w, x), want)
+        assert_same_bits(torch.vmap(attend)(x), torch.stack([attend(each) for each in x]))
+        for transform in (torch.func.grad, torch.vmap):
+            with pytest.raises(bi_compile.UncoveredOpError, match=r"under torch\.func"):
+                transform(attend)(x * w[0])
 
 
 @pytest.mark.parametrize("fullgraph", [None, True])

@@ -29,6 +29,7 @@ is_included, is_excluded = (
 set_included = torch._C._dispatch_tls_set_dispatch_key_included
 set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
+is_transforming = torch._C._are_functorch_transforms_active
 _STASH = "bi_compile"
 
 
