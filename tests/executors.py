@@ -24,9 +24,9 @@ NAMES = [name for name in OPERATORS if not name.endswith(".backward") and not na
 UNTRACEABLE = {"nn.functional.ctc_loss", "linalg.lstsq", "linalg.lstsq.grad_oriented", "linalg.norm"}
 UNTRACEABLE |= {"nn.functional.linear_cross_entropy.chunked_none", "torch.ops.aten._efficient_attention_forward"}
 UNTRACEABLE |= {"torch.ops.aten._flash_attention_forward"}
-# torch.compile is wrong on their samples with any backend: it bounds a selection by the size before broadcasting, and
-# copies an unaligned input without the memory around it.
-MISCOMPILED = {"masked_select", "as_strided.partial_views"}
+# torch.compile is wrong on their samples with stock Inductor too. It bounds a selection by the size before
+# broadcasting, copies an unaligned input without the memory around it, or expects other shapes than eager gives.
+MISCOMPILED = {"masked_select", "as_strided.partial_views", "unique", "unique_consecutive"}
 # Attention and others are called through this, which Dynamo cannot trace. Calls that draw are left out anyway.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 

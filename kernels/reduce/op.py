@@ -66,6 +66,12 @@ def exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
     def add(integers: Tensor) -> Tensor:
         return integers.sum(dims, keepdim=True)
 
+    def top(integers: Tensor) -> Tensor:
+        if not guard_or_false(count > 0):  # a count that follows the data may turn out to be 0
+            ends = [amount for dim in reversed(range(x.ndim)) for amount in (0, int(dim in dims))]
+            integers = torch.constant_pad_nd(integers, ends)
+        return integers.amax(dims, keepdim=True)
+
     if terms == "weights":
         total = _grid_total(x, add, count)
         return (divide(total, count) if mean else total).contiguous()
@@ -74,10 +80,10 @@ def exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
     integer, fraction_bits, bias = FORMATS[x.dtype]
     bits, largest, infinite = x.view(integer), torch.iinfo(integer).max, (2 * bias + 1) << fraction_bits
     if terms == "squares":
-        max_bits = (bits & largest).amax(dims, keepdim=True)
+        max_bits = top(bits & largest)
         special = torch.where(max_bits > infinite, math.nan, math.inf)
     else:
-        positive, negative = bits.amax(dims, keepdim=True), (bits ^ ~largest).amax(dims, keepdim=True)
+        positive, negative = top(bits), top(bits ^ ~largest)
         max_bits = torch.maximum(positive, negative)
         undefined = (max_bits > infinite) | (positive == negative)
         special = torch.where(undefined, math.nan, torch.where(positive > negative, math.inf, -math.inf))

@@ -178,6 +178,16 @@ def test_gathered_experts_have_the_bits_of_the_grouped_product():
     assert_same_bits(in_mode(products), [compiled(products)()[0]] * 3)
 
 
+def test_a_sum_over_a_selection_that_may_be_empty():
+    def totals(x, mask):
+        return x[mask].sum(0), x[mask].mean(), (x[mask] ** 2).sum()
+
+    run, x = compiled(totals), mixed(9, 5)
+    for mask in (x[:, 0] > 0, x[:, 0] > 1e9):
+        assert_same_bits(run(x, mask), in_mode(totals, x, mask))
+    assert run(x, mask)[0].tolist() == [0] * 5
+
+
 def test_the_last_of_many_writes_wins():
     index, values = torch.randint(7, (100_000,), device=DEVICE), mixed(100_000)
     want = torch.stack([values[index == place][-1] for place in range(7)])

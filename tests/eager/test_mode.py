@@ -188,7 +188,7 @@ def test_the_blocks_of_two_tasks_may_end_in_any_order(example):
 @torch.enable_grad()
 def test_torch_func_gives_each_sample_its_own_gradient_and_refuses_attentions():
     def loss(w, x):
-        return layer(x, w).square().sum()
+        return F.linear(x, w).log_softmax(-1).square().sum()
 
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x).sum()
