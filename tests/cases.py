@@ -141,6 +141,14 @@ FAMILIES = {
 CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}
 
 
+SPECIAL_FUNCTIONS = "bessel_j0 bessel_j1 bessel_y0 bessel_y1 erfcx i0 i1 modified_bessel_i0 modified_bessel_i1"
+
+
+def packed(kind, x):
+    layer = torch.nn.RNN(40, 3, nonlinearity=kind) if kind == "relu" else getattr(torch.nn, kind)(40, 3)
+    return layer.to(x.device)(torch.nn.utils.rnn.pack_sequence([x[0], x[1, :4]]))
+
+
 def recurrent(layer, gates, x, w):
     state = x[None, 0, :, :4].contiguous()
     weights = [w[: 4 * gates], w[: 4 * gates, :4], w[0, : 4 * gates], w[1, : 4 * gates]]
@@ -181,6 +189,16 @@ RARE_CALLS = {
     ),
     "selections": lambda x, w: (x.kthvalue(2), x.nanmedian(1), x.sort(), x.sort(stable=True)),
     "pointwise": lambda x, w: (x % w[0], x % 2, aten.remainder(2, x), x**2, 2**x, x.fmax(w[0]), x.fmin(w[0])),
+    "formulas": lambda x, w: [
+        *(each(x, 2, 3) for each in (aten.add.Scalar, aten.sub.Scalar)),
+        *(each(x.clone(), x, w[0], value=0.3) for each in (aten.addcmul, aten.addcdiv, aten.addcmul_, aten.addcdiv_)),
+        *(x.lerp(w[0], x[0]), prims.fma(x, x, x), x.div(w[0], rounding_mode="floor")),
+        *(aten.div.Scalar_mode(x, 2, rounding_mode="trunc"), aten.floor_divide.Scalar(x, 2), x.lerp(w[0], 0.3)),
+        *(F.glu(x), x.nextafter(w[0]), x.ldexp(bins(x)), x.erfinv(), x.polygamma(2)),
+    ],
+    "special functions": lambda x, w: [getattr(torch.special, name)(x) for name in SPECIAL_FUNCTIONS.split()],
+    "packed": lambda x, w: [packed(layer, x) for layer in ("LSTM", "GRU", "RNN", "relu")],
+    "eager's index_put": lambda x, w: aten._index_put_impl(w, [bins(x)], w, True),
     "moments": lambda x, w: (torch.var_mean(x, 1), x.std(1), x.mean(), prims.sum(x, [1]), prims.var(x, [1], 1)),
     "old norms": lambda x, w: [
         aten.norm(x, 2, *dim, **to) for dim in ((), ([1], False)) for to in ({}, {"dtype": x.dtype})

@@ -56,6 +56,7 @@ def _with_alpha(combine: Callable[..., Tensor], a: Operand, b: Operand, alpha: f
 def _with_value(combine: Callable[..., Tensor], x: Tensor, a: Tensor, b: Tensor, *, value: float = 1) -> Tensor:
     require(combine is torch.mul or any(t.is_floating_point() or t.is_complex() for t in (a, b)), "floats to divide")
     x, a, b = _promoted(x, a, b)
+    require(x.dtype != torch.bool, "numbers, not booleans")
     term = combine(a, b)
     return x + (term if _is_one(value) else (term * value).to(term.dtype))
 
@@ -89,6 +90,7 @@ def lerp(start: Tensor, end: Tensor, weight: Operand) -> Tensor:
         return torch.where(is_near, start, end) + torch.where(is_near, weight, weight - 1) * (end - start)
 
     alike(start, end)
+    require(start.is_floating_point() or start.is_complex(), "a floating-point or complex dtype")
     return _in_one_rounding(formula, start, end, weight)
 
 

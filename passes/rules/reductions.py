@@ -185,20 +185,22 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 
 @rewrites(aten._softmax_backward_data.default)
 def softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    same_device(gradient, output)
+    dtype = _gradient_type(gradient, output, input_dtype)
     shares, dims = widened(gradient) * widened(output), chosen_dims(output, [dim])
-    return (shares - widened(output) * total_of(shares, dims)).to(_gradient_type(output, input_dtype)).contiguous()
+    return (shares - widened(output) * total_of(shares, dims)).to(dtype).contiguous()
 
 
 @rewrites(aten._log_softmax_backward_data.default)
 def log_softmax_backward(gradient: Tensor, output: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    same_device(gradient, output)
+    dtype = _gradient_type(gradient, output, input_dtype)
     wide, dims = widened(gradient), chosen_dims(output, [dim])
-    return (wide - widened(output).exp() * total_of(wide, dims)).to(_gradient_type(output, input_dtype)).contiguous()
+    return (wide - widened(output).exp() * total_of(wide, dims)).to(dtype).contiguous()
 
 
-def _gradient_type(output: Tensor, input_dtype: torch.dtype) -> torch.dtype:
+def _gradient_type(gradient: Tensor, output: Tensor, input_dtype: torch.dtype) -> torch.dtype:
     """Only a GPU takes a softmax from float16 to float32."""
+    floats(gradient, output.to(gradient.dtype) if output.is_cuda and output.dtype == input_dtype else output)
+    shaped("the gradient", gradient, *output.shape)
     return input_dtype if output.is_cuda else output.dtype
 
 

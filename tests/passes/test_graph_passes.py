@@ -16,7 +16,7 @@ from bi_compile.kernels.indexing.op import refuse
 from bi_compile.kernels.matmul import routed_op as routed
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
-from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
+from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype, special_function
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.sampling.op import draw
@@ -128,7 +128,9 @@ def test_the_last_pass_rounds_each_16_bit_result_and_no_other():
 @pytest.mark.parametrize("device, hidden", [("cuda", ["cpu", "cuda"]), ("cpu", [])])
 def test_a_graph_for_a_gpu_hides_the_operands_of_its_functions_even_on_the_cpu(device, hidden):
     with FakeTensorMode():
-        graph = fwd_only(lambda x, n: n.rsqrt() * x.exp() + x, (torch.empty(3, device=device), torch.empty(()))).graph
+        graph = fwd_only(
+            lambda x, n: n.tan() * x.atan() + x.exp(), (torch.empty(3, device=device), torch.empty(()))
+        ).graph
     prevent_constant_folding(graph)
     assert [value(node).device.type for node in calls(graph, no_constant_fold)] == hidden
 
@@ -158,6 +160,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
         round_to_dtype: (x.half(),),
         no_constant_fold: (x,),
+        special_function: (x.mT, "i1"),
         put_beside_masks: (x, [ids[:2] == 1, None, ids], x[0, :, 0]),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),

@@ -56,7 +56,7 @@ def test_inductors_kernels_keep_it_too_or_else_the_fingerprint_tells(switched, m
         meta = TritonKernel.triton_meta_common() | {"num_warps": 4, "num_stages": 1, "debug": False}
     tuner = types.SimpleNamespace(device_props=types.SimpleNamespace(type="cuda"))
     options = CachingAutotuner._create_compile_options(tuner, triton.Config({}), meta)
-    assert options.get("enable_reflect_ftz", True) and not options["enable_fp_fusion"]
+    assert not options.get("enable_reflect_ftz", True) and not options["enable_fp_fusion"]
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
     told = "libdevice" in fingerprint("cuda")["triton"]
     assert (library_of(options), told) == (
