@@ -27,8 +27,10 @@ FAULTS = ("ACCEPTED", "REJECTED, though eager accepts it")
 DTYPES = (torch.float64, torch.bfloat16, torch.long, torch.bool)
 # Some of ATen's kernels for these check each parameter's dtype and others do not, and sizes choose among them.
 LAX = ("convolution", "convolution_backward", "lstm", "_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+# Stock torch.compile promotes their operands, where eager asks for certain dtypes.
+PROMOTING = ("native_layer_norm", "ldexp")
 # Autograd or a module gives these their shapes, and ATen crashes on some others. A GPU asserts on a bad index.
-TRUSTING = re.compile(r".*backward|lstm|gru|rnn_.*")
+TRUSTING = re.compile(r".*backward(_data)?|lstm|gru|rnn_.*")
 RESHAPINGS = {
     "longer": lambda x: torch.cat([x, x[:1]]) if x.ndim else x.repeat(2),
     "wider": lambda x: torch.cat([x, x[..., :1]], -1) if x.ndim > 1 else x,
@@ -115,6 +117,8 @@ def verdict(operator, call, fake=None):
         return "valid, though ATen has no kernel for the type"
     if ours and not eager and ((operator._opname in LAX and "dtype" in str(ours)) or (fake and _unchecked(operator))):
         return "rejected, where ATen does not always check"
+    if eager and not ours and operator._opname in PROMOTING and re.search("type|not implemented", str(eager)):
+        return "valid, as under stock torch.compile"
     if bool(ours) == bool(eager):
         return "rejected when run" if ours else "valid"
     if operator not in RULES or _declines(operator, call):
