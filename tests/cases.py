@@ -5,6 +5,9 @@ import functools
 import torch
 import torch.nn.functional as F
 
+from bi_compile.passes.registry import REWRITES
+from bi_compile.passes.rules.special_functions import _from_pytorch
+
 sdpa = F.scaled_dot_product_attention
 
 
@@ -141,7 +144,11 @@ FAMILIES = {
 CASES = {name: case for family in FAMILIES.values() for name, case in family.items()}
 
 
-SPECIAL_FUNCTIONS = "bessel_j0 bessel_j1 bessel_y0 bessel_y1 erfcx i0 i1 modified_bessel_i0 modified_bessel_i1"
+def special_functions(x, w):
+    """In each of their forms."""
+    names = {op.overloadpacket for op, rule in REWRITES.items() if getattr(rule, "func", None) is _from_pytorch}
+    operands = {1: [(x,)], 2: [(x, w[0]), (x, 3), (0.3, x)]}
+    return [op(*each) for op in sorted(names, key=str) for each in operands[len(op.default._schema.arguments)]]
 
 
 def packed(kind, x):
@@ -196,7 +203,7 @@ RARE_CALLS = {
         *(aten.div.Scalar_mode(x, 2, rounding_mode="trunc"), aten.floor_divide.Scalar(x, 2), x.lerp(w[0], 0.3)),
         *(F.glu(x), x.nextafter(w[0]), x.ldexp(bins(x)), x.erfinv(), x.polygamma(2)),
     ],
-    "special functions": lambda x, w: [getattr(torch.special, name)(x) for name in SPECIAL_FUNCTIONS.split()],
+    "special functions": special_functions,
     "packed": lambda x, w: [packed(layer, x) for layer in ("LSTM", "GRU", "RNN", "relu")],
     "eager's index_put": lambda x, w: aten._index_put_impl(w, [bins(x)], w, True),
     "moments": lambda x, w: (torch.var_mean(x, 1), x.std(1), x.mean(), prims.sum(x, [1]), prims.var(x, [1], 1)),

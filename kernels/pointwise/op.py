@@ -11,7 +11,7 @@ realize = define("realize(Tensor x) -> Tensor", torch.empty_like)(torch.clone)
 torch.library.register_autograd(realize, lambda _, gradient: gradient)
 
 
-@define("(Tensor x, str name) -> Tensor", like_first)
-def special_function(x: torch.Tensor, name: str) -> torch.Tensor:
-    """PyTorch's eager kernel for a function of `torch.special`, where Inductor would generate another."""
-    return getattr(torch.special, name)(x, out=torch.empty_like(x))
+@define("(Tensor x, str name, int[] before, Tensor[] after) -> Tensor", like_first)
+def special_function(x: torch.Tensor, name: str, before: list[int], after: list[torch.Tensor]) -> torch.Tensor:
+    """PyTorch's eager kernel for a function of `torch.special`, with other operands around `x` that are no larger."""
+    return getattr(torch.special, name)(*before, x, *after, out=torch.empty_like(x))

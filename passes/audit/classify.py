@@ -162,12 +162,6 @@ def _is_pointwise(target: OpOverload) -> bool:
     return namesake is not None and any(torch.Tag.pointwise in getattr(namesake, o).tags for o in namesake.overloads())
 
 
-def _is_scalar_loop(name: str) -> bool:
-    """Special functions whose eager CPU kernel has no vector loop. `igamma` has one, with other bits under AVX-512."""
-    gammas = _names("aten", "digamma polygamma polygamma_")
-    return name in gammas or (name.startswith("aten::special_") and name != "aten::special_i0e")
-
-
 def _kind_of_builtin(target: OpOverload, given: Any, values: list[torch.Tensor]) -> Kind:
     name = schema(target).name
     if draws(target):
@@ -186,9 +180,9 @@ def _kind_of_builtin(target: OpOverload, given: Any, values: list[torch.Tensor])
         return Kind.UNCOVERED if hasattr(given, "reduce") else Kind.EXACT
     if name in CONVERSIONS:
         return Kind.POINTWISE
-    if _is_pointwise(target) or _is_scalar_loop(name):
+    if _is_pointwise(target):
         # The CPU's eager kernels use one formula in their vector loop and another in its tail.
         on_gpu = any(each.is_cuda for each in values)
         generated = is_generated(target) and not any(each.is_complex() for each in values)
-        return Kind.POINTWISE if on_gpu or generated or _is_scalar_loop(name) else Kind.UNCOVERED
+        return Kind.POINTWISE if on_gpu or generated else Kind.UNCOVERED
     return Kind.EXTREME if name in EXTREMES else Kind.UNCOVERED

@@ -17,4 +17,5 @@ from bi_compile.passes.rules import (  # noqa: F401
     resizing,
     scans,
     scatters,
+    special_functions,
 )

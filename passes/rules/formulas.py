@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 
-from bi_compile.kernels.pointwise.op import special_function
 from bi_compile.kernels.runtime.checks import alike, floats, require
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.passes.registry import intercepts, rewrites
@@ -181,29 +180,3 @@ def erfinv(x: Tensor) -> Tensor:
     guess = torch.special.ndtri((1 - size) / 2) * -math.sqrt(0.5)
     closer = guess - (guess.erf() - size) * (guess * guess).exp() * (math.sqrt(math.pi) / 2)
     return torch.where(size < 0.5, closer, guess).copysign(x.double()).to(torch.result_type(x, 1.0))
-
-
-@rewrites(aten.polygamma.default)
-def polygamma(n: int, x: Tensor) -> Tensor:
-    """The CPU's eager kernel would take its steps in 16 bits."""
-    return torch.polygamma(n, x.float()).to(x.dtype) if x.is_floating_point() and x.itemsize == 2 else NotImplemented
-
-
-def _from_pytorch(name: str, x: Tensor) -> Tensor:
-    dtype = torch.result_type(x, 1.0)
-    return special_function(x.to(accumulator_type(dtype)), name).to(dtype)
-
-
-# Inductor has code of its own for these. Of the two kernels for i0, this one has no vector loop.
-for _name in (
-    "bessel_j0",
-    "bessel_j1",
-    "bessel_y0",
-    "bessel_y1",
-    "erfcx",
-    "i1",
-    "modified_bessel_i0",
-    "modified_bessel_i1",
-):
-    rewrites(getattr(aten, f"special_{_name}").default)(functools.partial(_from_pytorch, _name))
-rewrites(aten.i0.default)(functools.partial(_from_pytorch, "modified_bessel_i0"))
