@@ -41,6 +41,8 @@ def is_exact(operator: OpOverload) -> bool:
 
 
 def evaluator(operator: OpOverload) -> Evaluator:
+    if operator is torch.ops.aten.polygamma_.default:  # whose functional form has its arguments in the other order
+        return lambda args, _: _written(args[0], torch.polygamma(args[1], args[0]))
     if (form := functional_form(operator)) is operator:
         return evaluation.evaluator(operator)
     evaluate = (lambda args, kwargs: form(*args, **kwargs)) if dispatcher.is_composite(form) else None

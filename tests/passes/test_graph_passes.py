@@ -160,7 +160,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
         round_to_dtype: (x.half(),),
         no_constant_fold: (x,),
-        special_function: (x.mT, "zeta", [], [x.mT.abs()]),
+        special_function: (x.mT.abs() + 2, "zeta", [], [x.mT.abs() + 1]),
         put_beside_masks: (x, [ids[:2] == 1, None, ids], x[0, :, 0]),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
