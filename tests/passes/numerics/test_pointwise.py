@@ -6,7 +6,7 @@ import torch._inductor.config
 import torch.nn.functional as F
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, slow
 
-from bi_compile.passes.audit.classify import _is_scalar_loop
+from bi_compile.passes.rules import special_functions
 
 UNARY = """acos acosh asin asinh atan atanh cos cosh erf erfc erfinv exp exp2 expm1 lgamma log log10 log1p log2
 reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh"""
@@ -127,9 +127,9 @@ def test_a_view_of_a_buffer_with_odd_strides_reads_what_was_written():
         torch.testing.assert_close(compiled(fn)(x), fn(x))
 
 
-def test_the_eager_special_functions_that_the_audit_allows_ignore_an_elements_place():
-    names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-    packets = [getattr(torch.ops.aten, name[6:]) for name in sorted(names) if _is_scalar_loop(name)]
+def test_the_eager_special_functions_that_the_rules_call_ignore_an_elements_place():
+    names = "digamma", "polygamma", *special_functions._UNARY.split(), *special_functions._BINARY
+    packets = [getattr(torch.ops.aten, name if "gamma" in name else f"special_{name}") for name in names]
     x, checked = mixed(2, 67, device="cpu").abs(), set()
     for packet in packets:
         operator = getattr(packet, "default", None)
