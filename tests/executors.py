@@ -27,6 +27,7 @@ UNTRACEABLE |= {"torch.ops.aten._flash_attention_forward"}
 # torch.compile is wrong on their samples with stock Inductor too. It bounds a selection by the size before
 # broadcasting, copies an unaligned input without the memory around it, or expects other shapes than eager gives.
 MISCOMPILED = {"masked_select", "as_strided.partial_views", "unique", "unique_consecutive"}
+MISCOMPILED |= {"index_fill"} if DEVICE == "cuda" else set()  # its gradient calls `unique`
 # Attention and others are called through this, which Dynamo cannot trace. Calls that draw are left out anyway.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 

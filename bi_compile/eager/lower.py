@@ -35,7 +35,7 @@ def lower_kernel(operator: OpOverload) -> Kernel | None:
     """None leaves the operator to its composite kernel, whose calls come back here."""
     if dispatcher.is_composite(operator):
         return None
-    if forms.is_exact(operator):
+    if forms.is_exact(operator) and operator not in dispatcher.TENSOR_FORMS:
         if not dispatcher.has_kernel_for(operator, "BackendSelect"):  # whose kernel would call a fallthrough
             return fallthrough_kernel
         if dispatcher.has_kernel_for(operator, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional"):

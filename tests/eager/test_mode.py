@@ -152,14 +152,28 @@ def test_enabling_gives_the_bits_of_the_context_manager_and_leaves_an_exempt_blo
     @torch.enable_grad()
     def calls():
         results = [x % 2, 2**x, x.half() % 0.3, x.copysign(-1), F.embedding(ids, x[0]), F.softshrink(x), x.prod(0)]
-        results += [
-            torch.addcmul(x, x, x, value=3.14),
-        ]
+        results += [torch.addcmul(x, x, x, value=3.14)]
         return results, [torch.autograd.grad(each, x, each) for each in results], ids % 2, ids % 0.7
 
     assert_same_bits(in_a_thread_while_enabled(calls), mode()(calls)())
     assert_same_bits(in_a_thread_while_enabled(mode(False)(calls)), calls())
     assert_same_bits(in_a_thread_while_enabled(mode()(calls)), mode()(calls)())
+
+
+def test_a_number_that_pytorch_wraps_on_the_device_keeps_its_value():
+    ids = torch.tensor([1, 2, 4], device=DEVICE)
+
+    def calls():
+        results = [3**ids, torch.isin(2, ids), torch.isin(2.5, ids), torch.pow(3, ids, out=ids.new_empty(0))]
+        return results + [
+            (torch.searchsorted(x, number, right=True), torch.bucketize(number, x), torch.isin(number, x))
+            for x in (ids, ids.half(), ids.double())
+            for number in (2, 1.5, 2.0001)
+        ]
+
+    assert_same_bits(mode()(calls)(), calls())
+    assert_same_bits(in_a_thread_while_enabled(calls), calls())
+    assert_same_bits(in_a_thread_while_enabled(mode(False)(calls)), calls())
 
 
 @pytest.mark.parametrize("grad_mode", [torch.enable_grad, torch.inference_mode])

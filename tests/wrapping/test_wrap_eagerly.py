@@ -238,7 +238,8 @@ def test_a_packed_sequence_has_the_bits_of_each_one_alone(with_our_pointwise, ki
         finals = [torch.cat(state, -1) if kind is nn.LSTM else state for _, state in alone]
         return [*unpack_sequence(output), states], [*(each for each, _ in alone), torch.stack(finals, 1)]
 
-    stock, alone = packed_and_alone()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        stock, alone = packed_and_alone()
     assert changed(stock[-1], alone[-1]) > 0
     wrap(layer, compile=compile)
     ours, alone = packed_and_alone()

@@ -31,6 +31,17 @@ set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_transforming = torch._C._are_functorch_transforms_active
 _STASH = "bi_compile"
+# Their kernels wrap a number in a tensor on the GPU, which PyTorch cannot hand to a kernel in Python.
+TENSOR_FORMS = {
+    getattr(packet, f"{number}{out}"): getattr(packet, f"{tensor}{out}")
+    for packet, number, tensor in (
+        (torch.ops.aten.pow, "Scalar", "Tensor_Tensor"),
+        (torch.ops.aten.isin, "Scalar_Tensor", "Tensor_Tensor"),
+        (torch.ops.aten.searchsorted, "Scalar", "Tensor"),
+        (torch.ops.aten.bucketize, "Scalar", "Tensor"),
+    )
+    for out in ("", "_out")
+}
 
 
 def key_set(*names: str) -> Any:
@@ -53,6 +64,9 @@ def redispatcher(operator: OpOverload) -> Callable[..., Any]:
 
 def call_below(operator: OpOverload, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """A redispatch takes no number in the place of a tensor, and a call by key takes only a kernel of that very key."""
+    if operator in TENSOR_FORMS:
+        operator, device = TENSOR_FORMS[operator], next(x.device for x in args if isinstance(x, torch.Tensor))
+        args = *(x.to(device) for x in with_tensors(operator, args)[:2]), *args[2:]
     key = keys.highestPriorityTypeId()
     if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), key):
         return operator._op_dk(key, *(args if _takes_numbers(operator) else with_tensors(operator, args)), **kwargs)
