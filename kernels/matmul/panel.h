@@ -12,6 +12,7 @@ template <class T>
 constexpr int64_t WIDTH = PANEL_VECTORS * LANES<T>;
 // As many rows as keep their accumulators in registers.
 constexpr int ROWS = REGISTERS == 32 ? 12 : 6;
+constexpr int64_t PAGE_BYTES = 4096;
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -36,6 +37,9 @@ void pack_panel(T* panel, const S* from, int64_t k_stride, int64_t column_stride
       for (; k + N <= depth; k += N) {
         Vector<T> block[N];
         UNROLL for (int i = 0; i < N; i++) block[i] = widen<T>(starts[i] + k);
+        if (column_stride * sizeof(S) < PAGE_BYTES) {  // then the processor does not fetch the next panel by itself
+          UNROLL for (int i = 0; i < N; i++) __builtin_prefetch(starts[i] + k + WIDTH<T> * column_stride, 0, 2);
+        }
         transpose<T>(block);
         UNROLL for (int i = 0; i < N; i++) store(panel + (k + i) * WIDTH<T> + c, block[i]);
       }
