@@ -89,6 +89,7 @@ def in_the_mode(name, op, sample):
     return None
 
 
+@torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def against_stock(name):
     op, verdict = OPERATORS[name], "refused"
     for sample in samples_of(op, torch.float32, 8):
