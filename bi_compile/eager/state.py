@@ -20,6 +20,7 @@ class Settings:
     owner: object = PROCESS  # whose warnings these are: a wrapped model's, or else the whole process's
     warns_of_draws: bool = True
     compiles: bool = True  # whether the layers of the owner do, when they are called from here
+    step: Any = None  # of a wrapped model whose repeated blocks are graphs, although the rest is not
 
 
 everywhere: Settings | None = None  # for the threads that have not chosen for themselves

@@ -1,43 +1,46 @@
-"""Runs a function as one graph of the backend, or else in the eager executor: never on stock kernels."""
+"""Runs a call as graphs of the backend, or in the eager executor: never on stock kernels."""
 
+import contextlib
 import functools
-import re
-import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import nn
 
-from bi_compile.backend import batch_invariant
 from bi_compile.diagnostics import chunked_scans, executors
-from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
-from bi_compile.eager.backward import Marking, run_with_gradients, running_with_gradients
-from bi_compile.errors import warn_once
-from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
+from bi_compile.eager.backward import differentiated_twice, run_with_gradients, running_with_gradients
+from bi_compile.kernels.runtime.private import dispatcher, eager, fallbacks
 from bi_compile.options import CHOICES, Options
-from bi_compile.wrapping.forms import Forms, form_of
-from bi_compile.wrapping.resuming import resumed, setting
+from bi_compile.wrapping.blocks import repeated_blocks
+from bi_compile.wrapping.budget import Price
+from bi_compile.wrapping.forms import form_of, with_usual_strides
+from bi_compile.wrapping.graphs import Graphs, Site
+from bi_compile.wrapping.hugging_face import blocks, inputs
+from bi_compile.wrapping.regions import region_of
+from bi_compile.wrapping.resuming import resumed
+from bi_compile.wrapping.steps import Plan, Step
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
-_FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
+_CUDA_GRAPHS = "triton.cudagraphs"
 
 # For hooks and loops, which hold the user's callbacks. The model inside them runs as its own settings say.
 AROUND_THE_MODEL: dict[str, Any] = {"uncovered": "warn", "compiles": True}
 
 
 class Compiler:
-    """torch.compile with one set of arguments, for one model."""
+    """One set of `wrap`'s arguments, for one model."""
 
-    compile = True  # which the pickles of 0.1.0 lack
+    compile: bool | None = None  # which the pickles of 0.1.0 lack
     _model: "weakref.ref[Any] | None" = None
     watches: Sequence["weakref.ref[Any]"] = ()  # those on the `forward` methods of the model
 
     def __init__(
         self,
         *,
-        compile: bool = True,
+        compile: bool | None = None,
         mode: str | None = None,
         options: dict[str, Any] | None = None,
         dynamic: bool | None = True,
@@ -48,8 +51,8 @@ class Compiler:
                 raise TypeError(f"wrap has no argument {name!r}. It takes compile, mode, options and dynamic.")
             if value != _FIXED[name]:
                 raise ValueError(f"wrap needs {name}={_FIXED[name]!r}: with {value!r} the guarantee would not hold.")
-        if not isinstance(compile, bool):
-            raise TypeError(f"wrap takes compile=True or compile=False, not {compile!r}.")
+        if not isinstance(compile, bool | None):
+            raise TypeError(f"wrap takes compile=None, compile=True or compile=False, not {compile!r}.")
         self.options, self.dynamic, self.compile = Options.parse(mode, options).spelled_out(), dynamic, compile
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,45 +70,22 @@ class Compiler:
 
     def settings(self, **others: Any) -> state.Settings:
         ours: dict[str, Any] = {name: self.options[name] for name in CHOICES}
-        ours |= {"owner": self.owner, "compiles": self.compile}
+        ours |= {"owner": self.owner, "compiles": self.compile is not False}
         return state.Settings(**ours | others)
 
     def is_running_eagerly(self) -> bool:
-        """Whether this call is a part of one that compiles nothing."""
+        """Whether this call is a part of one that compiles nothing, except perhaps its repeated blocks."""
         settings = state.current()
         return settings is not None and not settings.compiles and settings.owner is self.owner
 
+    def is_block(self, module: nn.Module) -> bool:
+        return id(module) in self._blocks
+
     def run_eagerly(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], **settings: Any) -> Any:
-        """Unless `compiles` is False, the layers that it calls are graphs."""
-        if fallbacks.is_recording():
-            _refuse_tracer()
+        """Unless `compiles` is False, the layers that it calls may be graphs."""
+        _refuse_any_tracer()
         chosen = self.settings(**settings)
         return resumed(run_with_gradients(chosen, function, args, kwargs), lambda: running_with_gradients(chosen))
-
-    def run(
-        self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None = None
-    ) -> Any:
-        """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
-        is_given_up = self._forms.given_up and form_of(function, args, kwargs) in self._forms.given_up
-        # A graph has no guard on global hooks, and would run without one that is newer than itself.
-        if is_given_up or not self.compile or fallbacks.eager_switch() or eager.has_global_hooks():
-            return self.run_without_graphs(function, args, kwargs)
-        if executors.is_eager_asked_for():
-            return self.run_without_graphs(function, args, kwargs, uncovered="error")
-        try:
-            return self._run_graph(cuda_graphs, function, args, kwargs)
-        except Exception as error:
-            if dynamo.is_from_compiling(error):  # nothing has run
-                reason, has_failed = str(error).strip(), isinstance(error, dynamo.BackendCompilerFailed)
-            else:
-                if _may_be_a_check(error):
-                    self.run_without_graphs(function, args, kwargs)
-                raise
-        result = self.run_without_graphs(function, args, kwargs)  # a model's own error arrives from here
-        self._forms.give_up(form_of(function, args, kwargs), reason, is_expected=not has_failed)
-        if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
-            warn_once(f"The model runs code outside PyTorch's operators, which has no guarantee: {reason}", self.owner)
-        return result
 
     def run_without_graphs(
         self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], **settings: Any
@@ -114,54 +94,85 @@ class Compiler:
             chunked_scans.warn_of_left_padding(self._scan, args, kwargs, self.owner)
         return self.run_eagerly(function, args, kwargs, compiles=False, **settings)
 
-    def _run_graph(self, cuda_graphs: bool | None, *call: Any) -> Any:
-        traces: list[dict[str, int]] = []
-        with (
-            setting(wrapped_model, self.owner),
-            setting(dynamo.traces, traces),
-            eager.without_function_modes(Marking),
-            state.suspended(),
-        ):
-            result = dynamo.call_beside_other_threads(self._compiled[cuda_graphs], *call)
-        if traces and self.dynamic is not False and not cuda_graphs:  # which ask for a graph for each shape
-            self._forms.count_graph(form_of(*call), traces[-1])
-        return result
+    def run(
+        self, plan: Plan, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None
+    ) -> Any:
+        """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
+        eagerly = functools.partial(self.run_without_graphs, function, args, kwargs)
+        if self._has_no_use_for_graphs():
+            return eagerly()
+        if executors.is_eager_asked_for():
+            return eagerly(uncovered="error")
+        _refuse_any_tracer()
+        options, form = self._options_for(cuda_graphs), form_of(function, args, kwargs)
+        is_rare = inputs.starts_with_one_token(kwargs)
+        if not plan.blocks or options.get(_CUDA_GRAPHS):  # which must hold the whole call
+            site = self._site(plan.module, plan.price, form, options, is_rare, is_block=False)
+            prepared = contextlib.nullcontext((function, *with_usual_strides(args, kwargs)))
+            in_blocks = functools.partial(self.run, plan, function, args, kwargs, cuda_graphs=False)
+            return self.graphs.run(site, self.owner, prepared, in_blocks if plan.blocks else eagerly)
+        sites = {
+            kind: self._site(kind.example, kind.price, (form, key), options, is_rare, is_block=True)
+            for key, kind in plan.kinds.items()
+        }
+        if not any(map(self.graphs.could_serve, sites.values())):
+            with self.graphs.budget.charging():
+                return eagerly()
+        blocks.keep_masks_in_steps()
+        step = Step(plan, sites, self.graphs, self.owner)
+        try:
+            return eagerly(step=step)
+        finally:
+            step.end()
+
+    def allows_replays(self) -> bool:
+        """Of decode steps, under a CUDA graph of our own. FlashInfer plans its calls on the host."""
+        is_ours = self.options["attention"] == CHOICES["attention"][0] and self.options.get(_CUDA_GRAPHS, True)
+        return is_ours and not (fallbacks.eager_switch() or executors.is_eager_asked_for())
+
+    def _has_no_use_for_graphs(self) -> bool:
+        # A graph has no guard on global hooks, and would run without one that is newer than itself.
+        if self.compile is False or fallbacks.eager_switch() or eager.has_global_hooks():
+            return True
+        if dispatcher.is_transforming() or dispatcher.in_forward_differentiation():
+            return True
+        # A graph has no second derivative, and saves other tensors than the eager call that a checkpoint repeats.
+        is_free = self.compile or not torch.is_grad_enabled()
+        return not is_free and (self.owner in differentiated_twice or eager.is_in_checkpoint())
+
+    def _site(
+        self, module: nn.Module, price: Price, form: Any, options: dict[str, Any], is_rare: bool, is_block: bool
+    ) -> Site:
+        region = region_of(type(module), options, self.dynamic, is_block)
+        can_wait = not self.compile or (is_rare and not region.asker and region.has_graphs())
+        is_due = not can_wait or price.is_met_by(self.graphs.budget.seconds)
+        return Site(region, form, price, is_due and not _is_capturing())
+
+    def _options_for(self, cuda_graphs: bool | None) -> dict[str, Any]:
+        if cuda_graphs:
+            return {_CUDA_GRAPHS: True} | self.options
+        return self.options if cuda_graphs is None else {n: v for n, v in self.options.items() if n != _CUDA_GRAPHS}
+
+    @functools.cached_property
+    def graphs(self) -> Graphs:
+        return Graphs(type(self.owner).__name__, insists=self.compile is True)
 
     @functools.cached_property
     def _scan(self) -> str | None:
         return chunked_scans.find_in_layers(self.owner)
 
     @functools.cached_property
-    def _forms(self) -> Forms:
-        return Forms(type(self.owner).__name__)
-
-    @functools.cached_property
-    def _compiled(self) -> dict[bool | None, Callable[..., Any]]:
-        """For each value of `cuda_graphs`."""
-        name, plain = "triton.cudagraphs", self._compile(self.options)
-        ungraphed = self._compile(self.options | {name: False}) if self.options.get(name) else plain
-        return {None: plain, True: self._compile({name: True} | self.options), False: ungraphed}
-
-    def _compile(self, options: dict[str, Any]) -> Callable[..., Any]:
-        return torch.compile(_call, backend=batch_invariant, fullgraph=True, dynamic=self.dynamic, options=options)
+    def _blocks(self) -> set[int]:
+        return set(map(id, repeated_blocks(self.owner))) if isinstance(self.owner, nn.Module) else set()
 
 
-def _may_be_a_check(error: Exception) -> bool:
-    """A graph turns the model's checks of values into plain RuntimeErrors. Eager code has their own type and words."""
-    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return type(error) is RuntimeError and executors.run_graph.__code__ in codes
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def _refuse_tracer() -> NoReturn:
-    raise RuntimeError(
-        "Under a tracer such as torch.jit.trace or torch.export, a wrapped model would give a program that runs stock "
-        "kernels, and lose its batch invariance. Call bi_compile.unwrap(model) first."
-    )
-
-
-def _call(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """The one frame that Dynamo compiles. It skips the frames of torch.nn, but not what this one calls."""
-    if not torch.compiler.is_dynamo_compiling():
-        _refuse_tracer()
-    dynamo.trace_for_any_shape()
-    return function(*args, **kwargs)
+def _refuse_any_tracer() -> None:
+    if fallbacks.is_recording():
+        raise RuntimeError(
+            "Under a tracer such as torch.jit.trace or torch.export, a wrapped model would give a program that runs "
+            "stock kernels, and lose its batch invariance. Call bi_compile.unwrap(model) first."
+        )

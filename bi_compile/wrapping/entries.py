@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from bi_compile.eager import state
 from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import fully_sharded, other_libraries
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
-from bi_compile.wrapping.hugging_face import Inputs, caches, hooks, padded_prompts, rope, seeding, support
+from bi_compile.wrapping.hugging_face import Inputs, caches, decoding, hooks, padded_prompts, rope, seeding, support
 from bi_compile.wrapping.resuming import covered, setting
+from bi_compile.wrapping.steps import Plan, Step
 
 OWN_FORWARD = "_bi_compile_forward"  # the entry for the class's `forward`, whatever has covered it since
 
@@ -35,6 +37,7 @@ class Entry:
     def renew(self, compiler: Compiler) -> None:
         """The module's class, or the class's method, may have changed since the last `wrap`."""
         self.compiler = compiler
+        vars(self).pop("plan", None)
         self.__wrapped__ = self.method = self._find_method()  # transformers reads the signature of `forward`
         self.__name__, self.__doc__ = self.name, self.method.__doc__
 
@@ -53,7 +56,11 @@ class Entry:
 
 
 class Compiled(Entry):
-    """A method that is one graph, or a part of the graph that calls it."""
+    """A method that may be one graph or one for each block, or a part of the graph that calls it."""
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return Plan(self.module, self.compiler.is_block(self.module))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         from bi_compile.wrapping.companions import add_companions  # which imports this module
@@ -102,19 +109,18 @@ class Compiled(Entry):
             kwargs = kwargs if args else caches.with_cache(self.module, kwargs)
         hooks.prepare_to_record(self.module, kwargs)
         if is_eager:
+            if self.name == "forward" and (step := _step_with(self.module)) is not None:
+                return step.run_block(self.module, self.method, args, kwargs)
             return self.method(*args, **kwargs)
         with seeding.not_drawing():
-            if units := fully_sharded.units_inside(self.module):
-                for unit in units:
-                    _enter_unit(unit, self.compiler)
-                return self.compiler.run_eagerly(self.method, args, kwargs)
             if _loop_mixes_adapters.get() or support.mixes_adapters(kwargs):
                 return self.compiler.run_without_graphs(self.method, args, kwargs)
             # A replica has new weights and a new thread at each step.
             cuda_graphs = False if eager.IS_REPLICA in vars(self.module) else _cuda_graphs.get()
             if cuda_graphs:
                 caches.pin_cache(kwargs)
-            return self.compiler.run(self.method, args, kwargs, cuda_graphs)
+            function = self if id(self.module) in self.plan.blocks else self.method  # a block comes back here
+            return self.compiler.run(self.plan, function, args, kwargs, cuda_graphs)
 
 
 @torch.compiler.disable(reason="a wrapped model compiles itself; another backend would take away its batch invariance")
@@ -129,20 +135,29 @@ class Call(Compiled):
         return eager.call_module.__get__(self.module)
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.compiler.is_running_eagerly():
-            return self.method(*args, **kwargs)
-        if not fully_sharded.is_unit(self.module):
-            return super()._run(args, kwargs)
-        _enter_unit(self.module, self.compiler)
-        return self.compiler.run_eagerly(self.method, args, kwargs)
+        if not self.compiler.is_running_eagerly():
+            if not fully_sharded.is_unit(self.module):
+                return super()._run(args, kwargs)
+            _cover_forward_alone(self.module, self.compiler)
+            return self.compiler.run_eagerly(self.method, args, kwargs)
+        if (step := _step_with(self.module)) is not None:
+            if eager.has_hooks(self.module):
+                _cover_forward_alone(self.module, self.compiler)
+            if not isinstance(forward := self.module.forward, Compiled):
+                return step.run_block(self.module, forward, args, kwargs)
+        return self.method(*args, **kwargs)
 
 
-def _enter_unit(unit: nn.Module, compiler: Compiler) -> None:
-    """FSDP's hooks run eagerly and its `forward` is a graph, whether it was sharded before `wrap` or after."""
-    attributes = vars(unit)
-    for kind, name in ((Call, eager.COMPILED_CALL), (Compiled, "forward")):
-        if not isinstance(present := attributes.get(name), Compiled):
-            attributes[name] = kind(unit, name, None if isinstance(present, Entry) else present, compiler)
+def _step_with(block: nn.Module) -> Step | None:
+    step = getattr(state.current(), "step", None)
+    return step if step is not None and id(block) in step.blocks else None
+
+
+def _cover_forward_alone(module: nn.Module, compiler: Compiler) -> None:
+    """Its hooks then stay out of the graph. FSDP's cannot be traced, and others often tell the blocks apart."""
+    attributes = vars(module)
+    if not isinstance(present := attributes.get("forward"), Compiled):
+        attributes["forward"] = Compiled(module, "forward", None if isinstance(present, Entry) else present, compiler)
 
 
 class Loop(Entry):
@@ -209,12 +224,25 @@ class GraphedDecoding(Entry):
     """`generate` asks for this when it has a static cache on a GPU. Transformers' own would be stock Inductor."""
 
     def __call__(self, *_: Any, **__: Any) -> Callable[..., Any]:
-        return functools.partial(_decode, self.module)
+        module, graphs = self.module, self.compiler.graphs
 
+        def step(**kwargs: Any) -> Any:
+            with setting(_cuda_graphs, False):
+                return module(**kwargs)
 
-def _decode(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    with setting(_cuda_graphs, True):
-        return caches.with_own_memory(module(*args, **kwargs), kwargs)
+        def as_one_graph(*args: Any, **kwargs: Any) -> Any:
+            with setting(_cuda_graphs, True):
+                return caches.with_own_memory(module(*args, **kwargs), kwargs)
+
+        def decode(*args: Any, **kwargs: Any) -> Any:
+            if not chosen:
+                is_allowed = self.compiler.allows_replays() and not _loop_mixes_adapters.get()
+                replays = is_allowed and decoding.can_be_replayed(module, kwargs)
+                chosen.append(decoding.Replays(step, as_one_graph, graphs.captures, graphs.budget) if replays else None)
+            return chosen[0](**kwargs) if chosen[0] and not args else as_one_graph(*args, **kwargs)
+
+        chosen: list[decoding.Replays | None] = []
+        return decode
 
 
 def leads_to_us(forward: Any, module: nn.Module) -> bool:

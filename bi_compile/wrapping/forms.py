@@ -2,8 +2,13 @@
 
 import collections
 import logging
+import math
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from bi_compile.kernels.runtime.private import eager
 
@@ -20,26 +25,52 @@ def form_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
     return identity, getattr(function, "__name__", ""), getattr(owner, "training", None), len(args), given
 
 
+def with_usual_strides(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Dynamo guards on the stride of a dimension of size 1, which nothing reads, and on the base of a view."""
+    made: dict[int, Tensor] = {}
+
+    def usual(x: Any) -> Any:
+        if type(x) is tuple:
+            return tuple(map(usual, x))
+        if type(x) is not Tensor or x.requires_grad or (x.is_floating_point() and torch.is_grad_enabled()):
+            return x
+        return made[id(x)] if id(x) in made else made.setdefault(id(x), plain_alias(x))
+
+    return usual(tuple(args)), {name: usual(value) for name, value in kwargs.items()}
+
+
+def plain_alias(x: Tensor) -> Tensor:
+    """For a tensor that has no gradient, and gets none by a write."""
+    if 1 in (shape := x.shape) and x.numel() and x.layout is torch.strided and x.is_contiguous():
+        if (strides := tuple(math.prod(shape[dim + 1 :]) for dim in range(x.ndim))) != x.stride():
+            x = x.as_strided(shape, strides)
+    return x.detach() if eager.is_view(x) else x
+
+
 class Forms:
     """Those of one model."""
 
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
         self.given_up: set[Hashable] = set()
+        self.has_warned = False
         self.graphs: collections.Counter[Hashable] = collections.Counter()
         self.sizes: dict[Hashable, set[int]] = collections.defaultdict(set)
 
-    def count_graph(self, form: Hashable, fixed_sizes: dict[str, int]) -> None:
+    def count_graph(self, form: Hashable, fixed_sizes: dict[str, int], last_cause: Callable[[], str]) -> None:
         self.graphs[form] += 1
         for name, size in fixed_sizes.items():
             self.sizes[form, name].add(size)
             if len(self.sizes[form, name]) >= MOST_SIZES:
                 self.give_up(form, f"each value of {name} needs a graph of its own.")
         if self.graphs[form] >= MOST_GRAPHS:
-            self.give_up(form, f"it has needed {MOST_GRAPHS} graphs. TORCH_LOGS=recompiles tells why.")
+            self.give_up(form, f"it has needed {MOST_GRAPHS} graphs. The cause of the last: {last_cause()}")
 
     def give_up(self, form: Hashable, reason: str, is_expected: bool = False) -> None:
         if form not in self.given_up:
             self.given_up.add(form)
-            level = logging.INFO if is_expected else logging.WARNING
-            _log.log(level, "A call of a wrapped %s runs without compiling: %s", self.model_name, reason)
+            message = f"A call of a wrapped {self.model_name} runs without compiling, with the same bits: {reason}"
+            _log.info("%s", message)
+            if not (is_expected or self.has_warned):
+                self.has_warned = True
+                warnings.warn(message, RuntimeWarning, stacklevel=1)

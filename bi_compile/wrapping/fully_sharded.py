@@ -1,8 +1,7 @@
-"""FSDP2's hooks cannot be traced. So each unit is a graph, and the code around units runs in the eager executor."""
+"""FSDP2's hooks cannot be traced. So a unit's `forward` is a graph, and the code around units runs in the eager executor."""
 
 import sys
 
-import torch
 from torch import nn
 
 
@@ -10,7 +9,6 @@ def is_unit(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
-def units_inside(module: nn.Module) -> list[nn.Module]:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return []
-    return [each for each in module.modules() if each is not module and is_unit(each)]
+def innermost_units(module: nn.Module) -> list[nn.Module]:
+    """Inside `module`."""
+    return [unit for child in module.children() for unit in innermost_units(child) or [child] * is_unit(child)]

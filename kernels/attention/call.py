@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.attention import shared_masks
 from bi_compile.kernels.runtime.library import on_gpu
 
 DRAWS = 2**24  # a weight's draw is a whole number below this, hashed from its query's seed and its key's place
@@ -43,7 +44,7 @@ class Call(NamedTuple):
         if on_gpu(q) and mask is not None and summary is None:
             from bi_compile.kernels.attention import mask_gpu
 
-            mask, summary = mask_gpu.summarized(mask, q.dtype)
+            mask, summary = shared_masks.summarized(mask, q.dtype, mask_gpu.summarized)
         q, k, v = map(with_dense_heads, (q, k, v))
         scale, seeds = q.shape[-1] ** -0.5 if scale is None else scale, None if seeds is None else seeds.contiguous()
         return cls(q, k, v, mask, summary, seeds, causal, scale, round(dropout * DRAWS))

@@ -1,6 +1,6 @@
 """`additive_mask` and `summarize_mask` in two launches, for a call that has no graph around it to share them.
 
-Nothing is kept between calls: a mask may change with no sign on the host, as under a CUDA graph.
+Nothing is kept here: between two steps a mask may change with no sign on the host, as under a CUDA graph.
 """
 
 import torch

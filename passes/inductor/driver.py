@@ -61,9 +61,9 @@ def decompositions() -> dict[OpOverload, Rule]:
 
 
 @contextlib.contextmanager
-def intercepting() -> Iterator[None]:
+def intercepting(rules: Mapping[OpOverload, Rule] | None = None) -> Iterator[None]:
     """Only tracing reads these kernels: eager code, on any thread, goes straight to the C++ dispatcher."""
-    rules = present(INTERCEPTS)
+    rules = rules or present(INTERCEPTS)
     saved = {operator: dict(operator.py_kernels) for operator in rules}
     try:
         for operator, rule in rules.items():

@@ -1,5 +1,6 @@
 """Gives attention its operands in the form that its kernels read fastest. No step changes a bit."""
 
+import collections
 import operator
 from collections.abc import Hashable
 
@@ -10,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from bi_compile.kernels.attention.flashinfer_op import flashinfer_attention, page_table
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, set_arguments, value
 
 aten = torch.ops.aten
@@ -46,11 +48,15 @@ def _expands_nothing(node: Node) -> bool:
 
 
 def share_mask_summaries(graph: Graph) -> None:
-    """Before: each layer's GPU attention summarizes its mask. After: each mask is summarized once, in the graph."""
+    """Before: each layer's GPU attention summarizes its mask. After: each mask is summarized once, in the graph.
+
+    An input that only one call reads is left to that call, which may share its summary with other graphs.
+    """
     prepared: dict[Hashable, tuple[Node, Node]] = {}
+    readers = collections.Counter(identity(named(node).mask) for node in calls(graph, *_OURS))
     for node in calls(graph, *_OURS):
         q, mask = value(named(node).q), named(node).mask
-        if mask is None or not q.is_cuda:
+        if mask is None or not q.is_cuda or (readers[identity(mask)] == 1 and _is_input(mask)):
             continue
         key = (identity(mask), q.dtype)
         if key not in prepared:
@@ -58,6 +64,13 @@ def share_mask_summaries(graph: Graph) -> None:
                 mask = call_before(node, additive_mask, mask, q.dtype)
             prepared[key] = mask, call_before(node, summarize_mask, mask)
         set_arguments(node, mask=prepared[key][0], summary=prepared[key][1])
+
+
+def _is_input(node: Node) -> bool:
+    """Or a view of one, and the graph writes to neither."""
+    if any(schema(user.target).is_mutable for user in node.users if isinstance(user.target, OpOverload)):
+        return False
+    return _is_input(node.all_input_nodes[0]) if getattr(node.target, "is_view", False) else node.op == "placeholder"
 
 
 def share_page_tables(graph: Graph) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.runtime.private.eager import is_view
+from bi_compile.wrapping.forms import plain_alias
 from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
 from bi_compile.wrapping.hugging_face.support import refuse_continuous_batching
 
@@ -38,7 +39,7 @@ class Inputs:
         if cache is not None and not getattr(cache, "is_compileable", True):
             for layer in cache_layers(cache):  # prefill leaves them in another layout than decode does
                 if isinstance(getattr(layer, "keys", None), Tensor):
-                    layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
+                    layer.keys, layer.values = map(_usual, (layer.keys, layer.values))
         if self.counts_positions and tokens is not None and cache is not None and not self.takes_all_tokens:
             if kwargs.get("attention_mask") is None and not cache.is_compileable:  # `generate` drops a mask of ones
                 size = (len(tokens), cache.get_seq_length() + tokens.shape[1])
@@ -66,6 +67,18 @@ class Inputs:
         if len(names) < len(args) or any(name in kwargs for name in names):  # the model has its own answer to these
             return args, {**kwargs}
         return (), {**dict(zip(names, args, strict=True)), **kwargs}
+
+
+def starts_with_one_token(kwargs: dict[str, Any]) -> bool:
+    """transformers takes other steps for it than for a prompt, and a cache than for a decode step."""
+    tokens = kwargs.get("decoder_input_ids", _tokens(kwargs))
+    if not isinstance(tokens, Tensor) or tokens.shape[1:2] != (1,):
+        return False
+    return not any(getattr(layer, "is_initialized", True) for layer in cache_layers(given_cache(kwargs)))
+
+
+def _usual(state: Tensor) -> Tensor:
+    return state.contiguous() if state.requires_grad else plain_alias(state.contiguous())
 
 
 def _is_plain_decoder(model: Any) -> bool:

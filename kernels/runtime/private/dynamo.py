@@ -1,15 +1,15 @@
 """Asks Dynamo what it is tracing or running, and tells it how."""
 
 import contextlib
-import contextvars
 import dataclasses
 import logging
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import config, convert_frame, eval_frame, reset_code_caches
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
@@ -17,12 +17,16 @@ from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsup
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import guard_failures
+from torch._functorch import config as autograd_config
+from torch.fx.experimental import _config as shape_config
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from bi_compile.kernels.runtime.private.core import patched
 
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
-
-# `trace_for_any_shape` adds an entry: the sizes of inputs that its graph is nevertheless fixed to, by name.
-traces: contextvars.ContextVar[list[dict[str, int]]] = contextvars.ContextVar("traces")
 
 
 @torch.compiler.assume_constant_result
@@ -59,13 +63,93 @@ def trace_for_any_shape() -> None:
     # Hugging Face's `kernels` sets and resets a variable in each layer, which a checkpoint would otherwise refuse.
     patches.enter_context(config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True))
     patches.callback(_guard_empty_hooks, output.guards)
-    patches.callback(_note_trace, output.shape_env)
     output.add_cleanup_hook(patches.close)
 
 
-def _note_trace(shapes: Any) -> None:
-    sizes = {sources[0].name: shapes.replace(symbol) for symbol, sources in shapes.var_to_sources.items() if sources}
-    traces.get([]).append({name: int(size) for name, size in sizes.items() if size.is_Integer})
+def for_this_trace(context: contextlib.AbstractContextManager[Any]) -> None:
+    """It ends before the backend is called."""
+    (stack := contextlib.ExitStack()).enter_context(context)
+    InstructionTranslator.current_tx().output.add_cleanup_hook(stack.close)
+
+
+def trace_for_size_one(has_one_row: bool) -> None:
+    """A symbol may stand for 1. A size that is 1 now stays fixed, unless it is the batch."""
+    shapes: Any = InstructionTranslator.current_tx().output.shape_env
+    create = shapes.create_symbol
+
+    def create_symbol(size: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if "do_not_specialize_zero_one" in kwargs and getattr(source, "idx", None) is not None:
+            kwargs["do_not_specialize_zero_one"] = size > 1 or (size == 1 and has_one_row and source.idx == 0)
+        return create(size, source, *args, **kwargs)
+
+    def default_range(do_not_specialize_zero_one: bool = False) -> Any:
+        return ValueRanges(1 if do_not_specialize_zero_one else 2, int_oo)  # sympy is told that a size is positive
+
+    for_this_trace(patched([(shapes, "create_symbol", create_symbol), (shapes, "_default_value_range", default_range)]))
+    for_this_trace(serving_size_one(True))
+
+
+def serving_size_one(serves: bool) -> contextlib.AbstractContextManager[Any]:
+    """PyTorch's code then takes its general path for a symbol that may be 1, and adds no guard."""
+    return shape_config.patch(backed_size_oblivious=serves)  # type: ignore[attr-defined]
+
+
+def serves_size_one() -> bool:
+    return shape_config.backed_size_oblivious
+
+
+def trace_as_symbols(attributes: Iterable[str]) -> None:
+    """Dynamo takes a module's integers for constants."""
+    patterns = [torch.compiler.config.dynamic_sources, *(rf".*\.{name}$" for name in attributes)]
+    for_this_trace(torch.compiler.config.patch(dynamic_sources=",".join(patterns)))  # type: ignore[attr-defined]
+
+
+def compiling_backward_at_once() -> contextlib.AbstractContextManager[Any]:
+    """So that it has the settings of the forward pass, and fails while the call can still run eagerly.
+
+    It cannot know of a later `retain_graph=True`, and so must not overwrite what the forward pass has saved.
+    """
+    return autograd_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)  # type: ignore[attr-defined]
+
+
+def note_fixed_sizes(found: dict[str, int]) -> None:
+    """At the end of this trace: the sizes of inputs that began as symbols and became constants, by name."""
+    output = InstructionTranslator.current_tx().output
+    shapes = output.shape_env
+
+    def note() -> None:
+        sizes = {each[0].name: shapes.replace(symbol) for symbol, each in shapes.var_to_sources.items() if each}
+        found.update({name: int(size) for name, size in sizes.items() if size.is_Integer})
+
+    output.add_cleanup_hook(note)
+
+
+def traced_code() -> list[types.CodeType]:
+    return InstructionTranslator.current_tx().output.traced_code
+
+
+def count_graphs(code: types.CodeType) -> int:
+    return len(_debug_get_cache_entry_list(code))
+
+
+def without_compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    """It runs a graph of `function` whose guards hold, or else the function itself."""
+    return torch._dynamo.run(function)
+
+
+def last_guard_failure(code: types.CodeType) -> str:
+    """Dynamo lists them for each graph, from the one that has run last."""
+    failures = guard_failures.get(code, [])[1 - count_graphs(code) :]
+    return str(failures[0]).strip().partition("\n")[0].partition(": ")[2].partition("  #")[0] if failures else ""
+
+
+def is_graph_break(error: Exception) -> bool:
+    return isinstance(error, Unsupported)
+
+
+def is_from_tracing(error: Exception) -> bool:
+    """And not from the compiler."""
+    return is_from_compiling(error) and not isinstance(error, BackendCompilerFailed)
 
 
 def is_from_compiling(error: Exception) -> bool:

@@ -21,8 +21,16 @@ next_node_number = torch.autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
 
 
+def version_of(x: Tensor) -> int:
+    return x._version
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
+
+
+def call_hooks(module: nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -40,6 +48,12 @@ def has_global_hooks() -> bool:
 def saved_tensors_hooks() -> Any:
     """The innermost pair, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_in_checkpoint() -> bool:
+    """In the first or the second pass of one that is not reentrant."""
+    hooks = saved_tensors_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
 
 
 @contextlib.contextmanager

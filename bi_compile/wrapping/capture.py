@@ -1,0 +1,57 @@
+"""Records a call as one CUDA graph without Dynamo, whichever executor runs its parts."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.runtime.private.core import tree_leaves
+from bi_compile.kernels.runtime.private.dispatcher import RecordingMode
+
+aten = torch.ops.aten
+_FOLLOW_THE_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class HostWatch(RecordingMode):
+    """Notes whether a call involves the host. A capture of it would fail, and leave PyTorch unable to go on."""
+
+    needs_host = False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+        made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
+            waits = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
+        else:  # `lift_fresh` follows a copy that no mode sees
+            waits = operator is aten.lift_fresh.default or not _FOLLOW_THE_DATA.isdisjoint(operator.tags)
+        operands = [x for x in given if x.ndim or torch.Tag.pointwise not in operator.tags]
+        self.needs_host |= waits or not all(x.is_cuda for x in (*operands, *made))
+        return result
+
+
+class _Last(threading.local):
+    """A graph's memory serves the next one, for as long as one of them lives. So a thread keeps its last."""
+
+    def __init__(self) -> None:
+        self.graphs: dict[torch.cuda.Stream, tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]] = {}
+
+
+_last = _Last()
+
+
+def captured(call: Callable[[], Any], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """And the result that each replay overwrites, as may that of this thread's other graphs. Nothing runs yet."""
+    with torch.cuda.device(device):
+        graph, queue = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        before, stream = _last.graphs.get(queue) or (None, torch.cuda.Stream())
+        with torch.cuda.stream(stream):
+            graph.capture_begin(None if before is None else before.pool(), capture_error_mode="thread_local")
+            try:
+                result = call()
+            finally:
+                graph.capture_end()
+    _last.graphs[queue] = graph, stream
+    return graph, result

@@ -1,0 +1,104 @@
+"""Gives one model's call to a graph that exists, to a new one, or else to the eager executor."""
+
+import contextlib
+import re
+import traceback
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from bi_compile.diagnostics import executors
+from bi_compile.diagnostics.remarks import wrapped_model
+from bi_compile.eager import state
+from bi_compile.eager.backward import Marking
+from bi_compile.errors import UncoveredOpError, warn_once
+from bi_compile.kernels.runtime.private import dynamo, eager
+from bi_compile.kernels.runtime.private.core import tree_leaves
+from bi_compile.kernels.runtime.waits import waiting
+from bi_compile.wrapping.budget import Budget, Price
+from bi_compile.wrapping.forms import Forms
+from bi_compile.wrapping.hugging_face.blocks import Call
+from bi_compile.wrapping.regions import MISS, Region, Trace
+from bi_compile.wrapping.resuming import setting
+
+_FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
+
+
+class Site(NamedTuple):
+    """A call that could be a graph."""
+
+    region: Region
+    form: Hashable
+    price: Price
+    may_compile: bool
+
+
+class Graphs:
+    """`insists` is whether the user has asked to compile. Otherwise no difference from an eager call may show."""
+
+    def __init__(self, name: str, insists: bool) -> None:
+        self.insists, self.forms, self.budget = insists, Forms(name), Budget()
+        self.captures: dict[Hashable, bool] = {}  # whether a decode step of these shapes can be a CUDA graph
+
+    def could_serve(self, site: Site) -> bool:
+        if site.region.asker and not self.insists:
+            return False
+        return site.region.has_graphs() or (site.may_compile and site.form not in self.forms.given_up)
+
+    def run(
+        self, site: Site, owner: object, prepared: contextlib.AbstractContextManager[Call], eagerly: Callable[[], Any]
+    ) -> Any:
+        """`prepared` gives the call as a graph should see it."""
+        result, failure = MISS, None
+        try:
+            if self.could_serve(site):
+                with setting(wrapped_model, owner), eager.without_function_modes(Marking), state.suspended():
+                    with prepared as call:
+                        result = site.region.run_existing(*call)
+                        if result is MISS and site.may_compile and site.form not in self.forms.given_up:
+                            result = self._compile_and_run(site, call)
+        except Exception as error:
+            if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
+                if _may_be_a_check(error):
+                    eagerly()
+                raise
+            failure = str(error).strip(), dynamo.is_from_tracing(error)  # nothing has run
+        if result is not MISS:
+            return result
+        with self.budget.charging():
+            result = eagerly()  # a model's own error arrives from here
+        if failure:
+            self._give_up(site, owner, *failure)
+        return result
+
+    def _compile_and_run(self, site: Site, call: Call) -> Any:
+        region, first = site.region, next((x for x in tree_leaves(call) if isinstance(x, Tensor) and x.ndim), ())
+        trace = Trace(not self.insists, for_size_one=region.dynamic is not False, has_one_row=len(first) == 1)
+        with waiting(f"Compiling {region.name}"):
+            try:
+                result = region.compile_and_run(trace, *call)
+            except Exception as error:
+                if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
+                    raise
+                trace = Trace(trace.must_agree)  # some of PyTorch's operators cannot be traced for size 1 too
+                result = region.compile_and_run(trace, *call)
+        if trace.has_run:
+            self.budget.seconds = 0
+            site.price.note_compilation()
+            if region.dynamic is not False and not region.options.get("triton.cudagraphs"):  # a graph for each shape
+                self.forms.count_graph(site.form, trace.fixed_sizes, region.reason_to_recompile)
+        return result
+
+    def _give_up(self, site: Site, owner: object, reason: str, is_expected: bool) -> None:
+        if site.region.asker and not self.insists:
+            reason, is_expected = f"{site.region.asker} asks whether it is being compiled.", True
+        self.forms.give_up(site.form, reason, is_expected)
+        if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
+            warn_once(f"The model runs code outside PyTorch's operators, which has no guarantee: {reason}", owner)
+
+
+def _may_be_a_check(error: Exception) -> bool:
+    """A graph turns the model's checks of values into plain RuntimeErrors. Eager code has their own type and words."""
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return type(error) is RuntimeError and executors.run_graph.__code__ in codes

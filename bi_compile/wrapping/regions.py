@@ -1,0 +1,137 @@
+"""The graphs of one class of modules, which all its instances share."""
+
+import contextvars
+import dataclasses
+import functools
+import re
+import sys
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.runtime.private import dynamo
+from bi_compile.passes.rules.attention import scaled_dot_product_attention
+from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
+from bi_compile.wrapping.resuming import setting
+
+MISS = object()  # in the place of a result, where no graph serves the call
+_ASKS_FOR_THE_EXECUTOR = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
+# Where their code asks, it computes the same under both executors. That is not so for all of transformers' models.
+_AGREEING = re.compile(r"torch\.|bi_compile\.|peft\.|accelerate\.|kernels\.|transformers\.(?!models\.)")
+_regions: "weakref.WeakKeyDictionary[type, dict[Hashable, Region]]" = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class Trace:
+    """What is asked of one compilation, and what it finds."""
+
+    must_agree: bool  # with the eager call, which has run before
+    for_size_one: bool = False
+    has_one_row: bool = False
+    has_run: bool = False
+    fixed_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class Region:
+    """Dynamo keeps graphs and their guards with a code object, so each region has a copy of `_frame`."""
+
+    asker: str | None = None  # the traced function, if any, that asks whether it is being compiled
+    compilations = 0
+
+    def __init__(self, name: str, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> None:
+        self.name, self.options, self.dynamic, self.is_block = name, options, dynamic, is_block
+        self.code = _frame.__code__.replace(co_name=f"call_{name}", co_qualname=f"call_{name}")
+        self._existing: Callable[..., Any] | None = None
+        self._compiling: Callable[..., Any] | None = None
+
+    def has_graphs(self) -> bool:
+        return self._existing is not None and dynamo.count_graphs(self.code) > 0
+
+    def run_existing(self, *call: Any) -> Any:
+        """MISS unless a graph serves this call. Nothing is traced."""
+        return MISS if self._existing is None else dynamo.call_beside_other_threads(self._existing, *call)
+
+    def compile_and_run(self, trace: Trace, *call: Any) -> Any:
+        if self._compiling is None:
+            frame = types.FunctionType(self.code, globals())
+            settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
+            self._compiling = torch.compile(frame, fullgraph=True, **settings)
+            self._existing = dynamo.without_compiling(frame)
+        with setting(_tracing, (self, trace)):
+            return dynamo.call_beside_other_threads(self._compiling, *call)
+
+    def reason_to_recompile(self) -> str:
+        """Why the graph before the last did not serve the last one's call."""
+        return dynamo.last_guard_failure(self.code) or "TORCH_LOGS=recompiles tells why."
+
+
+_tracing: contextvars.ContextVar[tuple[Region, Trace]] = contextvars.ContextVar("tracing")
+
+
+def region_of(kind: type, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> Region:
+    regions, key = _regions.setdefault(kind, {}), (repr(sorted(options.items())), dynamic, is_block)
+    return regions.get(key) or regions.setdefault(key, Region(kind.__name__, options, dynamic, is_block))
+
+
+@functools.cache
+def _backend() -> Callable[..., Any]:
+    from bi_compile.backend import batch_invariant  # which imports Inductor
+
+    @functools.wraps(batch_invariant)
+    def backend(*args: Any, **kwargs: Any) -> Any:
+        with dynamo.serving_size_one(_tracing.get()[1].for_size_one), dynamo.compiling_backward_at_once():
+            return batch_invariant(*args, **kwargs)
+
+    return backend
+
+
+def _frame(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The one frame that Dynamo compiles. It skips the frames of torch.nn, but not what this one calls."""
+    if not torch.compiler.is_dynamo_compiling():
+        return MISS
+    _begin_trace()
+    result = function(*args, **kwargs)
+    _end_trace()
+    return result
+
+
+@torch.compiler.assume_constant_result
+def _begin_trace() -> None:
+    region, trace = _tracing.get()
+    trace.has_run, region.compilations = True, region.compilations + 1
+    dynamo.trace_for_any_shape()
+    dynamo.note_fixed_sizes(trace.fixed_sizes)
+    if trace.for_size_one:
+        from bi_compile.passes.inductor.driver import intercepting
+
+        dynamo.trace_for_size_one(trace.has_one_row)
+        dynamo.for_this_trace(intercepting({torch.ops.aten.scaled_dot_product_attention.default: _attention}))
+    if region.is_block:
+        dynamo.trace_as_symbols(LAYER_NUMBERS)
+
+
+def _attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For Dynamo's fake call, laid out as in the eager executor. PyTorch's would guard on sizes, to choose a kernel."""
+    out = scaled_dot_product_attention(q, *args, **kwargs)
+    return out.contiguous() if q.is_contiguous() else out
+
+
+@torch.compiler.assume_constant_result
+def _end_trace() -> None:
+    region, trace = _tracing.get()
+    for code in dynamo.traced_code():
+        names = set(code.co_names)
+        asks = names & _ASKS_FOR_THE_EXECUTOR or ("is_tracing" in names and "jit" not in names)
+        if asks and not _AGREEING.match(_home_of(code)):
+            region.asker = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+    if region.asker and trace.must_agree:
+        raise RuntimeError(f"{region.asker} asks whether it is being compiled")
+
+
+def _home_of(code: types.CodeType) -> str:
+    modules = list(sys.modules.items())
+    return next((name for name, each in modules if getattr(each, "__dict__", {}).get("__file__") == code.co_filename), "")

@@ -1,0 +1,92 @@
+"""One call of a model that runs in the eager executor, except for its repeated blocks."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from bi_compile.kernels.attention import shared_masks
+from bi_compile.kernels.runtime.private import dispatcher
+from bi_compile.wrapping import fully_sharded
+from bi_compile.wrapping.blocks import kind_of, repeated_blocks
+from bi_compile.wrapping.budget import Price
+from bi_compile.wrapping.forms import with_usual_strides
+from bi_compile.wrapping.graphs import Graphs, Site
+from bi_compile.wrapping.hugging_face import blocks as layers
+from bi_compile.wrapping.resuming import setting
+
+MOST_GRAPHS = 4  # for the blocks of one kind in one step, as for full and sliding attention, with and without RoPE
+
+
+class Kind:
+    """Blocks of one class, with weights of the same shapes."""
+
+    def __init__(self, example: nn.Module) -> None:
+        self.example, self.price = example, Price(example)
+
+
+class Plan:
+    """How the calls of one module are cut into graphs. `is_block` is whether it is a block itself."""
+
+    def __init__(self, module: nn.Module, is_block: bool) -> None:
+        self.module = module
+        found = [module] if is_block else repeated_blocks(module) or fully_sharded.innermost_units(module)
+        self.kinds: dict[Hashable, Kind] = {}
+        self.blocks: dict[int, tuple[Kind, int | None]] = {}  # by their ids, with their places in a cache
+        for block in found:
+            if (key := (type(block), kind_of(block))) not in self.kinds:
+                self.kinds[key] = Kind(block)
+            self.blocks[id(block)] = self.kinds[key], layers.number_of(block)
+
+    @functools.cached_property
+    def price(self) -> Price:
+        """As one graph."""
+        return Price(self.module)
+
+
+class Step:
+    def __init__(self, plan: Plan, sites: dict[Kind, Site], graphs: Graphs, owner: object) -> None:
+        self.blocks, self.sites, self.graphs, self.owner = plan.blocks, sites, graphs, owner
+        self.masks: shared_masks.SharedMasks | None = shared_masks.SharedMasks()
+        self.ran_eagerly: set[int] = set()
+        self.compilations: collections.Counter[Kind] = collections.Counter()
+
+    def end(self) -> None:
+        """A backward pass may keep it for long."""
+        self.masks = None
+
+    def run_block(self, block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        def eagerly() -> Any:
+            self.ran_eagerly.add(id(block))
+            return forward(*args, **kwargs)
+
+        if id(block) in self.ran_eagerly and dispatcher.in_backward_pass():  # a checkpoint must save the same again
+            return eagerly()
+        kind, number = self.blocks[id(block)]
+        site = self.sites[kind]
+        before = site.region.compilations
+        result = self.graphs.run(site, self.owner, self._prepared(block, number, forward, args, kwargs), eagerly)
+        if site.region.compilations != before:
+            self.compilations[kind] += 1
+            if self.compilations[kind] > MOST_GRAPHS:
+                reason = f"each {site.region.name} needs a graph of its own: {site.region.reason_to_recompile()}"
+                self.graphs.forms.give_up(site.form, reason)
+        return result
+
+    @contextlib.contextmanager
+    def _prepared(
+        self, block: nn.Module, number: int | None, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> Iterator[layers.Call]:
+        given = *args, *kwargs.values()
+        for x in given:
+            if isinstance(x, Tensor) and x.ndim == 4 and x.shape[1] == 1 and x.is_cuda and self.masks is not None:
+                self.masks.add(x)
+        with (
+            setting(shared_masks.current, self.masks),
+            layers.showing_own_layer(given, number),
+            layers.recording_outputs(block, (forward, *with_usual_strides(args, kwargs))) as call,
+        ):
+            yield call
