@@ -118,7 +118,7 @@ class Compiler:
         if not any(map(self.graphs.could_serve, sites.values())):
             with self.graphs.budget.charging():
                 return eagerly()
-        blocks.keep_masks_in_steps()
+        blocks.keep_masks()
         step = Step(plan, sites, self.graphs, self.owner)
         try:
             return eagerly(step=step)

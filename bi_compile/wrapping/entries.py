@@ -15,7 +15,7 @@ from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import fully_sharded, other_libraries
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
-from bi_compile.wrapping.hugging_face import Inputs, caches, decoding, hooks, padded_prompts, rope, seeding, support
+from bi_compile.wrapping.hugging_face import Inputs, blocks, caches, decoding, hooks, padded_prompts, rope, seeding, support
 from bi_compile.wrapping.resuming import covered, setting
 from bi_compile.wrapping.steps import Plan, Step
 
@@ -191,6 +191,8 @@ class Generation(Loop):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""
+        if self.compiler.compile:
+            blocks.keep_masks()
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))
 
 

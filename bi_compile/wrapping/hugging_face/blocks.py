@@ -107,7 +107,7 @@ def _with_collector(collector: Any, lists: Any, function: Callable[..., Any], ar
     return result
 
 
-def keep_masks_in_steps() -> None:
+def keep_masks() -> None:
     """transformers drops the mask of a batch without padding, for which the blocks would need other graphs."""
     makers = getattr(sys.modules.get("transformers.masking_utils"), "ALL_MASK_ATTENTION_FUNCTIONS", None)
     for name in () if makers is None else ("sdpa", "eager"):
@@ -115,10 +115,15 @@ def keep_masks_in_steps() -> None:
             makers.register(name, _keeping(makers[name]))
 
 
+def _may_reach_a_graph(settings: state.Settings | None) -> bool:
+    """Also in `generate` itself, which makes the masks for a static cache."""
+    return settings is not None and settings.owner is not state.PROCESS and (settings.compiles or bool(settings.step))
+
+
 def _keeping(make: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
     @functools.wraps(make)
     def make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
-        if torch.compiler.is_compiling() or getattr(state.current(), "step", None) is None:
+        if torch.compiler.is_compiling() or not _may_reach_a_graph(state.current()):
             return make(*args, **kwargs)
         if kwargs.get("attention_mask") is not None:
             kwargs |= {name: False for name in kwargs if name.startswith("allow_is_") and name.endswith("_skip")}
