@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 
 from bi_compile import declarations
-from bi_compile.diagnostics import chunked_scans, executors, graph_breaks
+from bi_compile.diagnostics import chunked_scans, compile_waits, executors, graph_breaks
 from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
@@ -23,6 +23,7 @@ TESTED_RELEASES = ("2.11", "2.14", "2.16")
 _BREAK = "The graph breaks here"
 
 fallbacks.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
+compile_waits.watch()
 
 
 def batch_invariant(
@@ -121,6 +122,7 @@ def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Re
 
 
 def _report(options: Options, remarks: Remarks, findings: list[Finding]) -> None:
+    compile_waits.claim_backward_graph()
     lines: dict[str, str] = {}
     for finding in findings:
         if not finding.random:

@@ -15,6 +15,7 @@ import torch
 
 from bi_compile.kernels.runtime.caches import use_private_caches
 from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
+from bi_compile.kernels.runtime.waits import waiting
 
 SOURCES = Path(__file__).parents[1]
 FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
@@ -39,7 +40,8 @@ def load(name: str, capability: str | None = None, generated: str = "") -> ctype
         digest.update(path.read_bytes())
     library = use_private_caches() / f"bi_compile-{source.parent.name}-{digest.hexdigest()[:32]}.so"
     if not _is_whole(library):
-        _compile([*command, str(source)], library, generated)
+        with waiting(f"Building a CPU kernel ({source.parent.name})", kernels=1):
+            _compile([*command, str(source)], library, generated)
     end_threads_before_a_fork()
     return ctypes.CDLL(str(library))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from bi_compile.kernels.runtime.building import build_together
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.launch import Launch, collected
 
@@ -14,6 +15,8 @@ def first_to_fit(plans: Iterable[list[Launch]], chip: Chip) -> list[Launch]:
     for plan in plans:
         if collected.get(None) is not None:  # other threads will compile it
             return plan
+        if len(plan) > 1:
+            build_together(launch.compile for launch in plan if _has_room_for_grid(launch))
         launches = []
         for launch in plan:
             if (found := fitted(launch, chip)) is None:
@@ -29,7 +32,7 @@ def first_to_fit(plans: Iterable[list[Launch]], chip: Chip) -> list[Launch]:
 
 def fitted(launch: Launch, chip: Chip) -> Launch | None:
     """With as many of its pipeline stages as the chip holds. They only fetch operands early, and change no bit."""
-    if any(size > most for size, most in zip(launch.grid, LARGEST_GRID, strict=False)):
+    if not _has_room_for_grid(launch):
         return None
     while True:
         compiled = launch.compile()
@@ -39,3 +42,7 @@ def fitted(launch: Launch, chip: Chip) -> Launch | None:
         if stages <= 1:
             return None
         launch = launch._replace(options=launch.options | {"num_stages": stages - 1})
+
+
+def _has_room_for_grid(launch: Launch) -> bool:
+    return all(size <= most for size, most in zip(launch.grid, LARGEST_GRID, strict=False))

@@ -1,7 +1,6 @@
 """A kernel call as a value, so that tests can compile for a GPU that is not there."""
 
 import contextvars
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -10,9 +9,7 @@ import triton.language as tl
 
 from bi_compile.kernels.runtime import math_library
 from bi_compile.kernels.runtime.binding import recording
-from bi_compile.kernels.runtime.caches import use_private_caches
-
-_choose_caches = functools.cache(use_private_caches)
+from bi_compile.kernels.runtime.building import watched
 
 
 class Launch(NamedTuple):
@@ -23,16 +20,14 @@ class Launch(NamedTuple):
     compiled: Any = None  # once it is known to fit the chip
 
     def run(self, device: torch.device) -> None:
-        _choose_caches()
         if (launches := recording.get()) is not None:
             launches.append(None)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            self.kernel[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
+            watched(self.kernel)[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
 
     def compile(self) -> Any:
         """For the current GPU."""
-        _choose_caches()
-        return self.kernel.warmup(*self.arguments, grid=self.grid, **self.options, **math_library.OPTIONS)
+        return watched(self.kernel).warmup(*self.arguments, grid=self.grid, **self.options, **math_library.OPTIONS)
 
 
 collected: contextvars.ContextVar[list[Launch]] = contextvars.ContextVar("collected")  # set while precompiling

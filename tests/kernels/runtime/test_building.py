@@ -1,0 +1,45 @@
+"""Triton's builds, for a GPU that is not there."""
+
+from pathlib import Path
+
+import pytest
+from support import python
+
+PROGRAM = """
+import threading, torch, triton
+from ahead_of_time import AbsentGpu
+from bi_compile.kernels.runtime.chip import HOPPER
+from bi_compile.kernels.runtime.fitting import first_to_fit
+from bi_compile.kernels.runtime.waits import seconds_waited
+from bi_compile.kernels.scan.gpu import plan_scan
+
+stubs, builders, x = [], [], torch.empty(1, 8, 8)
+triton.runtime.driver.set_active(gpu := AbsentGpu(90))
+gpu.launcher_cls = lambda source, _: stubs.append(source.hash())
+triton.knobs.compilation.listener = lambda **_: builders.append(threading.current_thread() is threading.main_thread())
+
+def build(*kinds):
+    before = seconds_waited()
+    launches = first_to_fit([[plan_scan(x, x, kind) for kind in kinds]], HOPPER)
+    has_stubs = all(stubs.count(each.compiled.src.hash()) == 1 for each in launches)
+    print(f"{builders},{seconds_waited() > before},{has_stubs},{threading.active_count()}".replace(" ", ""))
+    builders.clear()
+
+build("cumsum")
+build("cumprod", "cumsum", "logcumsumexp", "cumprod")
+build("cumsum", "cumprod")
+try:
+    launch = plan_scan(x, x, "cumsum")
+    first_to_fit([[launch._replace(arguments=(number, *launch.arguments[1:])) for number in (2, 2.0)]], HOPPER)
+except triton.CompilationError:
+    print("raised")
+"""
+
+
+def test_a_plans_kernels_are_built_once_on_threads_that_end_with_the_wait(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    alone, together, again, faulty = python(PROGRAM, Path(__file__).parent)
+    assert (alone, together) == ("[True],True,True,1", "[False,False],True,True,1")
+    assert (again, faulty) == ("[],False,True,1", "raised")
