@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from bi_compile.eager import registration, state
+from bi_compile.eager import first_call, registration, state
 from bi_compile.options import Options
 
 
@@ -38,7 +38,7 @@ def is_batch_invariant_mode_enabled() -> bool:
 
 
 def running(settings: state.Settings) -> contextlib.AbstractContextManager[None]:
-    registration.install()
+    first_call.prepare_for(settings.owner)
     return state.chosen(settings)
 
 

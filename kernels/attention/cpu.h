@@ -30,16 +30,8 @@ INLINE void with_mask_storage(const Tensor& mask, Body body) {
   mask.dtype == BOOL ? body(Bool{}) : with_storage<T>(mask.dtype, body);
 }
 
-// Calls body with values of the type that is computed in and of the type that is stored.
-template <class Body>
-INLINE bool with_types(Dtype dtype, Body body) {
-  switch (dtype) {
-    case FLOAT64: return body(double{}, double{});
-    case BFLOAT16: return body(float{}, BFloat16{});
-    case FLOAT16: return body(float{}, Float16{});
-    default: return body(float{}, float{});
-  }
-}
+// The type of q, k and v. Each has a library of its own.
+using Stored = std::conditional_t<is_built(BFLOAT16), BFloat16, std::conditional_t<is_built(FLOAT16), Float16, Wide>>;
 
 // Calls body(task, scratch) for each task, on any thread. Returns false if memory ran out.
 template <class T, class Body>

@@ -172,7 +172,5 @@ extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale,
   const Tensor* more = t + Call::TENSORS;
   Call call = {t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold};
   Problem p = {call, more[0], more[1], more[2], more[3], more[4], more[5], more[6]};
-  return with_types(p.q.dtype, [&](auto wide, auto stored) {
-    return differentiate<decltype(wide), decltype(stored)>(p, threads);
-  });
+  return differentiate<Wide, Stored>(p, threads);
 }

@@ -259,5 +259,5 @@ bool attend(const Problem& p, int64_t threads) {
 extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold) {
   const Tensor* more = t + Call::TENSORS;
   Problem p = {{t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold}, more[0], more[1]};
-  return with_types(p.q.dtype, [&](auto wide, auto stored) { return attend<decltype(wide), decltype(stored)>(p, threads); });
+  return attend<Wide, Stored>(p, threads);
 }

@@ -58,6 +58,5 @@ bool multiply(const Product& p, int64_t threads) {
 
 // The tensors are out, a, b and bias. Returns false if memory ran out.
 extern "C" bool run(const Tensor* tensors, int64_t threads, int64_t segment) {
-  auto typed = tensors[1].dtype == FLOAT64 ? multiply<double> : multiply<float>;
-  return typed(Product(tensors, segment), threads);
+  return multiply<Wide>(Product(tensors, segment), threads);
 }

@@ -20,7 +20,7 @@ struct Step {
 // The header of the plan that cpu.py packs. The steps, the steps that are results, the sizes, and then each
 // tensor's dtype and strides follow it. The results are the first tensors.
 struct Plan {
-  int64_t in_float64, reduces, step_count, result_count, tensor_count, rank;
+  int64_t reduces, step_count, result_count, tensor_count, rank;
   const Step* steps() const { return reinterpret_cast<const Step*>(this + 1); }
   const int64_t* results() const { return reinterpret_cast<const int64_t*>(steps() + step_count); }
   const int64_t* sizes() const { return results() + result_count; }
@@ -246,5 +246,5 @@ bool run_typed(const Plan& plan, char* const* data, const void* constants, int64
 
 // Returns false if memory ran out.
 extern "C" bool run(const Plan* plan, char* const* data, const void* constants, int threads) {
-  return (plan->in_float64 ? run_typed<double> : run_typed<float>)(*plan, data, constants, threads);
+  return run_typed<Wide>(*plan, data, constants, threads);
 }

@@ -18,7 +18,7 @@ from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
 from bi_compile.kernels.runtime.waits import waiting
 
 SOURCES = Path(__file__).parents[1]
-FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+FLAGS = ["-std=c++17", "-O2", "-pipe", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
     "AVX2": ["-mavx2", "-mfma"],
@@ -26,14 +26,14 @@ VECTOR_FLAGS = {
 
 
 @functools.cache
-def load(name: str, capability: str | None = None, generated: str = "") -> ctypes.CDLL:
+def load(name: str, capability: str | None = None, generated: str = "", built_for: int = 1) -> ctypes.CDLL:
     """The library built from `name`.cpp, for this processor or for one of PyTorch's CPU capabilities.
 
-    `generated` is the text of the header generated.h.
+    `generated` is the text of the header generated.h, and `built_for` is BUILT_FOR in storage.h.
     """
     compiler = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
     vector_flags = VECTOR_FLAGS.get(capability or torch.backends.cpu.get_cpu_capability(), [])
-    command = [*compiler, *FLAGS, *vector_flags, *_thread_flags()]
+    command = [*compiler, *FLAGS, *vector_flags, *_thread_flags(), f"-DBUILT_FOR={built_for}"]
     source = SOURCES / f"{name}.cpp"
     digest = hashlib.sha256(repr((command, generated, platform.machine(), platform.libc_ver())).encode())
     for path in (source, *sorted(SOURCES.glob("*/*.h"))):

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,19 +12,36 @@ from torch import Tensor
 from bi_compile.kernels.runtime import binding, build
 
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int32: 5}
+FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
 _MISSING = [((1,) * (4 - rank), (0,) * (4 - rank)) for rank in range(5)]  # its sizes and strides before a tensor's own
 
 
 def call(source: str, tensors: binding.Tensors, *settings: Any) -> None:
-    """Runs the function `run` of kernels/`source`.cpp. `settings` are ctypes values."""
-    bind = functools.partial(_bind, checked(build.load(source)), [*map(_layout, tensors)], settings)
+    """Runs the function `run` of kernels/`source`.cpp. `settings` are ctypes values.
+
+    The first tensor chooses the library.
+    """
+    layouts, first = [*map(_layout, tensors)], cast(Tensor, tensors[0])
+    bind = functools.partial(_bind, checked(library(source, first.dtype)), layouts, settings)
     binding.launch(bind, torch.get_num_threads(), tensors)
 
 
-def checked(library: ctypes.CDLL) -> Callable[..., Any]:
+def library(source: str, dtype: torch.dtype, generated: str = "") -> ctypes.CDLL:
+    """Each can also read and write float32."""
+    return build.load(source, generated=generated, built_for=_built_for(source, dtype))
+
+
+@functools.cache
+def _built_for(source: str, dtype: torch.dtype) -> int:
+    """Attention is compiled anew for each dtype. In the others, which meet several in a model, a dtype adds little."""
+    is_alone = dtype == torch.float64 or source.startswith("attention/")
+    return sum(1 << DTYPES[each] for each in ([dtype] if is_alone else set(FLOATS) - {torch.float64}))
+
+
+def checked(loaded: ctypes.CDLL) -> Callable[..., Any]:
     """Its function `run`, which returns whether it had the memory that it needs."""
-    run = library.run
+    run = loaded.run
     if run.restype is not ctypes.c_bool:
         run.errcheck, run.restype = _raise_unless_run, ctypes.c_bool
     return run

@@ -5,10 +5,16 @@
 #include <cmath>
 #include <type_traits>
 
+#include "intrinsics.h"
 #include "simd.h"
 
 // In the order of DTYPES in cpp.py.
 enum Dtype : int64_t { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, BOOL, INT32 };
+
+// A library is built for some dtypes only, and BUILT_FOR has a bit for each. cpp.py gives it no call with another.
+constexpr bool is_built(Dtype dtype) { return BUILT_FOR >> dtype & 1; }
+// The type that the library computes in.
+using Wide = std::conditional_t<is_built(FLOAT64), double, float>;
 
 struct BFloat16 {
   uint16_t bits;
@@ -39,8 +45,12 @@ INLINE void with_storage(Dtype dtype, Body body) {
   if constexpr (std::is_same_v<T, double>) {
     if (dtype == FLOAT64) return body(double{});
   } else {
-    if (dtype == BFLOAT16) return body(BFloat16{});
-    if (dtype == FLOAT16) return body(Float16{});
+    if constexpr (is_built(BFLOAT16)) {
+      if (dtype == BFLOAT16) return body(BFloat16{});
+    }
+    if constexpr (is_built(FLOAT16)) {
+      if (dtype == FLOAT16) return body(Float16{});
+    }
   }
   body(float{});
 }

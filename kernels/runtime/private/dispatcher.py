@@ -30,6 +30,7 @@ set_included = torch._C._dispatch_tls_set_dispatch_key_included
 set_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 aliases = torch._C._is_alias_of  # type: ignore[attr-defined]
 is_transforming = torch._C._are_functorch_transforms_active
+_parsed = functools.cache(torch._C._dispatch_key_parse)
 _STASH = "bi_compile"
 # Their kernels wrap a number in a tensor on the GPU, which PyTorch cannot hand to a kernel in Python.
 TENSOR_FORMS = {
@@ -155,7 +156,7 @@ def is_dispatched(operator: OpOverload) -> bool:
 
 def has_kernel_for(operator: OpOverload, *keys: str) -> bool:
     name = operator.name()
-    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys)
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(name, _parsed(key)) for key in keys)
 
 
 @functools.cache
