@@ -14,7 +14,7 @@ from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
-from bi_compile.kernels.runtime.private import dynamo, fallbacks
+from bi_compile.kernels.runtime.private import dynamo, fallbacks, headers
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
@@ -43,7 +43,7 @@ def batch_invariant(
         _remark_on_eager_code(module, remarks)
         _remark_on_the_model(module, inputs, remarks)
         report, declared = functools.partial(_report, chosen, remarks), frozenset(declarations.declared)
-        with state.suspended():
+        with state.suspended(), headers.precompiling_only_for_builds():
             compiled = compile_graph(module, inputs, chosen.inductor, chosen.attention, declared, report)
     except Exception as error:
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):

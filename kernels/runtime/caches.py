@@ -12,13 +12,17 @@ from pathlib import Path
 
 import torch
 
+from bi_compile.kernels.runtime import moving
 from bi_compile.kernels.runtime.private.core import default_cache_dir
+
+_READ_ONLY = "it is read-only"
 
 
 def use_private_caches() -> Path:
     """Inductor's cache folder. If it or Triton's is unfit, the process takes another from now on."""
     if os.environ.get("TRITON_CACHE_DIR") or torch.cuda.is_initialized():
-        _choose_folder("TRITON_CACHE_DIR", os.path.expanduser(os.environ.get("TRITON_HOME", "~")) + "/.triton/cache")
+        default = os.path.expanduser(os.environ.get("TRITON_HOME", "~")) + "/.triton/cache"
+        moving.repair_triton_paths(_choose_folder("TRITON_CACHE_DIR", default))
     return _choose_folder("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
 
 
@@ -35,8 +39,8 @@ def fault_of(folder: Path) -> str | None:
                 place.mkdir(0o700, exist_ok=True)
     except OSError as error:
         return f"it cannot be made ({error.strerror})"
-    if not (folder.is_dir() and os.access(folder, os.R_OK | os.W_OK | os.X_OK)):
-        return "it is read-only"
+    if not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)):
+        return "it cannot be read"
     owner = folder.stat().st_uid
     for entry in (folder, *folder.iterdir()):
         with contextlib.suppress(FileNotFoundError):  # another process's temporary file
@@ -44,7 +48,7 @@ def fault_of(folder: Path) -> str | None:
             usual = entry != folder and found.st_uid == owner and not found.st_mode & 0o022
             if not usual and (exposed := exposure_of(entry)):
                 return f"another user can write to {exposed}"
-    return None
+    return None if os.access(folder, os.W_OK) else _READ_ONLY
 
 
 def exposure_of(path: Path) -> Path | None:
@@ -89,6 +93,8 @@ def _choose_folder(variable: str, default: str) -> Path:
         spare = Path(tempfile.mkdtemp(prefix="bi_compile-"))
         atexit.register(_remove, spare, os.getpid())
     os.environ[variable] = str(spare)
+    if fault == _READ_ONLY and moving.copy_missing(folder, spare):  # as in an image
+        return spare
     warnings.warn(
         f"Compiled code goes to {spare} and not to {folder}, since {fault}. Set {variable} to a folder of your own.",
         RuntimeWarning,

@@ -77,10 +77,20 @@ def test_a_full_disk_is_an_error_that_leaves_nothing_behind(cache):
     assert load().parent == cache
 
 
-def test_a_read_only_cache_is_replaced(cache, monkeypatch):
-    monkeypatch.setattr(os, "access", lambda path, _: path != cache)  # permissions would not stop root
-    with pytest.warns(RuntimeWarning, match="read-only"):
-        assert load().is_relative_to(Path.home())
+def test_a_read_only_cache_is_copied(cache, monkeypatch):
+    built = load()
+    monkeypatch.setattr(os, "access", lambda path, mode: path != cache or not mode & os.W_OK)  # root may write
+    monkeypatch.setattr(build, "_compile", None)
+    assert load().is_relative_to(Path.home()) and load().read_bytes() == built.read_bytes()
+
+
+def test_a_read_only_cache_that_others_can_change_is_not_copied(cache, open_folder, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(open_folder))
+    (open_folder / "planted").touch()
+    open_folder.chmod(0o777)
+    monkeypatch.setattr(os, "access", lambda path, mode: path != open_folder or not mode & os.W_OK)
+    with pytest.warns(RuntimeWarning, match="another user can write"):
+        assert not (load().parent / "planted").exists()
 
 
 @pytest.mark.parametrize("modes, exposed", [
