@@ -7,7 +7,7 @@ ELSEWHERE := $(BIN)/uv run --isolated --no-project --with-editable ".[dev]"
 .PHONY: demo test test-all test-versions test-oldest test-newest lint benchmark
 
 demo: .venv/installed
-	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --only batch --only padding
+	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --no-compile
 
 test: .venv/installed
 	$(SHARING_CORES) $(BIN)/$(PYTEST)

@@ -12,6 +12,7 @@ from bi_compile.checking.results import Comparison, Difference, Selection, snaps
 from bi_compile.checking.trials import AXES, Inconclusive, NotApplicable, Trial
 from bi_compile.diagnostics.executors import probing
 from bi_compile.errors import UncoveredOpError
+from bi_compile.wrapping import compiler_of
 
 EXECUTORS = "eager and compiled"
 
@@ -46,7 +47,9 @@ def between_executors(fn: Callable[..., Any], batches: Iterable[Batch]) -> Axis:
             except Exception as error:
                 return Axis.of(EXECUTORS, Difference(), f"a call raised {summary(error)}")
     if not found:
-        return Axis.not_applicable(EXECUTORS, "the call runs no compiled graph of the backend")
+        compiler = compiler_of(fn)
+        advice = "; to test it, wrap with compile=True" * (compiler is not None and not compiler.compile)
+        return Axis.not_applicable(EXECUTORS, f"the call runs no compiled graph of the backend{advice}")
     return Axis.of(EXECUTORS, sum(found, Difference()))
 
 

@@ -7,19 +7,21 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TextIO
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from bi_compile.checking.report import Report
 from bi_compile.command import WRONG_CALL, WrongCall
 from bi_compile.command.checking import Outcome, Scope, check_model
+from bi_compile.kernels.runtime.progress import showing
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 DEFAULT_LAYERS = 2
+EAGER, COMPILED = "bi_compile, eager", "bi_compile, compiled"
 
 
 class Dtype(enum.StrEnum):
@@ -50,13 +52,29 @@ def check(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
     ] = False,
+    no_compile: Annotated[
+        bool, typer.Option("--no-compile", help="Check only the eager executor, which takes much less time.")
+    ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
 ) -> None:
     """Check that a model's bits ignore the batch, the padding, the phase and compiling, beside stock PyTorch.
 
+    The eager executor's results come first, and then those of the compiled path.
+
     Exits with 0 if they do, 1 if they do not or the model is refused, and 2 if the check could not be made.
     """
     from bi_compile.command import inputs, loading  # transformers is slow to import, and --help does not need it
+
+    out = sys.stderr if as_json else sys.stdout
+    has_title = False
+
+    def show(outcome: Outcome, name: str, ours: Report | None) -> None:
+        nonlocal has_title
+        weights = " with random weights" * random_weights
+        print("" if has_title else f"{model}{weights}, {subject['dtype']}, {outcome.fingerprint['device']}", file=out)
+        has_title = True
+        if ours is not None and outcome.stock is not None:
+            _print_table(outcome.stock, name, ours, out)
 
     try:
         if layers and not random_weights:
@@ -67,42 +85,46 @@ def check(
                 kept = (layers or DEFAULT_LAYERS) if random_weights else None
                 loaded = loading.load_model(model, place, dtype.value, kept, trust_remote_code)
                 batches = inputs.batches_for(loaded, loading.load_tokenizer(model, trust_remote_code), texts)
-            outcome = check_model(loaded, batches, only or [*Scope], _step)
-            outcome.notes = inputs.left_out(loaded, batches, random_weights)
+            subject = {"model": model, "dtype": str(loaded.dtype).removeprefix("torch.")}
+            outcome = check_model(
+                loaded,
+                batches,
+                only or [*Scope],
+                _step,
+                not no_compile,
+                lambda so_far: show(so_far, EAGER, so_far.eager),
+            )
+            outcome.notes += inputs.left_out(loaded, batches, random_weights)
     except WrongCall as error:
         print(f"bi-compile: {error}", file=sys.stderr)
         raise typer.Exit(WRONG_CALL) from None
 
-    subject = {"model": model, "dtype": str(loaded.dtype).removeprefix("torch."), "random_weights": random_weights}
     if as_json:
-        print(json.dumps(subject | outcome.to_dict(), indent=2, allow_nan=False))
+        print(json.dumps(subject | {"random_weights": random_weights} | outcome.to_dict(), indent=2, allow_nan=False))
     else:
-        weights = " with random weights" * random_weights
-        _print(f"{model}{weights}, {subject['dtype']}, {outcome.fingerprint['device']}", outcome)
+        if not (no_compile and has_title):
+            show(outcome, COMPILED, outcome.ours)
+        unchecked = ["The compiled path was not checked."] * (no_compile and outcome.ours is not None)
+        print(*outcome.notes, *unchecked, *outcome.problems, outcome.verdict, sep="\n")
     raise typer.Exit(0 if outcome.ok else 1)
 
 
 @contextlib.contextmanager
 def _step(title: str) -> Iterator[None]:
     """A running clock on a terminal, and a line at each end in a log."""
-    console, start = Console(stderr=True), time.monotonic()
-    if not console.is_terminal:
+    start = time.monotonic()
+    if not sys.stderr.isatty():
         print(f"{title} ...", file=sys.stderr, flush=True)
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        progress.add_task(title, total=None)
+    with showing(title):
         yield
     print(f"{title}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _print(title: str, outcome: Outcome) -> None:
-    print(title)
-    if outcome.ours is not None and outcome.stock is not None:
-        table = Table("Elements changed", "stock PyTorch", "batch_invariant", box=box.MARKDOWN, show_edge=False)
-        stock = {axis.name: axis for axis in outcome.stock.axes}
-        for axis in outcome.ours.axes:
-            cells = [each.cells() if each else ("-", "-") for each in (stock.get(axis.name), axis)]
-            table.add_row(axis.name, *(cell[0] if cell[1] == "-" else f"{cell[0]}, {cell[1]}" for cell in cells))
-        Console(highlight=False).print(table)
-        print(*outcome.ours.notes(), sep="\n", end="\n" * bool(outcome.ours.notes()))
-    print(*outcome.notes, *outcome.problems, outcome.verdict, sep="\n")
+def _print_table(stock: Report, name: str, ours: Report, out: TextIO) -> None:
+    table = Table("Elements changed", "stock PyTorch", name, box=box.MARKDOWN, show_edge=False)
+    stocks = {axis.name: axis for axis in stock.axes}
+    for axis in ours.axes:
+        cells = [each.cells() if each else ("-", "-") for each in (stocks.get(axis.name), axis)]
+        table.add_row(axis.name, *(cell[0] if cell[1] == "-" else f"{cell[0]}, {cell[1]}" for cell in cells))
+    Console(file=out, highlight=False).print(table)
+    print(*ours.notes(), sep="\n", end="\n" * bool(ours.notes()), file=out, flush=True)

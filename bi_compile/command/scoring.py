@@ -72,14 +72,14 @@ def under_cuda_graphs(model: Any, inputs: Inputs) -> Difference:
     with probing(eager=False) as probe:
         plain = snapshot(scores(**inputs))
     if not probe.graphs:
-        raise NotApplicable("the model is not one graph, and runs in the eager executor")
-    wrap(model, mode="reduce-overhead")
+        raise NotApplicable("no part of the model is a graph, and all runs in the eager executor")
+    wrap(model, compile=True, mode="reduce-overhead")
     for _ in range(3):
         torch.compiler.cudagraph_mark_step_begin()
         scores(**{name: values.flip(0) for name, values in inputs.items()})
     torch.compiler.cudagraph_mark_step_begin()
     replayed = snapshot(scores(**inputs))
-    wrap(model)
+    wrap(model, compile=True)
     if counters["inductor"]["cudagraph_skips"] > skips:
         raise NotApplicable("Inductor does not capture this model")
     return Comparison(Selection(0, 0, [], []))(plain, replayed)

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import types
 
@@ -12,7 +13,7 @@ from tiny_models import llama, padded, prompt
 from torch import nn
 from torch._dynamo.utils import counters
 
-from bi_compile import set_batch_invariant_mode, verify, wrap
+from bi_compile import explain, set_batch_invariant_mode, verify, wrap
 from bi_compile.testing import assert_batch_invariant
 
 BATCH_AXES = {"alone", "sub-batches", "permuted"}
@@ -165,7 +166,7 @@ def test_the_first_module_to_differ_is_named_in_compiled_code(compile, with_our_
 def test_a_decoder_fails_in_stock_and_passes_wrapped(with_our_pointwise):
     model, inputs = llama(), padded([prompt(3), prompt(40), prompt(17)])
     assert verify(model, (), inputs).culprit.startswith("model.")
-    report = verify(wrap(model), (), inputs)
+    report = verify(wrap(model, compile=True), (), inputs)
     assert having("passed", report) == {"repeated"} | BATCH_AXES | PADDING_AXES | EXECUTORS, report
     assert verify(model.generate, (), inputs | {"max_new_tokens": 2, "do_sample": False}).ok
 
@@ -176,7 +177,7 @@ def test_the_backend_passes_where_eager_fails():
     assert having("passed", verify(compiled(layer), (x,))) == {"repeated"} | BATCH_AXES | EXECUTORS
 
 
-@pytest.mark.parametrize("compile", [compiled, wrap])
+@pytest.mark.parametrize("compile", [compiled, functools.partial(wrap, compile=True)], ids=["compiled", "wrapped"])
 def test_a_graph_with_other_bits_than_the_eager_executors_fails(compile, monkeypatch):
     def one_bit_off(module, *_):
         return lambda *inputs: [x.nextafter(x + 1) for x in module(*inputs)]
@@ -187,13 +188,24 @@ def test_a_graph_with_other_bits_than_the_eager_executors_fails(compile, monkeyp
     assert report.axes[-1].changed == 12
 
 
-@pytest.mark.parametrize("compile", [compiled, wrap])
+@pytest.mark.parametrize("compile", [compiled, functools.partial(wrap, compile=True)], ids=["compiled", "wrapped"])
 def test_only_our_own_part_of_a_call_changes_its_executor(compile, with_our_pointwise):
     layer, x = compile(nn.Linear(30, 64, device=DEVICE)), mixed(3, 30)
     with set_batch_invariant_mode():
         ours = layer(x).sum(1)
     assert not torch.equal(layer(x).sum(1), ours)
     assert having("passed", verify(lambda x: layer(x).sum(1), (x,))) >= EXECUTORS
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_the_executors_are_never_said_to_agree_where_no_graph_ran(compile, only_dynamo):
+    layer, x = wrap(nn.Linear(30, 8, device=DEVICE), compile=compile), mixed(3, 30)
+    with torch.compiler.set_stance("force_eager"):
+        report = verify(layer, (x,))
+        assert_batch_invariant(layer, (x,))
+    assert having("passed", report) == {"repeated"} | BATCH_AXES
+    assert ("wrap with compile=True" in report.axes[-1].reason) != compile
+    assert explain(layer, (x,)).ok and verify(layer, (x,)).axes[-1].applies == compile
 
 
 def test_verify_compiles_nothing_and_an_uncovered_operator_leaves_the_executors_out(only_dynamo):

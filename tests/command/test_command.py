@@ -1,6 +1,7 @@
 """`bi-compile check`, on saved configurations and tiny saved models."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -10,11 +11,12 @@ from support import DEVICE
 from tiny_models import SIZES, TEXT, TEXTS, llama, tokenizer
 from typer.testing import CliRunner
 
-from bi_compile.command import inputs, loading, main
+from bi_compile.command import checking, inputs, loading, main
 from bi_compile.command.app import app
 
 TWO_STACKS = {"vocab_size": 500, "d_model": 96, "pad_token_id": 0, "decoder_start_token_id": 1}
 DYNAMIC_ROPE = TEXT | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}
+RELEASED_KEYS = "model", "dtype", "random_weights", "ok", "ours", "stock", "problems", "notes", "fingerprint"
 HEADS = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
 
 
@@ -43,6 +45,7 @@ def test_a_decoder_from_its_configuration(tmp_path, request):
     ours = statuses(found["ours"])
     assert ours.pop("CUDA graphs") == ("passed" if DEVICE == "cuda" else "untested")
     assert [*ours.values()] == ["passed"] * 7 and [*ours][-1] == "eager and compiled"
+    assert [*found] == [*RELEASED_KEYS, "eager"] and [*statuses(found["eager"]).values()] == ["passed"] * 6
     assert found["fingerprint"]["torch"] == torch.__version__ and "Compiling" in result.stderr
 
 
@@ -68,6 +71,23 @@ def test_a_model_that_is_not_one_graph_is_checked_in_the_eager_executor(tmp_path
     found = json.loads(result.stdout)
     assert (result.exit_code, found["problems"]) == (0, []), result.stdout
     assert [*statuses(found["ours"]).values()] == ["passed"] * 6 + ["untested"] * 2
+
+
+def test_the_eager_results_are_printed_before_anything_is_compiled(tmp_path, monkeypatch):
+    def stop(*_):
+        raise SystemExit(7)
+
+    monkeypatch.setattr(checking, "_compiled_report", stop)
+    result = check(saved(tmp_path, "llama", **TEXT), "--random-weights", "--layers", 1)
+    assert result.exit_code == 7 and re.search(r"decode and prefill .*\| passed", result.stdout)
+
+
+def test_no_compile_traces_nothing_and_says_what_it_left_out(tmp_path, only_dynamo):
+    arguments = saved(tmp_path, "llama", **TEXT), "--random-weights", "--layers", 1, "--no-compile"
+    table, found = check(*arguments), json.loads(check(*arguments, "--json").stdout)
+    assert table.exit_code == 0 and table.stdout.endswith("The compiled path was not checked.\nInvariant.\n")
+    assert found["ok"] and [*statuses(found["ours"]).values()] == ["passed"] * 6 + ["untested"] * 2
+    assert not torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
 def test_stock_kernels_in_our_place_exit_with_1(tmp_path, only_dynamo):
@@ -107,6 +127,7 @@ def test_a_wrong_call_gets_one_line(tmp_path, monkeypatch):
     assert_refused("cannot read", folder, "--prompts", tmp_path / "missing")
     assert_refused("its tokenizer", folder, "--random-weights", "--prompts", tmp_path / "config.json")
     assert_refused("nothing that was", folder, "--random-weights", "--only", "cuda-graphs", "--device", "cpu")
+    assert_refused("--no-compile was given", folder, "--random-weights", "--only", "eager", "--no-compile")
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert_refused("no-such-compiler was not found", folder, "--device", "cpu")
 
