@@ -9,12 +9,12 @@ import torch
 from torch.fx import GraphModule
 
 from bi_compile import declarations
-from bi_compile.diagnostics import chunked_scans, executors, graph_breaks
+from bi_compile.diagnostics import chunked_scans, compile_waits, executors, graph_breaks
 from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
-from bi_compile.kernels.runtime.private import dynamo, fallbacks
+from bi_compile.kernels.runtime.private import dynamo, fallbacks, headers
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 from bi_compile.passes.pipeline import compile_graph
@@ -23,6 +23,7 @@ TESTED_RELEASES = ("2.11", "2.14", "2.16")
 _BREAK = "The graph breaks here"
 
 fallbacks.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
+compile_waits.watch()
 
 
 def batch_invariant(
@@ -42,7 +43,7 @@ def batch_invariant(
         _remark_on_eager_code(module, remarks)
         _remark_on_the_model(module, inputs, remarks)
         report, declared = functools.partial(_report, chosen, remarks), frozenset(declarations.declared)
-        with state.suspended():
+        with state.suspended(), headers.precompiling_only_for_builds():
             compiled = compile_graph(module, inputs, chosen.inductor, chosen.attention, declared, report)
     except Exception as error:
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
@@ -121,6 +122,7 @@ def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Re
 
 
 def _report(options: Options, remarks: Remarks, findings: list[Finding]) -> None:
+    compile_waits.claim_backward_graph()
     lines: dict[str, str] = {}
     for finding in findings:
         if not finding.random:

@@ -15,9 +15,10 @@ import torch
 
 from bi_compile.kernels.runtime.caches import use_private_caches
 from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
+from bi_compile.kernels.runtime.waits import waiting
 
 SOURCES = Path(__file__).parents[1]
-FLAGS = ["-std=c++17", "-O2", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
+FLAGS = ["-std=c++17", "-O2", "-pipe", "-shared", "-fPIC", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi"]
 VECTOR_FLAGS = {
     "AVX512": ["-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"],
     "AVX2": ["-mavx2", "-mfma"],
@@ -25,21 +26,22 @@ VECTOR_FLAGS = {
 
 
 @functools.cache
-def load(name: str, capability: str | None = None, generated: str = "") -> ctypes.CDLL:
+def load(name: str, capability: str | None = None, generated: str = "", built_for: int = 1) -> ctypes.CDLL:
     """The library built from `name`.cpp, for this processor or for one of PyTorch's CPU capabilities.
 
-    `generated` is the text of the header generated.h.
+    `generated` is the text of the header generated.h, and `built_for` is BUILT_FOR in storage.h.
     """
     compiler = shlex.split(os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++"))
     vector_flags = VECTOR_FLAGS.get(capability or torch.backends.cpu.get_cpu_capability(), [])
-    command = [*compiler, *FLAGS, *vector_flags, *_thread_flags()]
+    command = [*compiler, *FLAGS, *vector_flags, *_thread_flags(), f"-DBUILT_FOR={built_for}"]
     source = SOURCES / f"{name}.cpp"
     digest = hashlib.sha256(repr((command, generated, platform.machine(), platform.libc_ver())).encode())
     for path in (source, *sorted(SOURCES.glob("*/*.h"))):
         digest.update(path.read_bytes())
     library = use_private_caches() / f"bi_compile-{source.parent.name}-{digest.hexdigest()[:32]}.so"
     if not _is_whole(library):
-        _compile([*command, str(source)], library, generated)
+        with waiting(f"Building a CPU kernel ({source.parent.name})", kernels=1):
+            _compile([*command, str(source)], library, generated)
     end_threads_before_a_fork()
     return ctypes.CDLL(str(library))
 
