@@ -16,7 +16,7 @@ _ORIGIN = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "sour
 
 def value(node: Any) -> Any:
     """The fake tensor or symbol that a node stands for. Arguments that are no nodes stand for themselves."""
-    return map_arg(node, lambda each: each.meta.get("val"))
+    return node.meta.get("val") if isinstance(node, Node) else map_arg(node, value)
 
 
 def tensors(*nodes: Any) -> list[Tensor]:
@@ -79,10 +79,16 @@ def inherit_origin(node: Node, source: Node) -> None:
 
 
 def call_before(place: Node, operator: Any, *args: Any, **kwargs: Any) -> Node:
+    with detect_fake_mode(tensors(place, *args)):  # type: ignore[union-attr]
+        result = operator(*value(args), **kwargs)
+    return add_before(place, result, operator, *args, **kwargs)
+
+
+def add_before(place: Node, result: Any, operator: Any, *args: Any, **kwargs: Any) -> Node:
+    """A call whose fake result is known."""
     with place.graph.inserting_before(place):
         node = place.graph.call_function(operator, args, kwargs)
-    with detect_fake_mode(tensors(place, *args)):  # type: ignore[union-attr]
-        node.meta["val"] = operator(*value(args), **kwargs)
+    node.meta["val"] = result
     inherit_origin(node, place)
     return node
 

@@ -43,9 +43,9 @@ OPTIMIZATIONS = [
     materialize.reuse_realized_inputs,
     inline_kernels,
 ]
-# These fix the bits. The second group comes last, so that it also covers the nodes that an optimization adds.
+# These fix the bits. The second group, and then `finish`, also cover the nodes that an optimization adds.
 FIRST_NUMERICS = [experts.read_experts_in_place, let_the_last_write_win, rounding.unsign_extreme_zeros]
-LAST_NUMERICS = [rounding.spell_out_conversions, rounding.round_every_result, rounding.prevent_constant_folding]
+LAST_NUMERICS = [rounding.spell_out_conversions, rounding.round_converting_moves, rounding.prevent_constant_folding]
 
 
 def compile_graph(
@@ -74,7 +74,7 @@ def compile_graph(
     key = source_digest(), engine, sorted(declared), machine
     pinned = pinned_settings(Joint(key), PostGrad(key))
     with tracing_for(engine):
-        return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean))
+        return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean, finish))
 
 
 def rewritten_graph(module: GraphModule, inputs: Sequence[Any], engine: str) -> GraphModule:
@@ -114,10 +114,16 @@ class PostGrad(_Passes):
     """The passes between the audit and code generation."""
 
     def __call__(self, graph: Graph) -> None:
-        driver.note_last_pass()
+        driver.note_passes()
         steps: Any = [*FIRST_NUMERICS, *OPTIMIZATIONS, *LAST_NUMERICS]
         for step in [rounding.prevent_constant_folding] if rounding.stays_wide(graph) else steps:
             step(graph)
+
+
+def finish(graph: Graph) -> None:
+    """The pass after Inductor's own."""
+    if not rounding.stays_wide(graph):
+        rounding.round_every_result(graph)
 
 
 @functools.cache

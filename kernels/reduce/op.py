@@ -1,4 +1,4 @@
-"""A sum that has no order, written in ATen so that Inductor fuses it with its neighbours."""
+"""A sum that has no order, written in ATen. passes/inductor/sums.py gives Inductor the same steps."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from bi_compile.kernels.runtime.checks import INDICES, alike, require, same_device, shaped, typed
-from bi_compile.kernels.runtime.library import define_in_aten
+from bi_compile.kernels.runtime.library import define, define_in_aten
 
 GRID = 2.0**35  # grid points in the power of two just below the largest term
 TERMS_IN_INT64 = 2**26
@@ -47,7 +47,7 @@ def _empty_sum(x: Tensor, dims: Sequence[int], *_: object) -> Tensor:
     return x.new_empty([1 if dim in dims else size for dim, size in enumerate(x.shape)])
 
 
-@define_in_aten("(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _empty_sum, _check_sum)
+@define("(Tensor x, int[] dims, bool mean, str terms) -> Tensor", _empty_sum, _check_sum)
 def exact_sum(x: Tensor, dims: Sequence[int], mean: bool, terms: str) -> Tensor:
     """The sum or mean of float32 or float64 `x` over `dims`, which are kept. They count from 0 and are not empty.
 
@@ -133,12 +133,20 @@ def _grid_total(x: Tensor, add: Callable[[Tensor], Tensor], count: int) -> Tenso
 
 def _integer_total(points: Tensor, add: Callable[[Tensor], Tensor], count: int) -> Tensor:
     """The float64 nearest to the sum of whole numbers below 2^37. All three ways give that same value."""
-    if points.device.type == "cpu" and statically_known_true(count <= TERMS_IN_FLOAT64):
-        return add(points.double())
-    integers = points.long()
-    if guard_or_false(count <= TERMS_IN_INT64):
+    integers = points.to(integer_type(points.device, count))
+    if integers.is_floating_point() or not needs_limbs(count):
         return add(integers).double()
     return add(integers >> LIMB_BITS).double() * 2.0**LIMB_BITS + add(integers & (2**LIMB_BITS - 1)).double()
+
+
+def integer_type(device: torch.device, count: int) -> torch.dtype:
+    """The type in which `count` whole numbers below 2^37 are added."""
+    return torch.float64 if device.type == "cpu" and statically_known_true(count <= TERMS_IN_FLOAT64) else torch.int64
+
+
+def needs_limbs(count: int) -> bool:
+    """Whether their sum could overflow int64."""
+    return not guard_or_false(count <= TERMS_IN_INT64)
 
 
 def divide(x: Tensor, count: Any) -> Tensor:

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from bi_compile.kernels.runtime.private import inductor
-from bi_compile.kernels.runtime.private.core import DispatchKey, OpOverload, boxed, set_python_kernels
+from bi_compile.kernels.runtime.private.core import DispatchKey, OpOverload, boxed, patched, set_python_kernels
 from bi_compile.kernels.runtime.private.inductor import compile_fx, compile_fx_inner, config, counters
+from bi_compile.passes.inductor import shortcuts
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.optimize.precompile import builders
@@ -22,17 +23,21 @@ _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCP
 
 
 def compile_with_rules(
-    module: GraphModule, inputs: Sequence[Any], settings: Mapping[str, Any], is_clean: Callable[[GraphModule], bool]
+    module: GraphModule,
+    inputs: Sequence[Any],
+    settings: Mapping[str, Any],
+    is_clean: Callable[[GraphModule], bool],
+    finish: Callable[[Graph], None],
 ) -> Any:
-    """`is_clean` sees each rewritten graph before Inductor does, and may raise."""
-    with config.patch(dict(settings)), intercepting(), leaving_the_process_its_library():
-        inner = functools.partial(_compile_rewritten, is_clean)
+    """`is_clean` sees each rewritten graph before Inductor does, and may raise. `finish` sees it after all passes."""
+    with config.patch(dict(settings)), intercepting(), leaving_the_process_its_library(), shortcuts.while_tracing():
+        inner = functools.partial(_compile_rewritten, is_clean, finish)
         with _requiring("audit", unless=("aot_autograd", "autograd_cache_hit")):
             return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
 
 
-def note_last_pass() -> None:
-    _calls["last pass"] += 1
+def note_passes() -> None:
+    _calls["passes"] += 1
 
 
 @contextlib.contextmanager
@@ -83,7 +88,11 @@ def _or_else(rule: Rule, stock: Rule | None) -> Rule:
 
 
 def _compile_rewritten(
-    is_clean: Callable[[GraphModule], bool], module: GraphModule, inputs: Sequence[Any], **kwargs: Any
+    is_clean: Callable[[GraphModule], bool],
+    finish: Callable[[Graph], None],
+    module: GraphModule,
+    inputs: Sequence[Any],
+    **kwargs: Any,
 ) -> Any:
     kwargs.pop("get_decomp_fn", None)  # torch 2.14 cannot hash it, and would turn its caches off
     _calls["audit"] += 1
@@ -96,12 +105,35 @@ def _compile_rewritten(
         return boxed(functools.partial(_raise, refusal))
     # A cache hit would skip the audit, and with it the warning.
     caches = {} if clean else {"fx_graph_cache": False, "fx_graph_remote_cache": False}
-    finishing = _requiring("last pass", unless=("inductor", "fxgraph_cache_hit"))
-    with config.patch(caches), one_formula_everywhere(), leaving_the_process_its_library(), builders(), finishing:
-        if inductor.count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
-            note_last_pass()
+    with (
+        config.patch(caches),
+        one_formula_everywhere(),
+        leaving_the_process_its_library(),
+        builders(),
+        shortcuts.while_generating(),
+        _finishing(module, finish),
+    ):
         compiled = compile_fx_inner(module, inputs, **kwargs)
     return compiled if clean else boxed(compiled)  # AOTAutograd stores only what carries Inductor's cache key
+
+
+@contextlib.contextmanager
+def _finishing(module: GraphModule, finish: Callable[[Graph], None]) -> Iterator[None]:
+    """Inductor's passes call ours, and would then run each node that `finish` adds on fake tensors, several times."""
+    stock = inductor.graph_compiler.post_grad_passes
+
+    def post_grad_passes(part: GraphModule, *args: Any, **kwargs: Any) -> None:
+        before = _calls["passes"]
+        stock(part, *args, **kwargs)
+        if _calls["passes"] > before:
+            finish(part.graph)
+            _calls["last pass"] += 1
+
+    with _requiring("last pass", unless=("inductor", "fxgraph_cache_hit")):
+        if inductor.count_calls(module.graph) == 0:  # Inductor returns such a graph as it is
+            _calls["last pass"] += 1
+        with patched([(inductor.graph_compiler, "post_grad_passes", post_grad_passes)]):
+            yield
 
 
 def _raise(error: Exception, _: list[Any]) -> NoReturn:

@@ -5,11 +5,15 @@ from typing import Any
 import torch
 
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
+from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.private.inductor import lowering, ops
+from bi_compile.passes.inductor.sums import lower_exact_sum
 
 # No GPU has 2^20 bytes of shared memory, so this is 0, which neither Triton nor the assembler can tell.
 UNKNOWN_ZERO = "mov.u32 $0, %dynamic_smem_size; shr.u32 $0, $0, 20;"
+
+lowering.register_lowering(exact_sum, type_promotion_kind=None)(lower_exact_sum)
 
 
 @lowering.register_lowering(round_to_dtype, type_promotion_kind=None)

@@ -36,6 +36,7 @@ PINNED: dict[str, Any] = {
     "use_post_grad_passes": True,
     "post_grad_custom_pre_pass": None,
     "cpp_wrapper": False,
+    "aten_distributed_optimizations.insert_overlap_deps": False,  # it moves nodes out of the last pass's sight
     # FlexAttention's template must round its result before any use.
     "epilogue_fusion": False,
     "prologue_fusion": False,

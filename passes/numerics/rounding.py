@@ -9,7 +9,16 @@ from bi_compile.kernels.pointwise.functions import FROM_LIBRARY, FUNCTIONS
 from bi_compile.kernels.pointwise.op import no_constant_fold, round_to_dtype
 from bi_compile.kernels.runtime.private.core import OpOverload, flex_attention, schema
 from bi_compile.passes.audit.classify import Kind, kind_of, name_of
-from bi_compile.passes.nodes import all_nodes, call_before, flex_arguments, named, set_arguments, tensors, value
+from bi_compile.passes.nodes import (
+    add_before,
+    all_nodes,
+    call_before,
+    flex_arguments,
+    named,
+    set_arguments,
+    tensors,
+    value,
+)
 
 aten = torch.ops.aten
 convert = torch.ops.prims.convert_element_type.default
@@ -54,10 +63,20 @@ def spell_out_conversions(graph: Graph) -> None:
 
 
 def round_every_result(graph: Graph) -> None:
-    """Inductor keeps a 16-bit value in float32 until it is stored, and what it stores follows the shapes."""
+    """Inductor keeps a 16-bit value in float32 until it is stored, and what it stores follows the shapes.
+
+    A rounding shares its operand's fake tensor, so no pass that looks for aliases may follow this one.
+    """
     for node in list(graph.nodes):
         node.meta.pop("low_precision_pointwise_barrier", None)  # Inductor's own mark misses decomposed operators
-        if _is_low(value(node)) and (kind_of(node) is Kind.POINTWISE or _converts_as_it_moves(node)):
+        if _is_low(value(node)) and not _is_view(node) and kind_of(node) is Kind.POINTWISE:
+            _divert(node, add_before(node.next, value(node), round_to_dtype, node))
+
+
+def round_converting_moves(graph: Graph) -> None:
+    """Such as a `cat` of two dtypes. Inductor's passes may turn one of these into a write in place."""
+    for node in list(graph.nodes):
+        if _is_low(value(node)) and _converts_as_it_moves(node):
             _follow(node, round_to_dtype)
 
 
@@ -100,7 +119,10 @@ def stays_wide(graph: Graph) -> bool:
 
 
 def _follow(node: Node, operator: object, *arguments: object) -> None:
-    follower = call_before(node.next, operator, node, *arguments)
+    _divert(node, call_before(node.next, operator, node, *arguments))
+
+
+def _divert(node: Node, follower: Node) -> None:
     node.replace_all_uses_with(follower, lambda user: user is not follower)
 
 
@@ -116,6 +138,10 @@ def _is_low(result: object) -> bool:
     return isinstance(result, torch.Tensor) and result.dtype in LOW_PRECISION
 
 
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False)
+
+
 def _is_wide_scalar(operand: object) -> bool:
     return isinstance(operand, torch.Tensor) and operand.ndim == 0 and operand.dtype in (torch.float32, torch.float64)
 
@@ -126,7 +152,7 @@ def _is_number(argument: object) -> bool:
 
 
 def _converts_as_it_moves(node: Node) -> bool:
-    if kind_of(node) is not Kind.EXACT or not isinstance(node.target, OpOverload) or node.target.is_view:
+    if not isinstance(node.target, OpOverload) or _is_view(node) or kind_of(node) is not Kind.EXACT:
         return False
     sources = [x for x in tensors(node.all_input_nodes) if x.is_floating_point() or node.target is aten.copy.default]
     return not schema(node.target).is_mutable and any(x.dtype != value(node).dtype for x in sources)

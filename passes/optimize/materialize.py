@@ -1,12 +1,14 @@
 """Spares the kernels that Inductor generates some work, and changes no bit."""
 
+from collections.abc import Hashable
+
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
-from bi_compile.passes.nodes import call_before, calls, named, set_arguments, size_hint, value
+from bi_compile.passes.nodes import call_before, calls, identity, named, set_arguments, size_hint, value
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
@@ -24,19 +26,22 @@ def mark_sums_of_squares(graph: Graph) -> None:
 def realize_costly_broadcasts(graph: Graph) -> None:
     """Inductor would work out a rotary cosine for each head, and a BatchNorm's root for each pixel.
 
-    What comes from a sum is left alone, since it is fused with that sum.
+    All layers read one stored copy. What comes from a sum is left alone, since it is fused with that sum.
     """
     if _reads_storage(graph):
         return
     costly: set[Node] = set()
     summed: set[Node] = set()
+    stored: dict[Hashable, Node] = {}
     for node in list(graph.nodes):
         if node.target in (exact_sum, aten.amax.default):
             summed.add(node)
         elif isinstance(value(node), Tensor) and (_is_elementwise(node) or _moves_values(node)):
             for operand in [each for each in node.all_input_nodes if each in costly and each not in summed]:
                 if _size(node) >= max(_LARGE, 8 * _size(operand)):
-                    node.replace_input_with(operand, call_before(node, realize, operand))
+                    if (key := identity(operand)) not in stored:
+                        stored[key] = call_before(node, realize, operand)
+                    node.replace_input_with(operand, stored[key])
             if summed.intersection(node.all_input_nodes):
                 summed.add(node)
             if costly.intersection(node.all_input_nodes) or getattr(node.target, "overloadpacket", None) in _COSTLY:

@@ -29,7 +29,7 @@ from bi_compile.passes.numerics.rounding import prevent_constant_folding
 from bi_compile.passes.optimize.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.optimize.materialize import realize_costly_broadcasts
 from bi_compile.passes.optimize.merged_products import group_sibling_products
-from bi_compile.passes.pipeline import PostGrad
+from bi_compile.passes.pipeline import PostGrad, finish
 from bi_compile.sampling import settings_for
 
 
@@ -117,10 +117,22 @@ def test_only_a_costly_factor_of_a_large_product_is_stored():
     assert [node.args[0].target for node in calls(graph, realize)] == [torch.ops.aten.cos.default]
 
 
+def test_layers_read_one_stored_copy_of_a_costly_factor():
+    def layers(x, angle):
+        table = angle.cos()
+        return x * table[None] * table[None]
+
+    with FakeTensorMode():
+        graph = fwd_only(layers, [torch.empty(4096, 512), torch.empty(512)]).graph
+    realize_costly_broadcasts(graph)
+    assert [len(node.users) for node in calls(graph, realize)] == [2]
+
+
 def test_the_last_pass_rounds_each_16_bit_result_and_no_other():
     with FakeTensorMode():
         graph = fwd_only(lambda x, y: (x.sin().T * x).cos() + y.exp(), (torch.empty(3, 3).half(), torch.empty(3))).graph
     PostGrad(None)(graph)
+    finish(graph)
     rounded_ones = [node.args[0].target.overloadpacket.__name__ for node in calls(graph, round_to_dtype)]
     assert rounded_ones == ["sin", "mul", "cos"]
 

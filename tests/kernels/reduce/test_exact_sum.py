@@ -42,3 +42,22 @@ def test_infinities_nans_and_negative_zeros():
     inf, nan = math.inf, math.nan
     x = torch.tensor([[inf, 1], [-inf, 1], [inf, -inf], [nan, inf], [-0.0, -0.0], [3e38, 3e38]], device=DEVICE)
     assert_same_bits(total(x), torch.tensor([inf, -inf, nan, nan, 0.0, inf], device=DEVICE))
+
+
+@wide
+@pytest.mark.parametrize("limits", [(), ("TERMS_IN_FLOAT64", "TERMS_IN_INT64")], ids=["whole", "limbs"])
+def test_inductors_loops_have_the_bits_of_the_operator(monkeypatch, dtype, limits):
+    def sums(x):
+        weights = x[:2].abs() / x[:2].abs().amax(1, keepdim=True)
+        cases = [(x, [1], False, "any"), (x.T, [0], True, "any"), (x[:, :3], [1], True, "any")]
+        cases += [(x * x, [1], True, "squares"), (weights, [1], False, "weights"), (x[:, :0], [1], True, "any")]
+        return [module.exact_sum(*case) for case in cases]
+
+    x = mixed(7, 300, dtype=dtype)
+    x[2:6, :2] = torch.tensor([[math.inf, 1], [-math.inf, 1], [math.inf, -math.inf], [math.nan, math.inf]])
+    x[6] = -0.0
+    want = sums(x)
+    for limit in limits:
+        monkeypatch.setattr(module, limit, 0)
+    with torch._inductor.config.patch(fx_graph_cache=not limits):
+        assert_same_bits(compiled(sums)(x), want)

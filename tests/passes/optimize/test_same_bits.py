@@ -1,5 +1,9 @@
 """The passes that only save time change no bit."""
 
+import contextlib
+import gc
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +11,7 @@ from support import DEVICE, assert_same_bits, compiled, dtypes, mixed, slow
 from torch._inductor.utils import run_and_get_code
 
 from bi_compile.passes import pipeline
+from bi_compile.passes.inductor import shortcuts
 
 
 def block(x, weights, mask, angles):
@@ -17,6 +22,11 @@ def block(x, weights, mask, angles):
     image = (attended * attended).mean(-1, keepdim=True).rsqrt() * attended
     experts = weights[torch.arange(27, device=DEVICE) % 3] @ x[..., None]
     return F.conv2d(image, weights[0, :4, :4, None, None]) + image, experts, x.view(-1, 1) * angles.cos()
+
+
+def kernels(code):
+    """Without the comments and numbers that tell one compilation from another."""
+    return [re.sub(r"#.*", "", each) for each in code]
 
 
 @dtypes(torch.bfloat16, slow(torch.float32))
@@ -35,6 +45,29 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
     monkeypatch.setattr(pipeline, "OPTIMIZATIONS", [])
     got, plain = run_and_get_code(run)
     assert_same_bits(got, want)
-    assert ["bi_compile.exact_sum.default(" in code[0] for code in (optimized, plain)] == [False, True]
+    assert kernels(optimized) != kernels(plain)
+    assert "bi_compile.exact_sum.default(" not in optimized[0]
     merged = ["bi_compile.sibling_matmul.default(" in code[0] for code in (optimized, plain)]
     assert merged == [DEVICE == "cuda", False]
+
+
+@pytest.mark.parametrize("dynamic", [False, slow(True)])
+def test_the_shortcuts_leave_the_code_as_it_is(monkeypatch, dynamic):
+    def layers(x, weight, angles):
+        for _ in range(2):
+            x = F.rms_norm(F.linear(x, weight), [64]) * angles
+        return x
+
+    def run():
+        torch.compiler.reset()
+        with torch._inductor.config.patch(fx_graph_cache=False):
+            return kernels(run_and_get_code(compiled(layers, dynamic=dynamic), *operands)[1])
+
+    operands, thresholds = (
+        [mixed(*shape, dtype=torch.bfloat16) for shape in [(27, 64), (64, 64), (64,)]],
+        gc.get_threshold(),
+    )
+    quick = run()
+    assert gc.get_threshold() == thresholds
+    monkeypatch.setattr(shortcuts, "_taking", lambda _: contextlib.nullcontext())
+    assert run() == quick
