@@ -16,6 +16,7 @@ _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size
 DECODERS = {
     "llama": ("llama", (4, 4096, 14336, 32, 8), {"vocab_size": 128256}),  # the 8B model's layers
     "qwen3-moe": ("qwen3_moe", (4, 2048, 6144, 32, 4), _EXPERTS),  # those of Qwen3-30B-A3B
+    "qwen3-1.7b": ("qwen3", (28, 2048, 6144, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "smollm2": ("llama", (30, 576, 1536, 9, 3), {"vocab_size": 49152, "tie_word_embeddings": True}),
 }
 ENCODERS = {
@@ -25,9 +26,9 @@ ENCODERS = {
 }
 
 
-def build(name: str, dtype: torch.dtype, device: str) -> Any:
+def build(name: str, dtype: torch.dtype, device: str, **changes: Any) -> Any:
     kind, sizes, others = (DECODERS | ENCODERS)[name]
-    config = transformers.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=False)), **others)
+    config = transformers.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=False)) | others | changes)
     auto = transformers.AutoModelForCausalLM if name in DECODERS else transformers.AutoModel
     torch.manual_seed(0)
     with torch.device(device):

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import bi_compile
-from benchmarks import bits, eager, engines, gemm, sampling, workloads
+from benchmarks import bits, eager, engines, gemm, sampling, startup, workloads
 from benchmarks.timing import Row
 
 TABLES: dict[str, Callable[[], list[Row]]] = {
@@ -23,10 +23,13 @@ TABLES: dict[str, Callable[[], list[Row]]] = {
     "attention": engines.measure,
     "sampling": sampling.measure,
     "eager": eager.on_gpu,
+    "first-answer": startup.first_answers,
+    "compile-time": startup.compile_times,
     "cpu": workloads.on_cpu,
     "eager-cpu": eager.on_cpu,
+    "first-answer-cpu": startup.on_cpu,
 }
-ON_CPU = ["cpu", "eager-cpu"]
+ON_CPU = ["cpu", "eager-cpu", "first-answer-cpu"]
 
 
 def markdown(rows: list[Row]) -> str:
@@ -45,7 +48,7 @@ def main() -> None:
     arguments = parser.parse_args()
     possible = [*TABLES] if torch.cuda.is_available() else ON_CPU
     if not set(chosen := arguments.only or possible) <= set(possible):
-        parser.exit(1, "All tables but `cpu` and `eager-cpu` need a CUDA GPU.\n")
+        parser.exit(1, f"All tables but {', '.join(ON_CPU)} need a CUDA GPU.\n")
 
     results = json.loads(arguments.json.read_text()) if arguments.json.exists() else {}
     with tempfile.TemporaryDirectory() as caches:
