@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 
 from bi_compile.kernels.runtime.caches import use_private_caches
 from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
-from bi_compile.kernels.runtime.private.dynamo import serves_size_one
+from bi_compile.kernels.runtime.private import size_one
 from bi_compile.kernels.runtime.private.inductor import CustomGraphPass
 from bi_compile.passes import rules
 from bi_compile.passes.audit.findings import Finding, audit, dtensor_findings
@@ -72,7 +72,7 @@ def compile_graph(
     sparing = sparing_idle_parameters(module)
     prepare(module)
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
-    key = source_digest(), engine, sorted(declared), machine, serves_size_one()
+    key = source_digest(), engine, sorted(declared), machine, size_one.is_served()
     pinned = pinned_settings(Joint(key), PostGrad(key))
     with tracing_for(engine):
         return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean, finish))

@@ -8,13 +8,13 @@ import weakref
 import pytest
 import torch
 from support import DEVICE, changed, compiled, mixed, slow
-from tiny_models import TEXT, build, llama, padded, prompt, run_uncompiled, said
+from tiny_models import TEXT, build, llama, padded, prompt, run_uncompiled, said, wrap
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
 from torch._functorch.aot_autograd import make_boxed_func
 
-from bi_compile import InvarianceWarning, backend, explain, wrap
+from bi_compile import InvarianceWarning, backend, explain
 from bi_compile.diagnostics.remarks import Remarks
 from bi_compile.passes.audit.findings import audit
 

@@ -9,11 +9,18 @@ import torch
 import transformers
 from support import DEVICE
 
+import bi_compile
 from bi_compile import InvarianceWarning
+from bi_compile.wrapping.regions import Region
 
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 TEXTS = [" ".join(str(3 + word * 37 % 400) for word in range(length)) for length in (4, 70, 21)]
+
+
+def wrap(model, compile=True, **arguments):
+    """A test is too short for the default to compile anything."""
+    return bi_compile.wrap(model, compile=compile, **arguments)
 
 
 def build(kind, dtype=torch.float32, auto=transformers.AutoModelForCausalLM, **config):
@@ -35,7 +42,7 @@ def padded(prompts, side="left"):
 
 def run_uncompiled(monkeypatch):
     """For tests of what `wrap` does around a graph, which Dynamo takes seconds to trace."""
-    monkeypatch.setattr("bi_compile.wrapping.compiler.Compiler._compile", lambda *_: lambda f, a, k: f(*a, **k))
+    monkeypatch.setattr(Region, "compile_and_run", lambda _, __, function, args, kwargs: function(*args, **kwargs))
 
 
 @contextlib.contextmanager

@@ -15,7 +15,17 @@ from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import fully_sharded, other_libraries
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
-from bi_compile.wrapping.hugging_face import Inputs, blocks, caches, decoding, hooks, padded_prompts, rope, seeding, support
+from bi_compile.wrapping.hugging_face import (
+    Inputs,
+    blocks,
+    caches,
+    decoding,
+    hooks,
+    padded_prompts,
+    rope,
+    seeding,
+    support,
+)
 from bi_compile.wrapping.resuming import covered, setting
 from bi_compile.wrapping.steps import Plan, Step
 

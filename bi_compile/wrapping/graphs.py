@@ -1,6 +1,7 @@
 """Gives one model's call to a graph that exists, to a new one, or else to the eager executor."""
 
 import contextlib
+import logging
 import re
 import traceback
 from collections.abc import Callable, Hashable
@@ -23,6 +24,7 @@ from bi_compile.wrapping.regions import MISS, Region, Trace
 from bi_compile.wrapping.resuming import setting
 
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
+_log = logging.getLogger(__name__)
 
 
 class Site(NamedTuple):
@@ -81,7 +83,8 @@ class Graphs:
             except Exception as error:
                 if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
                     raise
-                trace = Trace(trace.must_agree)  # some of PyTorch's operators cannot be traced for size 1 too
+                _log.debug("%s is traced again, and not for size 1 too: %s", region.name, error)
+                trace = Trace(trace.must_agree)
                 result = region.compile_and_run(trace, *call)
         if trace.has_run:
             self.budget.seconds = 0

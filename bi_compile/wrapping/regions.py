@@ -1,5 +1,6 @@
 """The graphs of one class of modules, which all its instances share."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
@@ -12,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.runtime.private import dynamo
+from bi_compile.kernels.runtime.private import dynamo, size_one
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
 from bi_compile.wrapping.resuming import setting
@@ -83,7 +85,8 @@ def _backend() -> Callable[..., Any]:
 
     @functools.wraps(batch_invariant)
     def backend(*args: Any, **kwargs: Any) -> Any:
-        with dynamo.serving_size_one(_tracing.get()[1].for_size_one), dynamo.compiling_backward_at_once():
+        sizes = size_one.without_guards() if _tracing.get()[1].for_size_one else contextlib.nullcontext()
+        with sizes, dynamo.compiling_backward_at_once():
             return batch_invariant(*args, **kwargs)
 
     return backend
@@ -108,7 +111,8 @@ def _begin_trace() -> None:
     if trace.for_size_one:
         from bi_compile.passes.inductor.driver import intercepting
 
-        dynamo.trace_for_size_one(trace.has_one_row)
+        size_one.let_symbols_be_one(trace.has_one_row)
+        dynamo.for_this_trace(size_one.without_guards())
         dynamo.for_this_trace(intercepting({torch.ops.aten.scaled_dot_product_attention.default: _attention}))
     if region.is_block:
         dynamo.trace_as_symbols(LAYER_NUMBERS)
@@ -117,7 +121,8 @@ def _begin_trace() -> None:
 def _attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """For Dynamo's fake call, laid out as in the eager executor. PyTorch's would guard on sizes, to choose a kernel."""
     out = scaled_dot_product_attention(q, *args, **kwargs)
-    return out.contiguous() if q.is_contiguous() else out
+    has_dense_rows = q.ndim < 3 or statically_known_true(q.stride(-2) == q.shape[-1])
+    return out.clone(memory_format=torch.contiguous_format) if has_dense_rows else out
 
 
 @torch.compiler.assume_constant_result
@@ -134,4 +139,6 @@ def _end_trace() -> None:
 
 def _home_of(code: types.CodeType) -> str:
     modules = list(sys.modules.items())
-    return next((name for name, each in modules if getattr(each, "__dict__", {}).get("__file__") == code.co_filename), "")
+    return next(
+        (name for name, each in modules if getattr(each, "__dict__", {}).get("__file__") == code.co_filename), ""
+    )

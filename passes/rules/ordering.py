@@ -24,7 +24,10 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     values, indices = _sorted_numbers(x, dim, largest)
     if x.ndim == 0:
         return values, indices
-    return values.narrow(dim, 0, k).contiguous(), indices.narrow(dim, 0, k).contiguous()
+    values, indices = (
+        each.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) for each in (values, indices)
+    )
+    return values, indices
 
 
 @rewrites(aten.kthvalue.default)

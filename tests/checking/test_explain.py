@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 from support import DEVICE, compiled, mixed
-from tiny_models import llama, padded, prompt
+from tiny_models import llama, padded, prompt, wrap
 from torch import nn
 
-from bi_compile import InvarianceWarning, UncoveredOpError, explain, wrap
+from bi_compile import InvarianceWarning, UncoveredOpError, explain
 
 
 @torch.library.custom_op("tests::never_run", mutates_args=())

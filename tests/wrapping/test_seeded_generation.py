@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 from support import assert_same_bits
-from tiny_models import build, llama, padded, prompt
+from tiny_models import build, llama, padded, prompt, wrap
 
-from bi_compile import InvarianceWarning, sample, wrap
+from bi_compile import InvarianceWarning, sample
 
 SETTINGS = {"temperature": 0.3, "top_k": 40, "top_p": 0.9, "min_p": 0.05}
 

@@ -11,13 +11,13 @@ from unittest import mock
 import pytest
 import torch
 from support import DEVICE, assert_same_bits, changed, compiled, mixed, rewritten
-from tiny_models import said
+from tiny_models import said, wrap
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
-from bi_compile import InvarianceWarning, unwrap, wrap
+from bi_compile import InvarianceWarning, unwrap
 
 
 @pytest.fixture

@@ -7,13 +7,13 @@ import pickle
 import pytest
 import torch
 from support import DEVICE, assert_same_bits, changed, mixed
-from tiny_models import said
+from tiny_models import said, wrap
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.nn.utils.rnn import pack_sequence, unpack_sequence
 from torch.utils.checkpoint import checkpoint
 
-from bi_compile import UncoveredOpError, is_batch_invariant_mode_enabled, set_batch_invariant_mode, unwrap, wrap
+from bi_compile import UncoveredOpError, is_batch_invariant_mode_enabled, set_batch_invariant_mode, unwrap
 from bi_compile.wrapping import forms
 
 either_way = pytest.mark.parametrize("compile", [True, False], ids=["compiling", "eager"])

@@ -7,10 +7,10 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, assert_same_bits, changed, mixed, slow
-from tiny_models import TEXT, TEXTS, build, llama, padded, prompt, said, tokenizer
+from tiny_models import TEXT, TEXTS, build, llama, padded, prompt, said, tokenizer, wrap
 from torch._dynamo.utils import counters
 
-from bi_compile import is_batch_invariant_mode_enabled, set_batch_invariant_mode, wrap
+from bi_compile import is_batch_invariant_mode_enabled, set_batch_invariant_mode
 from bi_compile.wrapping.forms import MOST_SIZES
 
 pytestmark = pytest.mark.usefixtures("with_our_pointwise")

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, assert_same_bits, changed, python, rewritten, slow
-from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, run_uncompiled, tokenizer
+from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, run_uncompiled, tokenizer, wrap
 from torch._dynamo.utils import counters
 
-from bi_compile import InvarianceWarning, unwrap, wrap
+from bi_compile import InvarianceWarning, unwrap
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.hugging_face.caches import cache_parameter
 

@@ -18,12 +18,12 @@ from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, re
 from accelerate.state import AcceleratorState
 from packaging.version import Version
 from support import DEVICE, assert_same_bits, changed, mixed
-from tiny_models import llama, padded, prompt, run_uncompiled, said
+from tiny_models import llama, padded, prompt, run_uncompiled, said, wrap
 from torch import nn
 from torch._dynamo.utils import counters
 from torch.overrides import BaseTorchFunctionMode, _get_current_function_mode_stack
 
-from bi_compile import is_batch_invariant_mode_enabled, set_batch_invariant_mode, unwrap, wrap
+from bi_compile import is_batch_invariant_mode_enabled, set_batch_invariant_mode, unwrap
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -19,16 +19,8 @@ from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import guard_failures
 from torch._functorch import config as autograd_config
-from torch._subclasses import fake_impls
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
-
-from bi_compile.kernels.runtime.private.core import patched
 
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
-_SOME_ROWS = 13  # which few other sizes equal
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
 
 
@@ -73,51 +65,6 @@ def for_this_trace(context: contextlib.AbstractContextManager[Any]) -> None:
     """It ends before the backend is called."""
     (stack := contextlib.ExitStack()).enter_context(context)
     InstructionTranslator.current_tx().output.add_cleanup_hook(stack.close)
-
-
-def trace_for_size_one(has_one_row: bool) -> None:
-    """A symbol may stand for 1. A size that is 1 now stays fixed, unless it is the batch.
-
-    That is traced as if it were larger, or Inductor would take B * L for L. The guards are checked on the real call.
-    """
-    shapes: Any = InstructionTranslator.current_tx().output.shape_env
-    create, describe = shapes.create_symbol, shapes._create_symbolic_sizes_strides_storage_offset
-
-    def create_symbol(size: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
-        if "do_not_specialize_zero_one" in kwargs and getattr(source, "idx", None) is not None:
-            kwargs["do_not_specialize_zero_one"] = size > 1
-        return create(size, source, *args, **kwargs)
-
-    def describe_tensor(sizes: Any, *args: Any, **kwargs: Any) -> Any:
-        kinds = getattr(kwargs.get("symbolic_context"), "dynamic_sizes", ())
-        if has_one_row and len(kinds) > 1 and sizes[0] == 1 and kinds[0] is not DimDynamic.STATIC:
-            kwargs["hint_overrides"] = {0: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
-        return describe(sizes, *args, **kwargs)
-
-    def default_range(do_not_specialize_zero_one: bool = False) -> Any:
-        return ValueRanges(1 if do_not_specialize_zero_one else 2, int_oo)  # sympy is told that a size is positive
-
-    shapes.create_symbol, shapes._default_value_range = create_symbol, default_range  # the backend asks them again
-    shapes._create_symbolic_sizes_strides_storage_offset = describe_tensor
-    for_this_trace(serving_size_one(True))
-
-
-@contextlib.contextmanager
-def serving_size_one(serves: bool) -> Iterator[None]:
-    """PyTorch's code then takes its general path for a symbol that may be 1, and adds no guard."""
-    stock = fake_impls._compute_stride
-
-    def strides_of_view(*layouts: Any, size_oblivious: bool = False) -> Any:
-        """Inductor asks without regard to the setting."""
-        found = stock(*layouts, size_oblivious=True) if serves else None
-        return stock(*layouts, size_oblivious=size_oblivious) if found is None else found
-
-    with shape_config.patch(backed_size_oblivious=serves), patched([(fake_impls, "_compute_stride", strides_of_view)]):  # type: ignore[attr-defined]
-        yield
-
-
-def serves_size_one() -> bool:
-    return shape_config.backed_size_oblivious
 
 
 def trace_as_symbols(attributes: Iterable[str]) -> None:

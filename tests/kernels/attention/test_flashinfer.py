@@ -6,11 +6,10 @@ import flashinfer_stand_in as stand_in
 import pytest
 import torch
 from support import DEVICE, assert_close_to, assert_same_bits, compiled, mixed
-from tiny_models import llama, padded, prompt
+from tiny_models import llama, padded, prompt, wrap
 from torch._dynamo.utils import counters
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
-from bi_compile import wrap
 from bi_compile.kernels.attention import flashinfer_engine as engine
 from bi_compile.kernels.attention import flashinfer_op as flashinfer_attention
 

@@ -5,10 +5,8 @@ import copy
 import pytest
 import torch
 from support import DEVICE, assert_close_to, assert_same_bits, compiled_on_gpu, mixed, rewritten
-from tiny_models import TEXT, build, padded, prompt
+from tiny_models import TEXT, build, padded, prompt, wrap
 from torch import nn
-
-from bi_compile import wrap
 
 
 def padding_mask():
