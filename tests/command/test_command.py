@@ -66,10 +66,12 @@ def test_other_kinds_of_model(kind, config, passed, tmp_path, with_our_pointwise
     assert [*statuses(json.loads(result.stdout)["ours"]).values()].count("passed") == passed
 
 
-def test_a_model_that_is_not_one_graph_is_checked_in_the_eager_executor(tmp_path):
-    result = check(saved(tmp_path, "llama", **DYNAMIC_ROPE), "--random-weights", "--layers", 1, "--json")
+def test_a_model_that_runs_no_graph_is_checked_in_the_eager_executor(tmp_path):
+    with torch.compiler.set_stance("force_eager"):
+        result = check(saved(tmp_path, "llama", **DYNAMIC_ROPE), "--random-weights", "--layers", 1, "--json")
     found = json.loads(result.stdout)
     assert (result.exit_code, found["problems"]) == (0, []), result.stdout
+    assert "No part of the model became a graph" in found["notes"][0]
     assert [*statuses(found["ours"]).values()] == ["passed"] * 6 + ["untested"] * 2
 
 
