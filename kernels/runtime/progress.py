@@ -71,12 +71,12 @@ class _Display:
                     line.set_description_str(self._words())
 
     def _words(self) -> str:
-        """The time comes first, since a narrow terminal cuts off the end."""
-        tasks = self.tasks.copy()
-        parts = [task.what for task in tasks[:1]]
-        parts += [stage for task in tasks[:1] if (stage := task.stage())]
+        """How far it is comes first, since a narrow terminal cuts off the end."""
+        outermost = self.tasks[:1]  # another thread may empty the list
+        parts = [tqdm.format_interval(time.monotonic() - self.began)]
         parts += [f"{self.kernels} kernel{'s' * (self.kernels > 1)} built"] * bool(self.kernels)
-        return f"bi_compile [{tqdm.format_interval(time.monotonic() - self.began)}] {', '.join(parts)}"
+        parts += [stage for task in outermost if (stage := task.stage())]
+        return f"bi_compile [{', '.join(parts)}] {''.join(task.what for task in outermost)}"
 
 
 _display = _Display()

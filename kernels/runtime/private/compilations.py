@@ -14,8 +14,8 @@ from bi_compile.kernels.runtime.private.dynamo import _is_ours
 _STAGES = {
     "tracing": {"dynamo"},
     "rewriting": {"backend_compile", "OutputGraph.call_user_compiler"},
-    "generating code": {"inductor_compile", "compile_fx_inner"},
-    "building code": {"PyCodeCache.load_by_key_path", "async_compile.wait", "async_compile.precompile"},
+    "generating": {"inductor_compile", "compile_fx_inner"},
+    "building": {"PyCodeCache.load_by_key_path", "async_compile.wait", "async_compile.precompile"},
 }
 
 
@@ -25,7 +25,7 @@ def stage_reader() -> Callable[[], str | None]:
 
     def stage() -> str | None:
         reached = [(number, name) for number, name in enumerate(_STAGES, 1) if _STAGES[name].intersection(events)]
-        return f"step {reached[-1][0]} of {len(_STAGES)}: {reached[-1][1]}" if reached else None
+        return f"step {reached[-1][0]}/{len(_STAGES)}: {reached[-1][1]}" if reached else None
 
     return stage
 

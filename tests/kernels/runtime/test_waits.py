@@ -61,7 +61,7 @@ def test_a_wait_is_shown_and_leaves_no_text_and_no_thread(terminal):
     with contextlib.redirect_stderr(terminal.file), pytest.raises(KeyboardInterrupt), waiting("Compiling a layer"):
         with waiting("Building a kernel", kernels=1):
             terminal.wait_for("] Compiling a layer")
-        terminal.wait_for("Compiling a layer, 1 kernel built")
+        terminal.wait_for("1 kernel built] Compiling a layer")
         raise KeyboardInterrupt
     assert threading.enumerate() == threads and seconds_waited() > before
     assert re.match(r"\rbi_compile \[\d\d:\d\d\] ", terminal.text()) and terminal.visible() == ""
@@ -108,7 +108,7 @@ def test_a_cpp_build_is_a_wait_and_loading_it_is_none(terminal, tmp_path, monkey
 def test_our_graphs_show_their_stages_and_other_backends_nothing(terminal):
     @torch.compiler.assume_constant_result
     def once_tracing_is_shown():
-        terminal.wait_for("Compiling a graph, step 1 of 4: tracing")
+        terminal.wait_for("step 1/4: tracing] Compiling a graph")
         return 2
 
     x = mixed(3, 5).requires_grad_()
@@ -117,5 +117,5 @@ def test_our_graphs_show_their_stages_and_other_backends_nothing(terminal):
         torch.compile(lambda x: x * x, backend="aot_eager")(x).sum().backward()
         assert (terminal.received, seconds_waited()) == (b"", before)
         compiled(lambda x: x * x * once_tracing_is_shown())(x).sum().backward()
-    assert "Compiling a graph, step 3 of 4" in terminal.text() and "Compiling a backward graph" in terminal.text()
+    assert "generating] Compiling a graph" in terminal.text() and "Compiling a backward graph" in terminal.text()
     assert terminal.visible() == ""
