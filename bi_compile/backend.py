@@ -17,7 +17,6 @@ from bi_compile.kernels.attention.flashinfer_op import EngineError
 from bi_compile.kernels.runtime.private import dynamo, fallbacks, headers
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import Finding, batch_statistics
-from bi_compile.passes.pipeline import compile_graph
 
 TESTED_RELEASES = ("2.11", "2.14", "2.16")
 _BREAK = "The graph breaks here"
@@ -50,6 +49,13 @@ def batch_invariant(
             raise
         compiled = _raising(error)
     return remarks.attached_to(executors.on_either(compiled, module, chosen.attention))
+
+
+def compile_graph(*arguments: Any) -> Callable[..., Any]:
+    """Inductor takes over a second to load, and the eager executor runs without it."""
+    from bi_compile.passes import pipeline
+
+    return pipeline.compile_graph(*arguments)
 
 
 def _reset() -> None:

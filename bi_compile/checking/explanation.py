@@ -24,7 +24,6 @@ from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.options import Options
 from bi_compile.passes.audit.findings import audit, batch_statistics, dtensor_findings
 from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
-from bi_compile.passes.pipeline import rewritten_graph
 from bi_compile.wrapping import compiler_of
 from bi_compile.wrapping.compiler import Compiler
 
@@ -178,6 +177,8 @@ class _Tracer:
             self.error = summary(failure)
 
     def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        from bi_compile.passes.pipeline import rewritten_graph  # it loads Inductor
+
         examples: Any = map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
         self.warnings |= {
             Remark("BatchNorm mixes the samples of a batch", line): None for line in batch_statistics(module)

@@ -7,7 +7,6 @@ import torch
 
 from bi_compile.kernels.runtime.library import ARITHMETIC
 from bi_compile.options import Options
-from bi_compile.passes.inductor.math_library import foreign_math_library
 from bi_compile.passes.rules.precision import tf32_allowed
 
 
@@ -35,6 +34,8 @@ def fingerprint(device: torch.device | str | None = None, *, attention: str | No
 
 
 def _triton() -> str | None:
+    from bi_compile.passes.inductor.math_library import foreign_math_library  # it loads Inductor
+
     library = foreign_math_library()
     return _version("triton") if library is None else f"{_version('triton')} with libdevice {library}"
 

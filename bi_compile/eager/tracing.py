@@ -20,7 +20,7 @@ from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema, without_dispatch_modes
-from bi_compile.passes.inductor.driver import decompositions
+from bi_compile.passes.decompositions import decompositions
 from bi_compile.passes.nodes import by_name
 from bi_compile.passes.registry import REWRITES, Rule, rule_for
 

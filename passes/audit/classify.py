@@ -13,7 +13,6 @@ from bi_compile.kernels.attention.flex import PINNED
 from bi_compile.kernels.runtime.library import NAMESPACE
 from bi_compile.kernels.runtime.private.core import HigherOrderOperator, OpOverload, flex_attention, schema, tree_leaves
 from bi_compile.passes.inductor import settings
-from bi_compile.passes.inductor.lowerings import is_generated
 from bi_compile.passes.nodes import by_name, flex_arguments, value
 
 
@@ -182,7 +181,10 @@ def _kind_of_builtin(target: OpOverload, given: Any, values: list[torch.Tensor])
         return Kind.POINTWISE
     if _is_pointwise(target):
         # The CPU's eager kernels use one formula in their vector loop and another in its tail.
-        on_gpu = any(each.is_cuda for each in values)
+        if any(each.is_cuda for each in values):
+            return Kind.POINTWISE
+        from bi_compile.passes.inductor.lowerings import is_generated  # the eager executor seldom needs Inductor
+
         generated = is_generated(target) and not any(each.is_complex() for each in values)
-        return Kind.POINTWISE if on_gpu or generated else Kind.UNCOVERED
+        return Kind.POINTWISE if generated else Kind.UNCOVERED
     return Kind.EXTREME if name in EXTREMES else Kind.UNCOVERED

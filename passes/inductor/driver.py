@@ -12,11 +12,12 @@ from torch.fx import Graph, GraphModule
 from bi_compile.kernels.runtime.private import inductor
 from bi_compile.kernels.runtime.private.core import DispatchKey, OpOverload, boxed, patched, set_python_kernels
 from bi_compile.kernels.runtime.private.inductor import compile_fx, compile_fx_inner, config, counters
+from bi_compile.passes.decompositions import decompositions
 from bi_compile.passes.inductor import shortcuts
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.optimize.precompile import builders
-from bi_compile.passes.registry import INTERCEPTS, REWRITES, Rule, present
+from bi_compile.passes.registry import INTERCEPTS, Rule, present
 
 _calls: collections.Counter[str] = collections.Counter()
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
@@ -60,11 +61,6 @@ def rewrite_only(module: GraphModule, inputs: Sequence[Any], show: Callable[[Gra
         return inductor.aot_autograd(fw_compiler=as_it_is, decompositions=decompositions())(module, inputs)
 
 
-def decompositions() -> dict[OpOverload, Rule]:
-    stock = inductor.select_decomp_table()
-    return stock | {operator: _or_else(rule, stock.get(operator)) for operator, rule in present(REWRITES).items()}
-
-
 @contextlib.contextmanager
 def intercepting(rules: Mapping[OpOverload, Rule] | None = None) -> Iterator[None]:
     """Only tracing reads these kernels: eager code, on any thread, goes straight to the C++ dispatcher."""
@@ -77,14 +73,6 @@ def intercepting(rules: Mapping[OpOverload, Rule] | None = None) -> Iterator[Non
     finally:
         for operator, kernels in saved.items():
             set_python_kernels(operator, kernels)
-
-
-def _or_else(rule: Rule, stock: Rule | None) -> Rule:
-    def apply(*args: Any, **kwargs: Any) -> Any:
-        result = rule(*args, **kwargs)
-        return stock(*args, **kwargs) if result is NotImplemented and stock is not None else result
-
-    return apply
 
 
 def _compile_rewritten(

@@ -9,7 +9,6 @@ from torch.fx import Graph, Node
 
 from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.runtime.private.core import detect_fake_mode
-from bi_compile.kernels.runtime.private.inductor import fwd_only
 from bi_compile.passes.nodes import inherit_origin, tensors, value
 
 
@@ -42,6 +41,8 @@ def _with_operands(node: Node, *values: Any) -> Any:
 
 
 def _trace(function: Callable[..., Any], operands: Sequence[Node]) -> Graph:
+    from bi_compile.kernels.runtime.private.inductor import fwd_only  # the eager executor imports this module
+
     with detect_fake_mode(tensors(*operands)):  # type: ignore[union-attr]
         return fwd_only(lambda *values: function(*values), value(operands)).graph
 

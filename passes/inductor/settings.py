@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from bi_compile.kernels.runtime.caches import has_private_headers
-from bi_compile.kernels.runtime.private.inductor import SETTINGS
+from bi_compile.kernels.runtime.private.tables import SETTINGS
 
 PINNED: dict[str, Any] = {
     # One rounding for each operator: no fused multiply-adds, no approximate division, no fast math.

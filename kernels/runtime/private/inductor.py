@@ -9,15 +9,12 @@ from torch._inductor import compile_fx as graph_compiler
 from torch._inductor.codegen import common, cpp, simd, triton
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.fx_passes import joint_graph
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.runtime import hints
 from torch._inductor.utils import convert_shape_to_symint
 from torch._inductor.virtualized import V, ops
-
-SETTINGS: dict[str, Any] = config._config  # type: ignore[attr-defined]
 
 
 def printed(printer: Any, expression: Any) -> str:
