@@ -67,10 +67,8 @@ def _first_answer(who: str) -> float:
 
 
 def first_answers() -> list[Row]:
-    jobs = [(who,) for who in BACKENDS]
-    return [
-        _row(f"First generate, {state} caches", *side_by_side(_first_answer, jobs, 2)) for state in ("cold", "warm")
-    ]
+    jobs, states = [(who,) for who in BACKENDS], ("cold", "warm")
+    return [_row(f"First generate, {state} caches", *side_by_side(_first_answer, jobs, 2)) for state in states]
 
 
 def _all_compiling(depth: int) -> float:

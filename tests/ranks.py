@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import transformers
 from support import DEVICE, assert_same_bits, changed, compiled, mixed, node_by_node
-from tiny_models import TEXT, build, llama, padded, prompt
+from tiny_models import TEXT, build, llama, padded, prompt, wrap
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
@@ -82,8 +82,8 @@ def sums(mesh):
 def columns(mesh, dtype=torch.bfloat16):
     """With 4 ranks the two key heads do not divide, and the vocabulary never does."""
     model, inputs = llama(dtype, vocab_size=503), padded(prompts())
-    single = bi_compile.wrap(copy.deepcopy(model))
-    bi_compile.wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
+    single = wrap(copy.deepcopy(model))
+    wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
     assert model.model.layers[0].mlp.down_proj.weight.to_local().shape == (128 // mesh.size(), 320)
     with torch.no_grad():
         assert_same_bits(model(**inputs).logits, single(**inputs).logits)
@@ -91,8 +91,8 @@ def columns(mesh, dtype=torch.bfloat16):
 
 def columns_in_training(mesh):
     model = build("qwen3", **TEXT, num_key_value_heads=4, head_dim=32, tie_word_embeddings=True).train()
-    inputs, single = padded(prompts()), bi_compile.wrap(copy.deepcopy(model))
-    bi_compile.wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
+    inputs, single = padded(prompts()), wrap(copy.deepcopy(model))
+    wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_bits(backward(model, inputs), backward(single, inputs))
     assert_same_gradients(model, single)
@@ -126,7 +126,7 @@ def usual_plan(mesh):
     styles = {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
     plan = {name: styles[style]() for name, style in model.config.base_model_tp_plan.items()}
     parallelize_module(model.model, mesh, plan)
-    assert_invariant(bi_compile.wrap(model))
+    assert_invariant(wrap(model))
     real = inputs["attention_mask"] > 0
     torch.testing.assert_close(backward(model, inputs)[real], backward(reference, inputs)[real])
     assert_same_gradients(model, reference)
@@ -140,7 +140,7 @@ def hugging_face(mesh):
     dist.barrier()
     config = transformers.distributed.DistributedConfig(tp_size=mesh.size())
     model = transformers.AutoModelForCausalLM.from_pretrained(folder[0], distributed_config=config)
-    bi_compile.wrap(model if mesh.size() > 1 else model.to(DEVICE))  # on one rank, transformers leaves it on the CPU
+    wrap(model if mesh.size() > 1 else model.to(DEVICE))  # on one rank, transformers leaves it on the CPU
     assert mesh.size() == 1 or isinstance(model.model.layers[0].mlp.up_proj.weight, DTensor)
     assert_invariant(model)
     inputs = padded(prompts())
@@ -174,11 +174,11 @@ def sharded_operands(mesh):
 def data_parallel(mesh, shard):
     """Each rank has its own rows. Their logits are the single device's, and the gradients are the mean."""
     model = llama(num_hidden_layers=2, intermediate_size=700).train()
-    single, batches = bi_compile.wrap(copy.deepcopy(model)), [padded(prompts()) for _ in range(mesh.size())]
+    single, batches = wrap(copy.deepcopy(model)), [padded(prompts()) for _ in range(mesh.size())]
     want = [backward(single, inputs) for inputs in batches][mesh.get_rank()]
     for parameter in single.parameters():
         parameter.grad /= mesh.size()
-    model = shard(bi_compile.wrap(model))
+    model = shard(wrap(model))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     assert_same_bits(backward(model, batches[mesh.get_rank()]), want)
     assert_same_gradients(model, single)
@@ -211,8 +211,8 @@ def fsdp_before_wrap(mesh):
     for unit in (*model.model.layers, model.model, model):
         fully_shard(unit, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, cast_forward_inputs=False))
     with torch.no_grad():
-        want = bi_compile.wrap(sampler)(**inputs).logits
-    assert_same_bits(backward(bi_compile.wrap(model), inputs), want)
+        want = wrap(sampler)(**inputs).logits
+    assert_same_bits(backward(wrap(model), inputs), want)
 
 
 def centred(x):
@@ -240,7 +240,7 @@ def between_units(mesh):
         model, x = AroundUnit(after), mixed(9, 300).requires_grad_()
         if sharded:
             fully_shard(model.unit, mesh=mesh)
-            bi_compile.wrap(fully_shard(model, mesh=mesh), **arguments)
+            wrap(fully_shard(model, mesh=mesh), **arguments)
         if hook:
             model.unit.register_forward_hook(lambda module, inputs, out: hook(out))
         with bi_compile.set_batch_invariant_mode(not sharded):
@@ -276,7 +276,7 @@ def between_units(mesh):
         lambda x: model.unit.centre(x),
     )
     register_fsdp_forward_method(fully_shard(model.unit, mesh=mesh), "centre")
-    assert_same_bits(bi_compile.wrap(model)(x), want, "in another method of a unit")
+    assert_same_bits(wrap(model)(x), want, "in another method of a unit")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ TREES = {
 # Those of Python's named tuples and frames, and of the Hugging Face libraries.
 NOT_PYTORCHS = {
     "_replace",
+    "_active_collector",
     "_make",
     "_fields",
     "_asdict",

@@ -53,7 +53,7 @@ def test_each_model_is_told_once_although_they_share_their_graphs(audited, road)
             for rows in (4, 1, 4):
                 run(mixed(rows, 8))
         assert len(messages) == 1
-    assert counters["stats"]["unique_graphs"] == 2
+    assert counters["stats"]["unique_graphs"] == (1 if road is wrap else 2)
 
 
 def test_pythons_own_record_does_not_swallow_the_same_words(audited):

@@ -20,6 +20,7 @@ from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
 
 _MARK = "bi_compile"  # in the metadata of a node that has its hook
+_COMPILED = "bi_compile graph"  # in that of a node that needs none
 differentiated_twice = WeakIdKeyDictionary()  # the owners whose gradients have had gradients
 
 
@@ -66,6 +67,15 @@ class Marking(TorchFunctionMode):
         return result
 
 
+def spare_compiled_nodes(results: object, first_node: int) -> None:
+    """Those of a graph of ours have had their audit. In a checkpoint, they repeat eager code too."""
+    if not eager.is_in_checkpoint():
+        nodes: list[Any] = [each.grad_fn for each in tree_leaves(results) if isinstance(each, Tensor)]
+        for node in nodes:
+            if eager.is_new_node(node, first_node) and node.name() == "CompiledFunctionBackward":
+                node.metadata[_COMPILED] = True
+
+
 def _call_under(settings: state.Settings | None, function: Callable[[Any], Any], argument: Any) -> Any:
     with state.chosen(settings):
         return function(argument)
@@ -77,7 +87,7 @@ def _mark(results: Iterable[object], first_node: int) -> None:
     nodes: list[Any] = [each.grad_fn for each in results if isinstance(each, Tensor)]
     while nodes:
         if eager.is_new_node(node := nodes.pop(), first_node) and _MARK not in node.metadata:
-            node.metadata[_MARK] = node.register_prehook(enter)
+            node.metadata[_MARK] = _COMPILED in node.metadata or node.register_prehook(enter)
             nodes += [before for before, _ in node.next_functions]
 
 

@@ -18,7 +18,7 @@ from bi_compile.wrapping.blocks import repeated_blocks
 from bi_compile.wrapping.budget import Price
 from bi_compile.wrapping.forms import form_of, with_usual_strides
 from bi_compile.wrapping.graphs import Graphs, Site
-from bi_compile.wrapping.hugging_face import blocks, inputs
+from bi_compile.wrapping.hugging_face import inputs, registries
 from bi_compile.wrapping.regions import region_of
 from bi_compile.wrapping.resuming import resumed
 from bi_compile.wrapping.steps import Plan, Step
@@ -118,8 +118,13 @@ class Compiler:
         if not any(map(self.graphs.could_serve, sites.values())):
             with self.graphs.budget.charging():
                 return eagerly()
-        blocks.keep_masks()
-        step = Step(plan, sites, self.graphs, self.owner)
+        registries.register()
+        first = next(iter(sites.values()))
+
+        def site_for(part: type) -> Site:
+            return first._replace(region=region_of(part, options, self.dynamic, is_block=False), form=(form, part))
+
+        step = Step(plan, sites, site_for, self.graphs, self.owner)
         try:
             return eagerly(step=step)
         finally:

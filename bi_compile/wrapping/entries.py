@@ -17,11 +17,11 @@ from bi_compile.wrapping import fully_sharded, other_libraries
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
 from bi_compile.wrapping.hugging_face import (
     Inputs,
-    blocks,
     caches,
     decoding,
     hooks,
     padded_prompts,
+    registries,
     rope,
     seeding,
     support,
@@ -202,7 +202,7 @@ class Generation(Loop):
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""
         if self.compiler.compile:
-            blocks.keep_masks()
+            registries.register()
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))
 
 

@@ -1,6 +1,7 @@
 """Remembers which forms of a call are not worth compiling: those that break, and those that need ever more graphs."""
 
 import collections
+import functools
 import logging
 import math
 import warnings
@@ -28,23 +29,30 @@ def form_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
 def with_usual_strides(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Dynamo guards on the stride of a dimension of size 1, which nothing reads, and on the base of a view."""
     made: dict[int, Tensor] = {}
+    has_gradients = torch.is_grad_enabled()
 
     def usual(x: Any) -> Any:
-        if type(x) is tuple:
-            return tuple(map(usual, x))
-        if type(x) is not Tensor or x.requires_grad or (x.is_floating_point() and torch.is_grad_enabled()):
+        if type(x) is not Tensor:
+            return tuple(map(usual, x)) if type(x) is tuple else x
+        if x.requires_grad or (has_gradients and x.is_floating_point()):
             return x
         return made[id(x)] if id(x) in made else made.setdefault(id(x), plain_alias(x))
 
-    return usual(tuple(args)), {name: usual(value) for name, value in kwargs.items()}
+    return tuple(map(usual, args)), {name: usual(value) for name, value in kwargs.items()}
 
 
 def plain_alias(x: Tensor) -> Tensor:
     """For a tensor that has no gradient, and gets none by a write."""
-    if 1 in (shape := x.shape) and x.numel() and x.layout is torch.strided and x.is_contiguous():
-        if (strides := tuple(math.prod(shape[dim + 1 :]) for dim in range(x.ndim))) != x.stride():
-            x = x.as_strided(shape, strides)
+    if x.layout is not torch.strided or x.is_nested:
+        return x
+    if 1 in (shape := x.shape) and x.stride() != (strides := _dense_strides(shape)) and x.numel() and x.is_contiguous():
+        x = x.as_strided(shape, strides)
     return x.detach() if eager.is_view(x) else x
+
+
+@functools.lru_cache(64)
+def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 class Forms:

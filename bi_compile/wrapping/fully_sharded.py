@@ -1,4 +1,4 @@
-"""FSDP2's hooks cannot be traced. So a unit's `forward` is a graph, and the code around units runs in the eager executor."""
+"""FSDP2's hooks cannot be traced. So only a unit's `forward` is a graph, and the rest runs in the eager executor."""
 
 import sys
 

@@ -12,15 +12,14 @@ from torch import Tensor
 from bi_compile.diagnostics import executors
 from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
-from bi_compile.eager.backward import Marking
+from bi_compile.eager.backward import Marking, spare_compiled_nodes
 from bi_compile.errors import UncoveredOpError, warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.waits import waiting
 from bi_compile.wrapping.budget import Budget, Price
 from bi_compile.wrapping.forms import Forms
-from bi_compile.wrapping.hugging_face.blocks import Call
-from bi_compile.wrapping.regions import MISS, Region, Trace
+from bi_compile.wrapping.regions import MISS, Call, Region, Trace
 from bi_compile.wrapping.resuming import setting
 
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
@@ -46,7 +45,7 @@ class Graphs:
     def could_serve(self, site: Site) -> bool:
         if site.region.asker and not self.insists:
             return False
-        return site.region.has_graphs() or (site.may_compile and site.form not in self.forms.given_up)
+        return (site.may_compile and site.form not in self.forms.given_up) or site.region.has_graphs()
 
     def run(
         self, site: Site, owner: object, prepared: contextlib.AbstractContextManager[Call], eagerly: Callable[[], Any]
@@ -55,11 +54,7 @@ class Graphs:
         result, failure = MISS, None
         try:
             if self.could_serve(site):
-                with setting(wrapped_model, owner), eager.without_function_modes(Marking), state.suspended():
-                    with prepared as call:
-                        result = site.region.run_existing(*call)
-                        if result is MISS and site.may_compile and site.form not in self.forms.given_up:
-                            result = self._compile_and_run(site, call)
+                result = self._run_graph(site, owner, prepared)
         except Exception as error:
             if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
                 if _may_be_a_check(error):
@@ -72,6 +67,16 @@ class Graphs:
             result = eagerly()  # a model's own error arrives from here
         if failure:
             self._give_up(site, owner, *failure)
+        return result
+
+    def _run_graph(self, site: Site, owner: object, prepared: contextlib.AbstractContextManager[Call]) -> Any:
+        first_node = eager.next_node_number()
+        with setting(wrapped_model, owner), eager.without_function_modes(Marking), state.suspended(), prepared as call:
+            result = site.region.run_existing(*call)
+            if result is MISS and site.may_compile and site.form not in self.forms.given_up:
+                result = self._compile_and_run(site, call)
+            if eager.next_node_number() != first_node:
+                spare_compiled_nodes(result, first_node)
         return result
 
     def _compile_and_run(self, site: Site, call: Call) -> Any:

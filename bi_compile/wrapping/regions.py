@@ -20,6 +20,7 @@ from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
 from bi_compile.wrapping.resuming import setting
 
+Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
 MISS = object()  # in the place of a result, where no graph serves the call
 _ASKS_FOR_THE_EXECUTOR = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
 # Where their code asks, it computes the same under both executors. That is not so for all of transformers' models.
@@ -47,24 +48,24 @@ class Region:
     def __init__(self, name: str, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> None:
         self.name, self.options, self.dynamic, self.is_block = name, options, dynamic, is_block
         self.code = _frame.__code__.replace(co_name=f"call_{name}", co_qualname=f"call_{name}")
-        self._existing: Callable[..., Any] | None = None
-        self._compiling: Callable[..., Any] | None = None
+        self.existing: Callable[..., Any] | None = None
+        self.compiling: Callable[..., Any] | None = None
 
     def has_graphs(self) -> bool:
-        return self._existing is not None and dynamo.count_graphs(self.code) > 0
+        return self.existing is not None and dynamo.count_graphs(self.code) > 0
 
     def run_existing(self, *call: Any) -> Any:
         """MISS unless a graph serves this call. Nothing is traced."""
-        return MISS if self._existing is None else dynamo.call_beside_other_threads(self._existing, *call)
+        return MISS if self.existing is None else dynamo.call_beside_other_threads(self.existing, *call)
 
     def compile_and_run(self, trace: Trace, *call: Any) -> Any:
-        if self._compiling is None:
+        if self.compiling is None:
             frame = types.FunctionType(self.code, globals())
             settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
-            self._compiling = torch.compile(frame, fullgraph=True, **settings)
-            self._existing = dynamo.without_compiling(frame)
+            self.compiling = torch.compile(frame, fullgraph=True, **settings)
+            self.existing = dynamo.without_compiling(frame)
         with setting(_tracing, (self, trace)):
-            return dynamo.call_beside_other_threads(self._compiling, *call)
+            return dynamo.call_beside_other_threads(self.compiling, *call)
 
     def reason_to_recompile(self) -> str:
         """Why the graph before the last did not serve the last one's call."""
@@ -138,7 +139,5 @@ def _end_trace() -> None:
 
 
 def _home_of(code: types.CodeType) -> str:
-    modules = list(sys.modules.items())
-    return next(
-        (name for name, each in modules if getattr(each, "__dict__", {}).get("__file__") == code.co_filename), ""
-    )
+    files = {getattr(each, "__dict__", {}).get("__file__"): name for name, each in reversed(sys.modules.copy().items())}
+    return files.get(code.co_filename, "")

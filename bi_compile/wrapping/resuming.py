@@ -31,13 +31,17 @@ def resumed(result: Any, context: Context, at_end: Callable[[], None] = lambda: 
     return result
 
 
-@contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+class setting:
+    """A context in which `variable` has `value`. It is entered for each block of each step, so it is no generator."""
+
+    def __init__(self, variable: contextvars.ContextVar[Any], value: Any) -> None:
+        self.variable, self.value = variable, value
+
+    def __enter__(self) -> None:
+        self.token = self.variable.set(self.value)
+
+    def __exit__(self, *_: object) -> None:
+        self.variable.reset(self.token)
 
 
 class _Steps(Generator[Any, Any, Any]):

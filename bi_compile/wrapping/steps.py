@@ -3,19 +3,20 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from bi_compile.kernels.attention import shared_masks
-from bi_compile.kernels.runtime.private import dispatcher
+from bi_compile.kernels.runtime.private import dispatcher, eager
 from bi_compile.wrapping import fully_sharded
 from bi_compile.wrapping.blocks import kind_of, repeated_blocks
 from bi_compile.wrapping.budget import Price
 from bi_compile.wrapping.forms import with_usual_strides
 from bi_compile.wrapping.graphs import Graphs, Site
 from bi_compile.wrapping.hugging_face import blocks as layers
+from bi_compile.wrapping.regions import Call
 from bi_compile.wrapping.resuming import setting
 
 MOST_GRAPHS = 4  # for the blocks of one kind in one step, as for full and sliding attention, with and without RoPE
@@ -34,7 +35,7 @@ class Plan:
     def __init__(self, module: nn.Module, is_block: bool) -> None:
         self.module = module
         found = [module] if is_block else repeated_blocks(module) or fully_sharded.innermost_units(module)
-        self.kinds: dict[Hashable, Kind] = {}
+        self.kinds: dict[Any, Kind] = {}
         self.blocks: dict[int, tuple[Kind, int | None]] = {}  # by their ids, with their places in a cache
         for block in found:
             if (key := (type(block), kind_of(block))) not in self.kinds:
@@ -48,8 +49,12 @@ class Plan:
 
 
 class Step:
-    def __init__(self, plan: Plan, sites: dict[Kind, Site], graphs: Graphs, owner: object) -> None:
-        self.blocks, self.sites, self.graphs, self.owner = plan.blocks, sites, graphs, owner
+    """`site_for` takes the class of a part that is no block."""
+
+    def __init__(
+        self, plan: Plan, sites: dict[Kind, Site], site_for: Callable[[type], Site], graphs: Graphs, owner: object
+    ) -> None:
+        self.blocks, self.sites, self.site_for, self.graphs, self.owner = plan.blocks, sites, site_for, graphs, owner
         self.masks: shared_masks.SharedMasks | None = shared_masks.SharedMasks()
         self.ran_eagerly: set[int] = set()
         self.compilations: collections.Counter[Kind] = collections.Counter()
@@ -76,17 +81,21 @@ class Step:
                 self.graphs.forms.give_up(site.form, reason)
         return result
 
+    def run_loss(self, loss: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        if eager.is_in_checkpoint():
+            return loss(*args, **kwargs)
+        prepared = contextlib.nullcontext((loss, *with_usual_strides(args, kwargs)))
+        return self.graphs.run(self.site_for(nn.CrossEntropyLoss), self.owner, prepared, lambda: loss(*args, **kwargs))
+
     @contextlib.contextmanager
     def _prepared(
         self, block: nn.Module, number: int | None, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-    ) -> Iterator[layers.Call]:
-        given = *args, *kwargs.values()
+    ) -> Iterator[Call]:
+        given, call = (*args, *kwargs.values()), (forward, *with_usual_strides(args, kwargs))
         for x in given:
-            if isinstance(x, Tensor) and x.ndim == 4 and x.shape[1] == 1 and x.is_cuda and self.masks is not None:
+            if type(x) is Tensor and x.ndim == 4 and x.shape[1] == 1 and x.is_cuda and self.masks is not None:
                 self.masks.add(x)
-        with (
-            setting(shared_masks.current, self.masks),
-            layers.showing_own_layer(given, number),
-            layers.recording_outputs(block, (forward, *with_usual_strides(args, kwargs))) as call,
-        ):
-            yield call
+        with setting(shared_masks.current, self.masks), contextlib.ExitStack() as stack:
+            if number is not None and (caches := layers.caches_among(given)):
+                stack.enter_context(layers.showing_own_layer(caches, number))
+            yield stack.enter_context(layers.recording_outputs(call)) if layers.has_recording_hooks(block) else call

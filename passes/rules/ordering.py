@@ -24,10 +24,8 @@ def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = 
     values, indices = _sorted_numbers(x, dim, largest)
     if x.ndim == 0:
         return values, indices
-    values, indices = (
-        each.narrow(dim, 0, k).clone(memory_format=torch.contiguous_format) for each in (values, indices)
-    )
-    return values, indices
+    dense = torch.contiguous_format  # `contiguous` would guard on whether there is one row
+    return values.narrow(dim, 0, k).clone(memory_format=dense), indices.narrow(dim, 0, k).clone(memory_format=dense)
 
 
 @rewrites(aten.kthvalue.default)

@@ -318,5 +318,8 @@ def test_a_triton_kernel_of_the_users_is_refused_until_it_is_declared(monkeypatc
     with mode():
         with pytest.raises(UncoveredOpError, match="Triton kernel fill"):
             fill[(1,)](x)
+        with pytest.raises(UncoveredOpError, match="Triton kernel fill"):
+            fill.warmup(x, grid=(1,))[(1, 1, 1)](x)
         bi_compile.declare_invariant(fill)[(1,)](x)
     assert x.item() == 1
+    assert not triton.knobs.runtime.launch_enter_hook.calls  # which would slow down every compiled graph

@@ -259,7 +259,7 @@ def test_a_packed_sequence_has_the_input_gradients_of_each_one_alone():
     assert_same_bits(of_the_first(sequences), of_the_first(sequences[:1]))
 
 
-def test_a_loop_over_a_size_does_not_compile_for_ever(with_our_pointwise, caplog):
+def test_a_loop_over_a_size_does_not_compile_for_ever(with_our_pointwise, recwarn):
     model, x = Then(lambda x: torch.stack([centred(row) for row in x])), mixed(12, 300)
     want = in_mode(model, x)
     wrap(model)
@@ -267,7 +267,7 @@ def test_a_loop_over_a_size_does_not_compile_for_ever(with_our_pointwise, caplog
     for rows in range(2, 12):
         assert_same_bits(model(x[:rows].clone()), want[:rows])
     assert counters["stats"]["unique_graphs"] == forms.MOST_SIZES
-    assert caplog.text.count("needs a graph of its own") == 1
+    assert sum("needs a graph of its own" in str(each.message) for each in recwarn) == 1
 
 
 def test_an_argument_that_is_new_in_each_call_does_not_compile_for_ever(only_dynamo, monkeypatch):

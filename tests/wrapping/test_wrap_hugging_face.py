@@ -12,8 +12,8 @@ from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, run_un
 from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, unwrap
-from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.hugging_face.caches import cache_parameter
+from bi_compile.wrapping.regions import Region
 
 bert = {"kind": "bert", "auto": transformers.AutoModel, **TEXT}
 
@@ -161,28 +161,28 @@ def test_sentence_transformers(without_inductor, tmp_path):
 
 
 @pytest.mark.slow
-def test_200_random_shapes_take_four_graphs_for_a_decoder(without_inductor):
+def test_200_random_shapes_take_two_graphs_for_a_decoder(without_inductor):
     counters.clear()
     model = wrap(llama())
     for prompts, _ in crowds(prompt(2), 200):
         generate(model, prompts, steps=3)
-    assert counters["stats"]["unique_graphs"] == 4
+    assert counters["stats"]["unique_graphs"] == 2
 
 
-def test_200_random_shapes_take_two_graphs_for_an_encoder(only_dynamo):
+def test_200_random_shapes_take_one_graph_for_an_encoder(only_dynamo):
     model = wrap(build(**bert))
     for prompts, _ in crowds(prompt(2), 200):
         model(**padded(prompts, "right"))
-    assert counters["stats"]["unique_graphs"] == 2
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.slow
 def test_a_second_process_starts_from_the_warm_cache():
     program = """
-import torch, bi_compile, tiny_models as tiny
+import torch, tiny_models as tiny
 torch.manual_seed(0)
 with torch.no_grad():
-    logits = bi_compile.wrap(tiny.llama())(**tiny.padded([tiny.prompt(5), tiny.prompt(9)])).logits
+    logits = tiny.wrap(tiny.llama())(**tiny.padded([tiny.prompt(5), tiny.prompt(9)])).logits
 print(logits.view(torch.int32).sum().item(), torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
 """
     first, second = (python(program, Path(__file__).parents[1]) for _ in range(2))
@@ -248,8 +248,9 @@ def test_a_log_message_does_not_break_the_graph(only_dynamo):
 
 
 @pytest.mark.gpu
-def test_a_static_cache_decodes_under_cuda_graphs():
+def test_a_static_cache_decodes_under_cuda_graphs_with_a_users_hook_too():
     model, prompts = wrap(llama(torch.bfloat16)), [prompt(9), prompt(30)]
+    model.lm_head.register_forward_hook(lambda module, inputs, output: output * 2)
     want = generate(model, prompts).logits
     counters.clear()
     for _ in range(2):
@@ -270,6 +271,7 @@ def kept(model, **arguments):
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_what_generate_keeps_outlasts_the_replays_of_a_cuda_graph(mode):
     model = llama(torch.bfloat16, attn_implementation="eager")
+    model.lm_head.register_forward_hook(lambda *_: None)  # so that Dynamo makes the whole step one graph
     want = kept(wrap(model), disable_compile=True)
     first, second = kept(wrap(model, mode=mode)), kept(model)
     assert_same_bits([first, second], [want, want])
@@ -278,21 +280,19 @@ def test_what_generate_keeps_outlasts_the_replays_of_a_cuda_graph(mode):
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_generate_copies_what_a_replay_overwrites_and_nothing_else(monkeypatch, mode):
-    def compile_one(_, options):
-        def run(function, args, kwargs):
-            if not options.get("triton.cudagraphs") or getattr(function, "__self__", None) is not model:
-                return function(*args, **kwargs)
-            for tensor in pool:
-                tensor.fill_(torch.nan)
-            output = function(*args, **kwargs)
-            pool.extend([output.logits, *(output.hidden_states or ()), *(output.attentions or ())])
-            return output
-
-        return run
+    def run(region, _, function, args, kwargs):
+        if not region.options.get("triton.cudagraphs") or getattr(function, "__self__", None) is not model:
+            return function(*args, **kwargs)
+        for tensor in pool:
+            tensor.fill_(torch.nan)
+        output = function(*args, **kwargs)
+        pool.extend([output.logits, *(output.hidden_states or ()), *(output.attentions or ())])
+        return output
 
     model, pool, config = llama(attn_implementation="eager"), [], transformers.CompileConfig()
     config._compile_all_devices = True
-    monkeypatch.setattr(Compiler, "_compile", compile_one)
+    monkeypatch.setattr(Region, "compile_and_run", run)
+    monkeypatch.setattr("bi_compile.wrapping.hugging_face.decoding.can_be_replayed", lambda *_: False)
     want = kept(wrap(model), disable_compile=True)
     assert_same_bits(kept(wrap(model, mode=mode), compile_config=config), want)
     assert len(pool) == 5 * 4

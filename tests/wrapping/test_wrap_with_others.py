@@ -135,7 +135,8 @@ aF1CbySpReknbWH9WTjYvpBNa43PTeH2YU4EZkTwHaygh6y+zpYdK5fMZvyGg53yD279BKU4HfMtPqau
 """
 
 
-def test_a_pickle_of_the_first_release_is_wrapped_like_any_other(graphs):
+def test_a_pickle_of_the_first_release_is_wrapped_like_any_other(graphs, monkeypatch):
+    monkeypatch.setattr("bi_compile.wrapping.budget.Price.is_met_by", lambda *_: True)
     model, x = pickle.loads(zlib.decompress(base64.b64decode(RELEASED))), mixed(4, 8)
     twin = replica(model)
     twin[0].dim = 0

@@ -4,7 +4,7 @@ import pytest
 import torch
 from cases import FAMILIES, WITHOUT_BACKWARD
 from support import DEVICE, assert_close_to, assert_same_bits, changed, compiled, compiled_on_gpu, dtypes, mixed
-from tiny_models import TEXT, build, llama, padded, prompt
+from tiny_models import TEXT, build, llama, padded, prompt, wrap
 from torch.nn.functional import embedding
 from torch.utils.checkpoint import checkpoint
 
@@ -72,7 +72,7 @@ def test_a_model_has_right_gradients_that_ignore_batch_and_padding(kind, dtype):
 def test_checkpointing_autocast_and_lora_keep_the_bits(inductor_on_gpu):
     peft = pytest.importorskip("peft")
     settings = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    model, inputs = bi_compile.wrap(peft.get_peft_model(llama(), settings)), padded([prompt(40), prompt(9)])
+    model, inputs = wrap(peft.get_peft_model(llama(), settings)), padded([prompt(40), prompt(9)])
 
     @torch.enable_grad()
     def step():
@@ -141,7 +141,7 @@ def test_an_idle_parameter_with_a_hook_gets_zeros():
 
 @torch.enable_grad()
 def test_a_frozen_model_can_be_asked_for_input_gradients(without_inductor):
-    model, inputs = bi_compile.wrap(llama().requires_grad_(False)), padded([prompt(9)])
+    model, inputs = wrap(llama().requires_grad_(False)), padded([prompt(9)])
     want = model(**inputs).logits
     model.enable_input_require_grads()
     got = model(**inputs).logits

@@ -1,0 +1,88 @@
+"""Makes one graph serve a size of 1 and larger ones. PyTorch would specialize it on 1.
+
+Only questions that PyTorch's own code allows to be left open are answered without a guard, so a program that branches
+on a size still gets a graph for each branch.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._subclasses import fake_impls
+from torch.fx.experimental import _config, symbolic_shapes
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from bi_compile.kernels.runtime.private.core import Hook, patched
+
+_SOME_ROWS = 13  # which few other sizes equal
+config: Any = _config
+
+
+def let_symbols_be_one(has_one_row: bool) -> None:
+    """In the trace that is running. A size that is 1 now stays fixed, unless it is the batch.
+
+    That is traced as if it were larger, or Inductor would take B * L for L. The guards are checked on the real call.
+    """
+    shapes: Any = InstructionTranslator.current_tx().output.shape_env
+    create, describe = shapes.create_symbol, shapes._create_symbolic_sizes_strides_storage_offset
+
+    def create_symbol(size: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+        if "do_not_specialize_zero_one" in kwargs and getattr(source, "idx", None) is not None:
+            kwargs["do_not_specialize_zero_one"] = size > 1
+        return create(size, source, *args, **kwargs)
+
+    def describe_tensor(sizes: Any, *args: Any, **kwargs: Any) -> Any:
+        kinds: Any = getattr(kwargs.get("symbolic_context"), "dynamic_sizes", ())
+        if has_one_row and len(kinds) > 1 and sizes[0] == 1 and kinds[0] is not symbolic_shapes.DimDynamic.STATIC:
+            kwargs["hint_overrides"] = {0: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
+        return describe(sizes, *args, **kwargs)
+
+    def default_range(do_not_specialize_zero_one: bool = False) -> Any:
+        return ValueRanges(1 if do_not_specialize_zero_one else 2, int_oo)  # sympy is told that a size is positive
+
+    shapes.create_symbol, shapes._default_value_range = create_symbol, default_range  # the backend asks them again
+    shapes._create_symbolic_sizes_strides_storage_offset = describe_tensor
+
+
+@contextlib.contextmanager
+def without_guards() -> Iterator[None]:
+    """PyTorch's code takes its general path for a symbol that may be 1."""
+    from torch._inductor.sizevars import SizeVarAllocator
+
+    stock_strides: Any = fake_impls._compute_stride
+
+    def strides_of_view(*layouts: Any, size_oblivious: bool = False) -> Any:
+        """Inductor asks without regard to the setting."""
+        found = stock_strides(*layouts, size_oblivious=True)
+        return stock_strides(*layouts, size_oblivious=size_oblivious) if found is None else found
+
+    def guard_or(question: Any, default: bool) -> bool:
+        if not isinstance(question, torch.SymBool):
+            return question
+        shapes = question.node.shape_env
+        return bool(question) if shapes is None else _answer(shapes, question.node.expr, default)
+
+    hooks: list[Hook] = [(fake_impls, "_compute_stride", strides_of_view), (symbolic_shapes, "_guard_or", guard_or)]
+    hooks += [(SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False))]
+    hooks += [(SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True))]
+    with config.patch(backed_size_oblivious=True), patched(hooks):
+        yield
+
+
+def _answer(shapes: Any, question: Any, default: bool) -> bool:
+    """`default` if only a size of 1 leaves it open. Else it gets its guard, or a slice's length would be unknown."""
+    question = sympy.sympify(question)
+    if (known := shapes._maybe_evaluate_static(question)) is not None:
+        return bool(known)
+    if shapes._maybe_evaluate_static(question, size_oblivious=True) is not None:
+        return default
+    return bool(shapes.evaluate_expr(question, fallback_value=default))
+
+
+def is_served() -> bool:
+    """By the graph that is being compiled."""
+    return config.backed_size_oblivious
