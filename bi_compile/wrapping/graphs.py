@@ -43,7 +43,7 @@ class Graphs:
         self.captures: dict[Hashable, bool] = {}  # whether a decode step of these shapes can be a CUDA graph
 
     def could_serve(self, site: Site) -> bool:
-        if site.region.asker and not self.insists:
+        if site.region.asker and not self.insists and site.region.has_graphs():
             return False
         return (site.may_compile and site.form not in self.forms.given_up) or site.region.has_graphs()
 

@@ -106,6 +106,7 @@ def _frame(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
 @torch.compiler.assume_constant_result
 def _begin_trace() -> None:
     region, trace = _tracing.get()
+    region.asker = region.asker if region.has_graphs() else None
     trace.has_run, region.compilations = True, region.compilations + 1
     dynamo.trace_for_any_shape()
     dynamo.note_fixed_sizes(trace.fixed_sizes)

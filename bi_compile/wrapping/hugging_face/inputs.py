@@ -70,11 +70,14 @@ class Inputs:
 
 
 def starts_with_one_token(kwargs: dict[str, Any]) -> bool:
-    """transformers takes other steps for it than for a prompt, and a cache than for a decode step."""
+    """Or is the step after such a call. A graph for either would serve no other."""
     tokens = kwargs.get("decoder_input_ids", _tokens(kwargs))
     if not isinstance(tokens, Tensor) or tokens.shape[1:2] != (1,):
         return False
-    return not any(getattr(layer, "is_initialized", True) for layer in cache_layers(given_cache(kwargs)))
+    first = next(iter(cache_layers(given_cache(kwargs))), None)
+    if isinstance(keys := getattr(first, "keys", None), Tensor):
+        return keys.ndim < 2 or keys.shape[-2] <= 1
+    return first is None or not getattr(first, "is_initialized", True)
 
 
 def _usual(state: Tensor) -> Tensor:

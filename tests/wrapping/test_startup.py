@@ -1,0 +1,280 @@
+"""What `wrap` compiles, and when."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+from support import DEVICE, assert_same_bits, mixed, slow
+from tiny_models import TEXT, build, llama, padded, prompt
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+from bi_compile import unwrap, wrap
+from bi_compile.kernels.runtime.waits import waiting
+from bi_compile.wrapping import budget, steps
+from bi_compile.wrapping.blocks import repeated_blocks
+
+
+@pytest.fixture(autouse=True)
+def no_graphs_yet():
+    counters.clear()
+
+
+@pytest.fixture
+def due(monkeypatch):
+    """Compiling pays while this list has an item."""
+    monkeypatch.setattr(budget.Price, "is_met_by", lambda *_: bool(switch))
+    return (switch := [])
+
+
+def graphs():
+    return counters["stats"]["unique_graphs"]
+
+
+def eager_twin(model):
+    return wrap(copy.deepcopy(model), compile=False)
+
+
+def generate(model, *lengths, **arguments):
+    torch.manual_seed(0)
+    settings = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    return model.generate(**padded([*map(prompt, lengths)]), **settings | arguments).logits
+
+
+class Block(nn.Module):
+    def __init__(self, then=lambda self, x: x, width=8):
+        super().__init__()
+        self.layer, self.then = nn.Linear(width, width, device=DEVICE), then
+
+    def forward(self, x):
+        return self.then(self, self.layer(x).tanh())
+
+
+class Stack(nn.Module):
+    def __init__(self, blocks):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def stack(depth=3, *arguments):
+    return Stack(Block(*arguments) for _ in range(depth))
+
+
+def gradients(model, run, **arguments):
+    with torch.enable_grad():
+        model.zero_grad()
+        result = run()
+        result.backward(result.detach(), **arguments)
+    return result, [each.grad for each in model.parameters()]
+
+
+def test_the_switch_to_graphs_does_not_show_in_the_middle_of_generate(with_our_pointwise, due):
+    model, seen = wrap(llama(num_hidden_layers=2)), []
+    want = generate(model, 5, 9)
+
+    def switch(_, scores):
+        seen.append(graphs())
+        due.extend([True] * (len(seen) == 2))
+        return scores
+
+    assert_same_bits(generate(model, 5, 9, logits_processor=[switch]), want)
+    assert seen == [0, 0, 1, 1]
+
+
+def test_eager_time_pays_for_a_graph_and_waiting_for_kernels_does_not(only_dynamo, monkeypatch, tmp_path):
+    def work(*_):
+        with waiting("Building"):
+            now[0] += 1000
+        now[0] += 10
+
+    def calls_until_a_graph():
+        torch.compiler.reset()
+        counters.clear()
+        model = wrap(stack())
+        model.blocks[0].register_forward_hook(work)
+        return next(count for count in range(99) if (model(mixed(3, 8)), graphs())[1])
+
+    now = [0.0]
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(budget, "SAVED_SHARES", {DEVICE: (budget.SECONDS_FOR_A_GRAPH + budget.SECONDS_FOR_A_LAYER) / 95})
+    assert [calls_until_a_graph(), calls_until_a_graph()] == [10, 3]  # the second time, the code is on the disk
+
+
+@pytest.mark.parametrize("first", [(7, 30, 12), (9,)])
+@pytest.mark.parametrize("cache", ["dynamic", slow("static")])
+def test_two_graphs_serve_every_depth_batch_and_length(with_our_pointwise, first, cache):
+    model, deeper = llama(num_hidden_layers=2), llama(num_hidden_layers=5)
+    for each, lengths in [(model, first), (model, (1,)), (model, (1, 1)), (model, (6, 6)), (deeper, (40, 3, 5))]:
+        want = generate(eager_twin(each), *lengths)
+        assert_same_bits(generate(wrap(each, compile=True), *lengths, cache_implementation=cache), want)
+        build("bert", auto=transformers.AutoModel, **TEXT)
+    assert graphs() == 2
+
+
+def test_a_second_model_uses_the_graphs_of_the_first_at_once(only_dynamo, monkeypatch):
+    wrap(stack(), compile=True)(mixed(3, 8))
+    ran_eagerly, end = [], steps.Step.end
+    monkeypatch.setattr(steps.Step, "end", lambda step: (ran_eagerly.append(len(step.ran_eagerly)), end(step)))
+    model = wrap(stack(5))
+    model(mixed(1, 8))
+    model(mixed(2, 3, 8))
+    assert (ran_eagerly, graphs()) == ([0, 5], 1)
+
+
+@pytest.mark.parametrize("rows", [(1, 5), (5, 1)])
+def test_a_program_that_branches_on_one_row_gets_both_branches(with_our_pointwise, rows):
+    model = stack(2, lambda _, x: x + 1 if len(x) == 1 else x * len(x))
+    twin, model = eager_twin(model), wrap(model, compile=True)
+    for x in (mixed(count, 8) for count in rows):
+        assert_same_bits(model(x), twin(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(1, 5), (5, 1)])
+def test_one_graph_from_inductor_serves_one_row_and_several(rows):
+    model = llama(torch.bfloat16, num_hidden_layers=2).train()
+    twin, model = eager_twin(model), wrap(model, compile=True)
+    for inputs in (padded([prompt(20 + row) for row in range(count)]) for count in rows):
+        assert_same_bits(*(gradients(each, lambda: each(**inputs, use_cache=False).logits) for each in (model, twin)))  # noqa: B023
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("checkpointing", [None, False, True])
+def test_training_compiles_one_block_and_the_loss(with_our_pointwise, due, checkpointing):
+    model, inputs = llama(num_hidden_layers=3).train(), padded([prompt(9), prompt(4)], "right")
+    if checkpointing is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
+
+    def two_passes():
+        """The first one's blocks are repeated in the backward pass, when there are graphs for them."""
+        first = model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+        due.extend(switch)
+        return first + model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+
+    switch = []
+    want = gradients(wrap(model), two_passes)
+    switch.append(True)
+    assert_same_bits(gradients(model, two_passes), want)
+    assert 2 <= graphs() <= 2 + bool(checkpointing)  # a reentrant checkpoint may first run without gradients
+
+
+def test_a_checkpoint_around_the_model_repeats_what_it_ran(with_our_pointwise, due):
+    model, x = wrap(stack()), mixed(3, 8).requires_grad_()
+    want = gradients(model, lambda: model(x))
+    got = gradients(model, lambda: (checkpoint(model, x, use_reentrant=False), due.append(True), model(x))[0])
+    assert_same_bits(got, want)
+    assert graphs() == 1
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_model_with_second_derivatives_stays_eager(due):
+    model, x = wrap(stack()), mixed(3, 8)
+    want = gradients(model, lambda: model(x), create_graph=True)
+    due.append(True)
+    assert_same_bits(gradients(model, lambda: model(x), create_graph=True), want)
+    assert graphs() == 0
+
+
+@pytest.mark.parametrize("compile", [None, True])
+def test_code_that_asks_whether_it_is_compiled_never_changes_its_executor(with_our_pointwise, due, compile):
+    model, x = stack(2, lambda _, x: x * 2 if torch.compiler.is_compiling() else x), mixed(3, 8)
+    other = wrap(copy.deepcopy(model))
+    first, want = wrap(model, compile=compile)(x), other(x)
+    due.append(True)
+    assert_same_bits([model(x), other(x)], [first, want])
+    assert graphs() == bool(compile)
+
+
+def test_a_compiler_that_fails_leaves_the_model_eager_with_one_warning(monkeypatch, due):
+    monkeypatch.setattr("bi_compile.backend.compile_graph", lambda *_: 1 / 0)
+    model, x = wrap(stack()), mixed(3, 8)
+    want = model(x)
+    due.append(True)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:
+        assert_same_bits([model(x), model(x)], [want, want])
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(("then", "cause"), [
+    (lambda self, x: x * len(self.label), "label"),
+    (lambda self, x: x * [1, 2, 3, 4, 5, 6, 7, 8][self.layer_idx], "layer_idx"),
+])  # fmt: skip
+def test_blocks_that_each_need_a_graph_go_back_to_eager_with_the_cause(with_our_pointwise, then, cause):
+    model, x = stack(8, then), mixed(3, 8)
+    for number, block in enumerate(model.blocks):
+        block.label, block.layer_idx = "a" * (number + 1), number
+    want = eager_twin(model)(x)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same_bits([wrap(model, compile=True)(x), model(x)], [want, want])
+    assert [cause in str(each.message) for each in caught if each.category is RuntimeWarning] == [True]
+    assert graphs() <= steps.MOST_GRAPHS + 1
+
+
+def test_a_block_that_reads_another_layer_of_the_cache_gets_that_layer(with_our_pointwise):
+    class Sharing(Block):
+        def forward(self, x, cache):
+            cache.update(*[self.layer(x)[:, None]] * 2, self.layer_idx)
+            return x + cache.layers[0].keys[:, 0]
+
+    class Model(Stack):
+        def forward(self, x):
+            cache = transformers.DynamicCache()
+            for block in self.blocks:
+                x = block(x, cache)
+            return x, [layer.keys for layer in cache.layers], type(cache.layers) is list
+
+    model, x = Model(Sharing() for _ in range(3)), mixed(2, 5, 8)
+    for number, block in enumerate(model.blocks):
+        block.layer_idx = number
+    want, got = eager_twin(model)(x), wrap(model, compile=True)(x)
+    assert_same_bits(got[:2], want[:2])
+    assert got[2] and graphs() > 1
+
+
+def test_the_hooks_of_blocks_stay_out_of_their_graph(with_our_pointwise):
+    model, seen, x = wrap(stack(6), compile=True), {}, mixed(3, 8)
+    want = model(x)
+    for number, block in enumerate(model.blocks):
+        block.register_forward_hook(lambda _, __, result, number=number: seen.update({number: result}))
+    assert_same_bits([model(x), seen[5], model.blocks[5](seen[4])], [want] * 3)
+    assert (len(seen), graphs()) == (6, 1)
+    assert not any("forward" in vars(block) for block in unwrap(model).blocks)
+
+
+def test_recorded_outputs_come_from_one_graph(with_our_pointwise):
+    model = llama(num_hidden_layers=3, attn_implementation="eager")
+    inputs = padded([prompt(9), prompt(4)]) | {"output_hidden_states": True, "output_attentions": True}
+    want, got = eager_twin(model)(**inputs), wrap(model, compile=True)(**inputs)
+    assert_same_bits([got.hidden_states, got.attentions], [want.hidden_states, want.attentions])
+    assert (len(got.attentions), graphs()) == (3, 1)
+
+
+def test_an_encoder_decoder_shares_its_graphs_between_layers(with_our_pointwise):
+    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in [("layers", 3), ("ffn_dim", 8)]}
+    model = build("bart", auto=transformers.AutoModelForSeq2SeqLM, **sizes, d_model=32, vocab_size=500, pad_token_id=0)
+    want = generate(eager_twin(model), 5, 9, eos_token_id=None)
+    assert_same_bits(generate(wrap(model, compile=True), 5, 9, eos_token_id=None), want)
+    assert graphs() == 3
+
+
+@pytest.mark.parametrize(("model", "count"), [
+    (lambda: stack(4), 4),
+    (lambda: nn.Sequential(Block(), Block()), 2),
+    (lambda: Stack([Block(width=4), Block(width=8)]), 2),
+    (lambda: Stack([stack(2), stack(3)]), 5),
+    (lambda: Stack(nn.ModuleList([Block(), Block(width=4)]) for _ in range(3)), 6),
+    (lambda: Stack(nn.Linear(4, 4) for _ in range(3)), 0),
+    (lambda: nn.Sequential(stack(2), *(nn.Linear(4, 4) for _ in range(3))), 0),
+])  # fmt: skip
+def test_blocks_are_repeated_and_most_of_the_model(model, count):
+    assert len(repeated_blocks(model())) == count
