@@ -1,7 +1,7 @@
 """Lowers `exact_sum` to Inductor's loops, so that it is fused with its neighbours.
 
 These are the steps of its definition in kernels/reduce/op.py. As nodes of a graph they would be about thirty for each
-sum, which is half of a transformer's graph.
+sum, which is half of a transformer's graph. Here each loop is one function.
 """
 
 import math
@@ -34,12 +34,13 @@ class _Sum:
         self.integer, self.fraction_bits, self.bias = FORMATS[self.dtype]
         self.whole = integer_type(x.get_device(), self.count)
         self.limbs = self.whole == torch.int64 and needs_limbs(self.count)
+        self.levels = 2 if self.dtype == torch.float64 else 1
 
     def filled(self, number: Any) -> Any:
         return lowering.lowerings[aten.full](self.shape, number, dtype=self.dtype, device=self.x.get_device())
 
     def of_weights(self) -> Any:
-        return _map(self._total, self.dtype, *self.sums(self.x))
+        return _map(self._total, self.dtype, *self.sums(lambda x: x, self.x))
 
     def of_any(self, signed: bool) -> Any:
         self.x.mark_reuse(2)
@@ -52,8 +53,7 @@ class _Sum:
         def below_four(x: Any, *tops: Any) -> Any:
             return x * self._power(self._int(2 * self.bias) - self._exponent(_larger(*tops)))
 
-        spread = [lowering.expand(each, self.x.get_size()) for each in tops]
-        sums = self.sums(_step(below_four, self.dtype, self.x, *spread))
+        sums = self.sums(below_four, self.x, *(lowering.expand(each, self.x.get_size()) for each in tops))
         return _map(lambda *all_: self._result(all_[: len(tops)], all_[len(tops) :]), self.dtype, *tops, *sums)
 
     def top(self, integers: Any) -> Any:
@@ -64,23 +64,28 @@ class _Sum:
         top.mark_reuse(2)  # a short one is unrolled, and has no buffer yet
         return top
 
-    def sums(self, terms: Any) -> list[Any]:
+    def sums(self, term: Callable[..., Any], *operands: Any) -> list[Any]:
         """The sum of each limb of each level of the terms, and then the divisor of a mean."""
-        scaled = _step(lambda x: x * self._float(GRID), self.dtype, terms)
-        levels = [_step(ops.round, self.dtype, scaled)]
-        if self.dtype == torch.float64:
-            levels.append(_step(lambda x, y: ops.round((x - y) * self._float(GRID)), self.dtype, scaled, levels[0]))
-        sums = [lowering.sum_(limb, self.dims, True) for points in levels for limb in self.limbs_of(points)]
+
+        def add(level: int, limb: int) -> Any:
+            points = _map(lambda *each: self._limb(self._points(term(*each), level), limb), self.whole, *operands)
+            return lowering.sum_(points, self.dims, True)
+
+        sums = [add(level, limb) for level in range(self.levels) for limb in range(1 + self.limbs)]
         return [*sums, self.filled(math.prod(self.x.get_size()[dim] for dim in self.dims))] if self.mean else sums
 
-    def limbs_of(self, points: Any) -> list[Any]:
-        integers = _step(lambda x: _converted(x, self.dtype, self.whole), self.whole, points)
+    def _points(self, term: Any, level: int) -> Any:
+        scaled = term * self._float(GRID)
+        points = ops.round(scaled)
+        points = ops.round((scaled - points) * self._float(GRID)) if level else points
+        return _converted(points, self.dtype, self.whole)
+
+    def _limb(self, points: Any, limb: int) -> Any:
         if not self.limbs:
-            return [integers]
-        return [
-            _map(lambda x: ops.bitwise_right_shift(x, ops.constant(LIMB_BITS, self.whole)), self.whole, integers),
-            _map(lambda x: x & ops.constant(2**LIMB_BITS - 1, self.whole), self.whole, integers),
-        ]
+            return points
+        if limb:
+            return points & ops.constant(2**LIMB_BITS - 1, torch.int64)
+        return ops.bitwise_right_shift(points, ops.constant(LIMB_BITS, torch.int64))
 
     def _total(self, *sums: Any) -> Any:
         """Of what `sums` gives."""
@@ -88,7 +93,7 @@ class _Sum:
         if self.limbs:
             shift = ops.constant(2.0**LIMB_BITS, torch.float64)
             parts = [high * shift + low for high, low in zip(parts[::2], parts[1::2], strict=True)]
-        total = parts[0] + parts[1] * self._float(1 / GRID) if self.dtype == torch.float64 else parts[0]
+        total = parts[0] + parts[1] * self._float(1 / GRID) if self.levels == 2 else parts[0]
         total = _converted(total, torch.float64, self.dtype) * self._float(1 / GRID) + self._float(0.0)
         return ops.truediv(total, sums[-1]) if self.mean else total
 
@@ -118,14 +123,6 @@ class _Sum:
 
 def _map(function: Callable[..., Any], dtype: torch.dtype, *operands: Any) -> Any:
     return lowering.make_pointwise(function, override_return_dtype=dtype)(*operands)
-
-
-def _step(function: Callable[..., Any], dtype: torch.dtype, *operands: Any) -> Any:
-    """Stored if its formula has grown long, as Inductor stores a node's result."""
-    result = _map(function, dtype, *operands)
-    if result.has_exceeded_max_reads():
-        result.realize_hint()
-    return result
 
 
 def _larger(first: Any, second: Any = None) -> Any:
