@@ -71,14 +71,16 @@ def first_answers() -> list[Row]:
     return [_row(f"First generate, {state} caches", *side_by_side(_first_answer, jobs, 2)) for state in states]
 
 
-def _all_compiling(depth: int) -> float:
-    """Our own kernels' builds count too."""
+def _all_compiling(depth: int) -> list[float]:
+    """With the default cache, and then with a static one too. Our own kernels' builds count."""
     os.environ |= _caches("all", depth)
     model = bi_compile.wrap(models.build(MODEL, torch.bfloat16, "cuda", num_hidden_layers=depth), compile=True)
+    waits = []
     for cache in ("dynamic", "static"):
         for batch, length, steps in ((16, 64, 96), (1, 9, 4), (1, 1, 4), (3, 700, 4), (64, 200, 4)):
             _generate(model, batch, length, steps, cache_implementation=cache)
-    return seconds_waited()
+        waits.append(seconds_waited())
+    return waits
 
 
 def _stock_static_generate() -> float:
@@ -108,9 +110,9 @@ def _whole_graph(name: str, who: str, everyone_ready: Any, turn: Any) -> list[fl
         return [first, *(each / 1e3 for each in wall_microseconds(steps))] if who == "ours" else [first]
 
 
-def _then_wait(everyone_ready: Any, work: Callable[..., float], *arguments: Any) -> float:
+def _then_wait(everyone_ready: Any, work: Callable[..., Any], *arguments: Any) -> Any:
     try:
-        print(f"compiled: {work.__name__}{arguments}: {(seconds := work(*arguments)):.1f} s", file=sys.stderr)
+        print(f"compiled: {work.__name__}{arguments}: {(seconds := work(*arguments))} s", file=sys.stderr, flush=True)
         return seconds
     finally:
         everyone_ready.wait()
@@ -128,8 +130,9 @@ def compile_times() -> list[Row]:
         jobs += [(_whole_graph, (name, who, ready, turn)) for name in STEPS for who in BACKENDS]
         deep, shallow, static, *whole = side_by_side(_call, jobs, len(jobs))
     rows = [
-        _row("All compiling, over stock's first static-cache generate", deep, static),
-        _row(f"All compiling, at {DEPTH} layers over {SHALLOW}", deep, shallow),
+        _row("All compiling, over stock's first static-cache generate", deep[1], static),
+        _row("The same, with the default cache alone", deep[0], static),
+        _row(f"All compiling, at {DEPTH} layers over {SHALLOW}", deep[1], shallow[1]),
     ]
     for name, (first, wrapped, own), (stock,) in zip(STEPS, whole[::2], whole[1::2], strict=True):
         rows.append(_row(f"First call of the whole graph, over stock: {name}", first, stock))

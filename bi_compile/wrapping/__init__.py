@@ -32,9 +32,10 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     """Make `model` batch-invariant in place, and return it.
 
     This covers calls of the model and of its submodules, and the `generate`, `get_*_features`, `encode` and `predict`
-    of Hugging Face's libraries. A call that is one graph is compiled, unless `compile=False`, and all else runs in the
-    eager executor with the same bits. The other arguments are torch.compile's `mode`, `options` and `dynamic` (True
-    unless given). Wrapping again replaces them. `generate` gains `seed`, one number or one for each prompt.
+    of Hugging Face's libraries. The model starts in the eager executor, and is compiled once that pays, with the same
+    bits. `compile=True` compiles at the first call, and `compile=False` never. The other arguments are torch.compile's
+    `mode`, `options` and `dynamic` (True unless given). Wrapping again replaces them. `generate` gains `seed`, one
+    number or one for each prompt.
     """
     _check_is_module(model, "wrap")
     compiler = Compiler(**compile_arguments)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from bi_compile.diagnostics import chunked_scans, executors
+from bi_compile.diagnostics.foreign_code import ExportWatch
 from bi_compile.eager import state
 from bi_compile.eager.backward import differentiated_twice, run_with_gradients, running_with_gradients
 from bi_compile.kernels.runtime.private import dispatcher, eager, fallbacks
@@ -98,6 +99,10 @@ class Compiler:
         self, plan: Plan, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None
     ) -> Any:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
+        if not plan.has_run and eager.IS_REPLICA not in vars(plan.module):
+            plan.has_run = True
+            with ExportWatch(self.owner):
+                return self.run(plan, function, args, kwargs, cuda_graphs)
         eagerly = functools.partial(self.run_without_graphs, function, args, kwargs)
         if self._has_no_use_for_graphs():
             return eagerly()
@@ -149,7 +154,7 @@ class Compiler:
         self, module: nn.Module, price: Price, form: Any, options: dict[str, Any], is_rare: bool, is_block: bool
     ) -> Site:
         region = region_of(type(module), options, self.dynamic, is_block)
-        can_wait = not self.compile or (is_rare and not region.asker and region.has_graphs())
+        can_wait = not self.compile or (is_rare and not region.disagreement and region.has_graphs())
         is_due = not can_wait or price.is_met_by(self.graphs.budget.seconds)
         return Site(region, form, price, is_due and not _is_capturing())
 

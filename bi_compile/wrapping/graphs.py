@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from bi_compile.diagnostics import executors
+from bi_compile.diagnostics.foreign_code import ExportWatch, warn_of_foreign_code
 from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
 from bi_compile.eager.backward import Marking, spare_compiled_nodes
-from bi_compile.errors import UncoveredOpError, warn_once
+from bi_compile.errors import UncoveredOpError
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.waits import waiting
@@ -23,6 +24,7 @@ from bi_compile.wrapping.regions import MISS, Call, Region, Trace
 from bi_compile.wrapping.resuming import setting
 
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
+_MODES = Marking, ExportWatch  # which Dynamo would trace
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +45,7 @@ class Graphs:
         self.captures: dict[Hashable, bool] = {}  # whether a decode step of these shapes can be a CUDA graph
 
     def could_serve(self, site: Site) -> bool:
-        if site.region.asker and not self.insists and site.region.has_graphs():
+        if site.region.disagreement and not self.insists and site.region.has_graphs():
             return False
         return (site.may_compile and site.form not in self.forms.given_up) or site.region.has_graphs()
 
@@ -71,7 +73,7 @@ class Graphs:
 
     def _run_graph(self, site: Site, owner: object, prepared: contextlib.AbstractContextManager[Call]) -> Any:
         first_node = eager.next_node_number()
-        with setting(wrapped_model, owner), eager.without_function_modes(Marking), state.suspended(), prepared as call:
+        with setting(wrapped_model, owner), eager.without_function_modes(_MODES), state.suspended(), prepared as call:
             result = site.region.run_existing(*call)
             if result is MISS and site.may_compile and site.form not in self.forms.given_up:
                 result = self._compile_and_run(site, call)
@@ -99,11 +101,11 @@ class Graphs:
         return result
 
     def _give_up(self, site: Site, owner: object, reason: str, is_expected: bool) -> None:
-        if site.region.asker and not self.insists:
-            reason, is_expected = f"{site.region.asker} asks whether it is being compiled.", True
+        if site.region.disagreement and not self.insists:
+            reason, is_expected = f"{site.region.disagreement}, and so a graph may give other bits.", True
         self.forms.give_up(site.form, reason, is_expected)
         if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
-            warn_once(f"The model runs code outside PyTorch's operators, which has no guarantee: {reason}", owner)
+            warn_of_foreign_code(reason, owner)
 
 
 def _may_be_a_check(error: Exception) -> bool:

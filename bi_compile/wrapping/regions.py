@@ -42,7 +42,7 @@ class Trace:
 class Region:
     """Dynamo keeps graphs and their guards with a code object, so each region has a copy of `_frame`."""
 
-    asker: str | None = None  # the traced function, if any, that asks whether it is being compiled
+    disagreement: str | None = None  # the traced function, if any, that may compute something else in a graph
     compilations = 0
 
     def __init__(self, name: str, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> None:
@@ -106,7 +106,7 @@ def _frame(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> A
 @torch.compiler.assume_constant_result
 def _begin_trace() -> None:
     region, trace = _tracing.get()
-    region.asker = region.asker if region.has_graphs() else None
+    region.disagreement = region.disagreement if region.has_graphs() else None
     trace.has_run, region.compilations = True, region.compilations + 1
     dynamo.trace_for_any_shape()
     dynamo.note_fixed_sizes(trace.fixed_sizes)
@@ -133,10 +133,11 @@ def _end_trace() -> None:
     for code in dynamo.traced_code():
         names = set(code.co_names)
         asks = names & _ASKS_FOR_THE_EXECUTOR or ("is_tracing" in names and "jit" not in names)
-        if asks and not _AGREEING.match(_home_of(code)):
-            region.asker = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
-    if region.asker and trace.must_agree:
-        raise RuntimeError(f"{region.asker} asks whether it is being compiled")
+        if (asks or "numpy" in names) and not _AGREEING.match(_home_of(code)):  # Dynamo has a NumPy of its own
+            what = "asks whether it is being compiled" if asks else "uses NumPy"
+            region.disagreement = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) {what}"
+    if region.disagreement and trace.must_agree:
+        raise RuntimeError(region.disagreement)
 
 
 def _home_of(code: types.CodeType) -> str:

@@ -32,6 +32,8 @@ class Kind:
 class Plan:
     """How the calls of one module are cut into graphs. `is_block` is whether it is a block itself."""
 
+    has_run = False
+
     def __init__(self, module: nn.Module, is_block: bool) -> None:
         self.module = module
         found = [module] if is_block else repeated_blocks(module) or fully_sharded.innermost_units(module)

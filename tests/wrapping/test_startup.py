@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
-from bi_compile import unwrap, wrap
+from bi_compile import InvarianceWarning, unwrap, wrap
 from bi_compile.kernels.runtime.waits import waiting
 from bi_compile.wrapping import budget, steps
 from bi_compile.wrapping.blocks import repeated_blocks
@@ -105,7 +105,8 @@ def test_eager_time_pays_for_a_graph_and_waiting_for_kernels_does_not(only_dynam
     now = [0.0]
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr("time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(budget, "SAVED_SHARES", {DEVICE: (budget.SECONDS_FOR_A_GRAPH + budget.SECONDS_FOR_A_LAYER) / 95})
+    cost = budget.SECONDS_FOR_A_GRAPH + budget.SECONDS_FOR_A_LAYER
+    monkeypatch.setattr(budget, "SAVED_SHARES", {DEVICE: cost / 95})
     assert [calls_until_a_graph(), calls_until_a_graph()] == [10, 3]  # the second time, the code is on the disk
 
 
@@ -194,6 +195,15 @@ def test_code_that_asks_whether_it_is_compiled_never_changes_its_executor(with_o
     assert graphs() == bool(compile)
 
 
+def test_numpy_is_named_at_the_first_call_and_never_traced(with_our_pointwise, due):
+    model, x = wrap(stack(2, lambda _, x: torch.from_numpy(x.cpu().numpy().cumsum(0)).to(DEVICE))), mixed(3, 8)
+    with pytest.warns(InvarianceWarning, match="Tensor.numpy"):
+        want = model(x)
+    due.append(True)
+    assert_same_bits(model(x), want)
+    assert graphs() == 0
+
+
 def test_a_compiler_that_fails_leaves_the_model_eager_with_one_warning(monkeypatch, due):
     monkeypatch.setattr("bi_compile.backend.compile_graph", lambda *_: 1 / 0)
     model, x = wrap(stack()), mixed(3, 8)
@@ -260,7 +270,9 @@ def test_recorded_outputs_come_from_one_graph(with_our_pointwise):
 
 
 def test_an_encoder_decoder_shares_its_graphs_between_layers(with_our_pointwise):
-    sizes = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in [("layers", 3), ("ffn_dim", 8)]}
+    sizes = {
+        f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in [("layers", 3), ("ffn_dim", 8)]
+    }
     model = build("bart", auto=transformers.AutoModelForSeq2SeqLM, **sizes, d_model=32, vocab_size=500, pad_token_id=0)
     want = generate(eager_twin(model), 5, 9, eos_token_id=None)
     assert_same_bits(generate(wrap(model, compile=True), 5, 9, eos_token_id=None), want)

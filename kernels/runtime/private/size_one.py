@@ -54,6 +54,7 @@ def without_guards() -> Iterator[None]:
     from torch._inductor.sizevars import SizeVarAllocator
 
     stock_strides: Any = fake_impls._compute_stride
+    stock_overlap = torch._debug_has_internal_overlap
 
     def strides_of_view(*layouts: Any, size_oblivious: bool = False) -> Any:
         """Inductor asks without regard to the setting."""
@@ -66,9 +67,16 @@ def without_guards() -> Iterator[None]:
         shapes = question.node.shape_env
         return bool(question) if shapes is None else _answer(shapes, question.node.expr, default)
 
+    def overlaps_itself(x: Any) -> int:
+        """A copy asks only so that it can raise an error."""
+        shapes = next((each.node.shape_env for each in x.shape if isinstance(each, torch.SymInt)), None)
+        with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+            return stock_overlap(x)
+
     hooks: list[Hook] = [(fake_impls, "_compute_stride", strides_of_view), (symbolic_shapes, "_guard_or", guard_or)]
     hooks += [(SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False))]
     hooks += [(SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True))]
+    hooks += [(torch, "_debug_has_internal_overlap", overlaps_itself)]
     with config.patch(backed_size_oblivious=True), patched(hooks):
         yield
 
@@ -78,7 +86,9 @@ def _answer(shapes: Any, question: Any, default: bool) -> bool:
     question = sympy.sympify(question)
     if (known := shapes._maybe_evaluate_static(question)) is not None:
         return bool(known)
-    if shapes._maybe_evaluate_static(question, size_oblivious=True) is not None:
+    ranges = [(each, shapes.var_to_range[each]) for each in question.free_symbols if each in shapes.var_to_range]
+    from_two = tuple((each, ValueRanges(2, r.upper) if r.lower == 1 and r.upper > 1 else r) for each, r in ranges)
+    if shapes._maybe_evaluate_static(question, var_to_range=from_two) is not None:
         return default
     return bool(shapes.evaluate_expr(question, fallback_value=default))
 
