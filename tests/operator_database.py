@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from support import DEVICE
 from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -68,7 +69,7 @@ def verdict(name):
     op, verdicts, backward = OPERATORS[name], set(), name.endswith(".backward")
     torch.manual_seed(0)
     samples = list(op.sample_inputs(DEVICE, torch.float32, requires_grad=backward))
-    stock = driver.inductor.select_decomp_table()
+    stock = select_decomp_table()
     for sample in random.Random(0).sample(samples, min(SAMPLES, len(samples))):
         try:
             with driver.intercepting():

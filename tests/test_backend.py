@@ -156,7 +156,7 @@ def test_a_templates_fusion_is_accepted_and_stays_off(name, monkeypatch):
     seen = []
     monkeypatch.setattr(
         "bi_compile.passes.inductor.driver.compile_with_rules",
-        lambda module, _, settings, __: seen.append(settings[name]) or module.forward,
+        lambda module, _, settings, *__: seen.append(settings[name]) or module.forward,
     )
     compiled(lambda x: x + 1, options={name: True})(mixed(2))
     assert seen == [False]

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from bi_compile.eager import running, state
 from bi_compile.kernels.runtime.private import eager
@@ -21,7 +20,6 @@ from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
 
 _MARK = "bi_compile"  # in the metadata of a node that has its hook
 _COMPILED = "bi_compile graph"  # in that of a node that needs none
-differentiated_twice = WeakIdKeyDictionary()  # the owners whose gradients have had gradients
 
 
 def run_with_gradients(settings: state.Settings, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -94,8 +92,6 @@ def _mark(results: Iterable[object], first_node: int) -> None:
 def _enter(settings: state.Settings | None, _: object) -> None:
     state.choose(settings)
     if torch.is_grad_enabled():  # the gradients will have gradients
-        if settings is not None:
-            differentiated_twice[settings.owner] = True
         first_node = eager.next_node_number()
 
         def mark_gradients(gradients: Any, _: object) -> None:

@@ -15,7 +15,15 @@ from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.wrapping import other_libraries
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
-from bi_compile.wrapping.entries import OWN_FORWARD, Call, Compiled, Entry, leads_to_us, outside_the_other_graph
+from bi_compile.wrapping.entries import (
+    OWN_FORWARD,
+    BlockForward,
+    Call,
+    Compiled,
+    Entry,
+    leads_to_us,
+    outside_the_other_graph,
+)
 from bi_compile.wrapping.hugging_face import support
 
 RECORD = "_bi_compile_wrapping"
@@ -119,7 +127,9 @@ class Copying(Companion):
         recipe = self.method(protocol)
         if len(recipe) < 3 or not isinstance(recipe[2], dict):
             return recipe
-        kept = {name: value for name, value in recipe[2].items() if not isinstance(value, Companion)}
+        kept = {name: value for name, value in recipe[2].items() if not isinstance(value, Companion | BlockForward)}
+        if isinstance(forward := recipe[2].get("forward"), BlockForward) and forward.hidden is not None:
+            kept["forward"] = forward.hidden
         recipe = *recipe[:2], kept, *recipe[3:]
         if sys._getframe(1).f_code is not copy.copy.__code__:
             return recipe

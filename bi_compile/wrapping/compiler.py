@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +13,10 @@ from torch import nn
 from bi_compile.diagnostics import chunked_scans, executors
 from bi_compile.diagnostics.foreign_code import ExportWatch
 from bi_compile.eager import state
-from bi_compile.eager.backward import differentiated_twice, run_with_gradients, running_with_gradients
+from bi_compile.eager.backward import run_with_gradients, running_with_gradients
+from bi_compile.errors import said_to
 from bi_compile.kernels.runtime.private import dispatcher, eager, fallbacks
+from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.options import CHOICES, Options
 from bi_compile.wrapping.blocks import repeated_blocks
 from bi_compile.wrapping.budget import Price
@@ -101,10 +104,11 @@ class Compiler:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
         if not plan.has_run and eager.IS_REPLICA not in vars(plan.module):
             plan.has_run = True
+            registries.register()
             with ExportWatch(self.owner):
                 return self.run(plan, function, args, kwargs, cuda_graphs)
         eagerly = functools.partial(self.run_without_graphs, function, args, kwargs)
-        if self._has_no_use_for_graphs():
+        if self._has_no_use_for_graphs() or (not self.compile and self._would_show(plan.module, args, kwargs)):
             return eagerly()
         if executors.is_eager_asked_for():
             return eagerly(uncovered="error")
@@ -113,7 +117,8 @@ class Compiler:
         is_rare = inputs.starts_with_one_token(kwargs)
         if not plan.blocks or options.get(_CUDA_GRAPHS):  # which must hold the whole call
             site = self._site(plan.module, plan.price, form, options, is_rare, is_block=False)
-            prepared = contextlib.nullcontext((function, *with_usual_strides(args, kwargs)))
+            whole = function.method if plan.is_block else function  # type: ignore[attr-defined]
+            prepared = contextlib.nullcontext((whole, *with_usual_strides(args, kwargs)))
             in_blocks = functools.partial(self.run, plan, function, args, kwargs, cuda_graphs=False)
             return self.graphs.run(site, self.owner, prepared, in_blocks if plan.blocks else eagerly)
         sites = {
@@ -123,7 +128,6 @@ class Compiler:
         if not any(map(self.graphs.could_serve, sites.values())):
             with self.graphs.budget.charging():
                 return eagerly()
-        registries.register()
         first = next(iter(sites.values()))
 
         def site_for(part: type) -> Site:
@@ -144,11 +148,20 @@ class Compiler:
         # A graph has no guard on global hooks, and would run without one that is newer than itself.
         if self.compile is False or fallbacks.eager_switch() or eager.has_global_hooks():
             return True
-        if dispatcher.is_transforming() or dispatcher.in_forward_differentiation():
+        return dispatcher.is_transforming() or dispatcher.in_forward_differentiation()
+
+    def _would_show(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether a switch to graphs, which follows the clock, would keep a run from being repeated.
+
+        A graph draws other random numbers, and may add a tensor's gradients in another order.
+        """
+        if "random" in said_to(self.owner):
             return True
-        # A graph has no second derivative, and saves other tensors than the eager call that a checkpoint repeats.
-        is_free = self.compile or not torch.is_grad_enabled()
-        return not is_free and (self.owner in differentiated_twice or eager.is_in_checkpoint())
+        if not torch.is_grad_enabled():
+            return False
+        given = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
+        weights = (each for part in module.modules() for each in eager.weights_of(part))
+        return any(each.requires_grad for each in itertools.chain(given, weights))
 
     def _site(
         self, module: nn.Module, price: Price, form: Any, options: dict[str, Any], is_rare: bool, is_block: bool

@@ -158,6 +158,15 @@ class Call(Compiled):
         return self.method(*args, **kwargs)
 
 
+class BlockForward(Compiled):
+    """It appears in the middle of a job, so it follows a later change of the class, and is left out of copies."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            self.method = self._find_method()
+        return super().__call__(*args, **kwargs)
+
+
 def _step_with(block: nn.Module) -> Step | None:
     step = getattr(state.current(), "step", None)
     return step if step is not None and id(block) in step.blocks else None
@@ -167,7 +176,8 @@ def _cover_forward_alone(module: nn.Module, compiler: Compiler) -> None:
     """Its hooks then stay out of the graph. FSDP's cannot be traced, and others often tell the blocks apart."""
     attributes = vars(module)
     if not isinstance(present := attributes.get("forward"), Compiled):
-        attributes["forward"] = Compiled(module, "forward", None if isinstance(present, Entry) else present, compiler)
+        hidden = None if isinstance(present, Entry) else present
+        attributes["forward"] = BlockForward(module, "forward", hidden, compiler)
 
 
 class Loop(Entry):
@@ -201,8 +211,7 @@ class Generation(Loop):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""
-        if self.compiler.compile:
-            registries.register()
+        registries.register()
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))
 
 
@@ -250,7 +259,8 @@ class GraphedDecoding(Entry):
             if not chosen:
                 is_allowed = self.compiler.allows_replays() and not _loop_mixes_adapters.get()
                 replays = is_allowed and decoding.can_be_replayed(module, kwargs)
-                chosen.append(decoding.Replays(step, as_one_graph, graphs.captures, graphs.budget) if replays else None)
+                verdicts = graphs.captures.setdefault(decoding.state_of(module), {})
+                chosen.append(decoding.Replays(step, as_one_graph, verdicts, graphs.budget) if replays else None)
             return chosen[0](**kwargs) if chosen[0] and not args else as_one_graph(*args, **kwargs)
 
         chosen: list[decoding.Replays | None] = []

@@ -43,7 +43,7 @@ def with_usual_strides(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str
 
 def plain_alias(x: Tensor) -> Tensor:
     """For a tensor that has no gradient, and gets none by a write."""
-    if x.layout is not torch.strided or x.is_nested:
+    if x.layout is not torch.strided or x.is_nested or vars(x):  # an alias would lack its attributes
         return x
     if 1 in (shape := x.shape) and x.stride() != (strides := _dense_strides(shape)) and x.numel() and x.is_contiguous():
         x = x.as_strided(shape, strides)

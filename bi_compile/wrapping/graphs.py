@@ -42,7 +42,7 @@ class Graphs:
 
     def __init__(self, name: str, insists: bool) -> None:
         self.insists, self.forms, self.budget = insists, Forms(name), Budget()
-        self.captures: dict[Hashable, bool] = {}  # whether a decode step of these shapes can be a CUDA graph
+        self.captures: dict[Hashable, dict[Hashable, bool]] = {}  # whether a decode step can be a CUDA graph
 
     def could_serve(self, site: Site) -> bool:
         if site.region.disagreement and not self.insists and site.region.has_graphs():

@@ -20,6 +20,7 @@ from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
 from bi_compile.wrapping.resuming import setting
 
+aten = torch.ops.aten
 Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
 MISS = object()  # in the place of a result, where no graph serves the call
 _ASKS_FOR_THE_EXECUTOR = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
@@ -59,7 +60,7 @@ class Region:
         return MISS if self.existing is None else dynamo.call_beside_other_threads(self.existing, *call)
 
     def compile_and_run(self, trace: Trace, *call: Any) -> Any:
-        if self.compiling is None:
+        if self.compiling is None or not self.has_graphs():  # `torch.compiler.reset` forgets the backend too
             frame = types.FunctionType(self.code, globals())
             settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
             self.compiling = torch.compile(frame, fullgraph=True, **settings)
@@ -115,7 +116,7 @@ def _begin_trace() -> None:
 
         size_one.let_symbols_be_one(trace.has_one_row)
         dynamo.for_this_trace(size_one.without_guards())
-        dynamo.for_this_trace(intercepting({torch.ops.aten.scaled_dot_product_attention.default: _attention}))
+        dynamo.for_this_trace(intercepting(_FOR_SIZE_ONE))
     if region.is_block:
         dynamo.trace_as_symbols(LAYER_NUMBERS)
 
@@ -125,6 +126,25 @@ def _attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     out = scaled_dot_product_attention(q, *args, **kwargs)
     has_dense_rows = q.ndim < 3 or statically_known_true(q.stride(-2) == q.shape[-1])
     return out.clone(memory_format=torch.contiguous_format) if has_dense_rows else out
+
+
+def _squeeze(operator: Any, x: Tensor, dim: Any = None) -> Tensor:
+    """Its general path keeps a dimension, and so is wrong for a size of 1. This comparison adds the guard."""
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    ones = {each % x.ndim for each in dims if x.ndim and x.shape[each] == 1}
+    sizes, strides = ([each[place] for place in range(x.ndim) if place not in ones] for each in (x.shape, x.stride()))
+    return operator(x, sizes, strides)
+
+
+_FOR_SIZE_ONE: dict[Any, Callable[..., Tensor]] = {aten.scaled_dot_product_attention.default: _attention} | {
+    getattr(packet, overload): functools.partial(_squeeze, strided)
+    for packet, strided in (
+        (aten.squeeze, Tensor.as_strided),
+        (aten.squeeze_, Tensor.as_strided_),
+        (aten.squeeze_copy, torch.as_strided_copy),
+    )
+    for overload in ("default", "dim", "dims")
+}
 
 
 @torch.compiler.assume_constant_result

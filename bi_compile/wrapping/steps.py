@@ -3,9 +3,11 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from bi_compile.kernels.attention import shared_masks
@@ -35,7 +37,7 @@ class Plan:
     has_run = False
 
     def __init__(self, module: nn.Module, is_block: bool) -> None:
-        self.module = module
+        self.module, self.is_block = module, is_block
         found = [module] if is_block else repeated_blocks(module) or fully_sharded.innermost_units(module)
         self.kinds: dict[Any, Kind] = {}
         self.blocks: dict[int, tuple[Kind, int | None]] = {}  # by their ids, with their places in a cache
@@ -48,6 +50,12 @@ class Plan:
     def price(self) -> Price:
         """As one graph."""
         return Price(self.module)
+
+
+def _share_memory(given: Any) -> bool:
+    """A graph that writes to one argument has no guard on whether another is a view of it."""
+    floats = {id(x): x for x in given if type(x) is Tensor and x.is_floating_point() and x.layout is torch.strided}
+    return any(itertools.starmap(dispatcher.aliases, itertools.combinations(floats.values(), 2)))
 
 
 class Step:
@@ -73,6 +81,9 @@ class Step:
         if id(block) in self.ran_eagerly and dispatcher.in_backward_pass():  # a checkpoint must save the same again
             return eagerly()
         kind, number = self.blocks[id(block)]
+        given = *args, *kwargs.values()
+        if _share_memory(given) or layers.must_grow(layers.caches_among(given), number):
+            return eagerly()
         site = self.sites[kind]
         before = site.region.compilations
         result = self.graphs.run(site, self.owner, self._prepared(block, number, forward, args, kwargs), eagerly)

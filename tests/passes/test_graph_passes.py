@@ -63,7 +63,7 @@ def test_only_heads_that_repeat_in_groups_are_undone(keys, values, heads):
 
 def test_layers_share_the_summary_of_one_mask_but_not_of_two():
     def layers(q, k, mask):
-        masks = [mask.unsqueeze(1), mask.unsqueeze(1), mask.mT.unsqueeze(1)]
+        masks = [mask.unsqueeze(1), mask.unsqueeze(1), mask.mT.clone().unsqueeze(1), mask.mT.unsqueeze(1)]
         return [attention(q, k, k, each, None, False, None) for each in masks]
 
     graph = traced(layers)
@@ -72,8 +72,9 @@ def test_layers_share_the_summary_of_one_mask_but_not_of_two():
     inline_kernels(graph)
     graph.lint()
     assert not any(node.target in WRITTEN_IN_ATEN for node in graph.nodes)
-    first, second, third = (node.args[4] for node in calls(graph, attention))
+    first, second, third, fourth = (node.args[4] for node in calls(graph, attention))
     assert first is second is not third
+    assert third is not fourth is None  # an input that one call reads is left to that call
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])

@@ -10,7 +10,6 @@ from support import DEVICE, assert_same_bits, mixed, slow
 from tiny_models import TEXT, build, llama, padded, prompt
 from torch import nn
 from torch._dynamo.utils import counters
-from torch.utils.checkpoint import checkpoint
 
 from bi_compile import InvarianceWarning, unwrap, wrap
 from bi_compile.kernels.runtime.waits import waiting
@@ -150,39 +149,69 @@ def test_one_graph_from_inductor_serves_one_row_and_several(rows):
 
 
 @pytest.mark.parametrize("checkpointing", [None, False, True])
-def test_training_compiles_one_block_and_the_loss(with_our_pointwise, due, checkpointing):
+def test_training_compiles_one_block_and_the_loss(with_our_pointwise, checkpointing):
     model, inputs = llama(num_hidden_layers=3).train(), padded([prompt(9), prompt(4)], "right")
     if checkpointing is not None:
         model.gradient_checkpointing_enable({"use_reentrant": checkpointing})
 
-    def two_passes():
-        """The first one's blocks are repeated in the backward pass, when there are graphs for them."""
-        first = model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
-        due.extend(switch)
-        return first + model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
+    def loss():
+        return model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
 
-    switch = []
-    want = gradients(wrap(model), two_passes)
-    switch.append(True)
-    assert_same_bits(gradients(model, two_passes), want)
+    want = gradients(wrap(model, compile=False), loss)
+    assert_same_bits(gradients(wrap(model, compile=True), loss), want)
     assert 2 <= graphs() <= 2 + bool(checkpointing)  # a reentrant checkpoint may first run without gradients
 
 
-def test_a_checkpoint_around_the_model_repeats_what_it_ran(with_our_pointwise, due):
-    model, x = wrap(stack()), mixed(3, 8).requires_grad_()
-    want = gradients(model, lambda: model(x))
-    got = gradients(model, lambda: (checkpoint(model, x, use_reentrant=False), due.append(True), model(x))[0])
-    assert_same_bits(got, want)
+@pytest.mark.filterwarnings("ignore:A random operator")
+def test_by_default_gradients_and_draws_are_never_compiled(only_dynamo, due):
+    model, drawing, x = wrap(stack()), wrap(stack(2, lambda _, x: x * torch.rand_like(x))), mixed(3, 8)
+    drawing(x)
+    due.append(True)
+    drawing(x)
+    gradients(model, lambda: model(x))
+    gradients(model.requires_grad_(False), lambda: model(x.clone().requires_grad_()))
+    assert graphs() == 0
+    with torch.enable_grad():
+        model(x)
     assert graphs() == 1
 
 
-@pytest.mark.filterwarnings("ignore:Using backward")
-def test_a_model_with_second_derivatives_stays_eager(due):
-    model, x = wrap(stack()), mixed(3, 8)
-    want = gradients(model, lambda: model(x), create_graph=True)
+def test_a_compiled_block_can_be_differentiated_again():
+    model, x = wrap(stack(2), compile=True), mixed(3, 8).requires_grad_()
+    with torch.enable_grad():
+        result = model(x)
+    first, second = (torch.autograd.grad(result, x, x, retain_graph=True) for _ in range(2))
+    assert_same_bits(second, first)
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("squeeze", [torch.squeeze, lambda x: x.squeeze(0), lambda x: x.clone().squeeze_((0, -1))])
+@pytest.mark.parametrize("rows", [(1, 5), (5, 1)])
+def test_squeeze_sees_a_size_of_one(only_dynamo, squeeze, rows):
+    model = wrap(Block(lambda _, x: x.new_tensor(squeeze(x).ndim)), compile=True)
+    assert [int(model(mixed(count, 3, 8))) for count in rows] == [2 + (count > 1) for count in rows]
+    assert graphs() >= 2
+
+
+def test_a_block_sees_that_its_arguments_share_memory_and_their_attributes(only_dynamo):
+    class Writing(Block):
+        def forward(self, x, y):
+            return x.add_(1) + y * getattr(y, "scale", 1)
+
+    model, x = wrap(Stack([Writing(), Writing()]), compile=True), torch.zeros(2, 8, device=DEVICE)
+    assert model.blocks[0](x.clone(), x.clone()).unique().item() == 1
+    (view := torch.ones(2, 8, device=DEVICE)[:]).scale = 3
+    assert model.blocks[0](x.clone(), view).unique().item() == 4
+    assert (model.blocks[0](x, x[:]).unique().item(), graphs()) == (2, 2)
+
+
+def test_a_layer_that_is_not_causal_computes_the_same_before_the_first_graph(with_our_pointwise, due):
+    model, inputs = wrap(llama()), padded([prompt(6)])
+    model.model.layers[0].self_attn.is_causal = False
+    want = model(**inputs).logits
     due.append(True)
-    assert_same_bits(gradients(model, lambda: model(x), create_graph=True), want)
-    assert graphs() == 0
+    assert_same_bits(model(**inputs).logits, want)
+    assert graphs() == 1
 
 
 @pytest.mark.parametrize("compile", [None, True])
@@ -238,7 +267,7 @@ def test_a_block_that_reads_another_layer_of_the_cache_gets_that_layer(with_our_
 
     class Model(Stack):
         def forward(self, x):
-            cache = transformers.DynamicCache()
+            cache = transformers.DynamicCache(config=transformers.LlamaConfig(num_hidden_layers=3))
             for block in self.blocks:
                 x = block(x, cache)
             return x, [layer.keys for layer in cache.layers], type(cache.layers) is list
@@ -258,6 +287,9 @@ def test_the_hooks_of_blocks_stay_out_of_their_graph(with_our_pointwise):
         block.register_forward_hook(lambda _, __, result, number=number: seen.update({number: result}))
     assert_same_bits([model(x), seen[5], model.blocks[5](seen[4])], [want] * 3)
     assert (len(seen), graphs()) == (6, 1)
+    assert "forward" not in vars(copy.deepcopy(model).blocks[0])
+    model.blocks[5].__class__ = type("Idle", (Block,), {"forward": lambda _, x: x})
+    assert_same_bits(model(x), seen[4])
     assert not any("forward" in vars(block) for block in unwrap(model).blocks)
 
 

@@ -11,7 +11,7 @@ from support import DEVICE, assert_same_bits, changed, python, rewritten, slow
 from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, run_uncompiled, tokenizer, wrap
 from torch._dynamo.utils import counters
 
-from bi_compile import InvarianceWarning, unwrap
+from bi_compile import InvarianceWarning, set_batch_invariant_mode, unwrap
 from bi_compile.wrapping.hugging_face.caches import cache_parameter
 from bi_compile.wrapping.regions import Region
 
@@ -280,6 +280,7 @@ def test_what_generate_keeps_outlasts_the_replays_of_a_cuda_graph(mode):
 
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_generate_copies_what_a_replay_overwrites_and_nothing_else(monkeypatch, mode):
+    @set_batch_invariant_mode()
     def run(region, _, function, args, kwargs):
         if not region.options.get("triton.cudagraphs") or getattr(function, "__self__", None) is not model:
             return function(*args, **kwargs)

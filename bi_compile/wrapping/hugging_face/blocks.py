@@ -21,7 +21,15 @@ def number_of(block: nn.Module) -> int | None:
 
 def caches_among(values: Iterable[Any]) -> list[Any]:
     kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-    return [each for each in values if isinstance(each, kind)]
+    caches = [each for each in values if isinstance(each, kind)]
+    halves = [vars(each).get(name) for each in caches for name in ("self_attention_cache", "cross_attention_cache")]
+    return [each for each in (*caches, *halves) if each is not None]
+
+
+def must_grow(caches: list[Any], number: int | None) -> bool:
+    """A cache that was made without a configuration gains a layer at each block's first call."""
+    growing = (each for each in caches if vars(each).get("layer_class_to_replicate"))
+    return number is not None and any(len(each.layers) <= number for each in growing)
 
 
 def has_recording_hooks(block: nn.Module) -> bool:
@@ -59,11 +67,8 @@ class _Layers:
 
 @contextlib.contextmanager
 def showing_own_layer(caches: list[Any], number: int) -> Iterator[None]:
-    halves = [vars(each).get(name) for each in caches for name in ("self_attention_cache", "cross_attention_cache")]
     replaced = []
-    for attributes in [each.__dict__ for each in (*caches, *halves) if each is not None]:
-        while (grow := attributes.get("layer_class_to_replicate")) and len(attributes["layers"]) <= number:
-            attributes["layers"].append(grow())
+    for attributes in [each.__dict__ for each in caches]:
         for name in ("layers", "is_updated"):
             whole: Any = attributes.get(name)
             if (type(whole) is list and number < len(whole)) or (type(whole) is dict and number in whole):

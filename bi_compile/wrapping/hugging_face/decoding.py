@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -13,9 +13,10 @@ from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.wrapping.budget import Budget
 from bi_compile.wrapping.capture import HostWatch, captured
 from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
+from bi_compile.wrapping.other_libraries import home
 
 # A replay runs no Python. Their layers keep nothing there from one step to the next.
-_STATELESS = re.compile(r"torch\.nn\.|transformers\.|peft\.|bi_compile\.")
+_STATELESS = re.compile(r"torch\.|transformers\.|peft\.|bi_compile\.")
 
 
 def can_be_replayed(model: nn.Module, kwargs: dict[str, Any]) -> bool:
@@ -27,12 +28,23 @@ def can_be_replayed(model: nn.Module, kwargs: dict[str, Any]) -> bool:
         return False
     if any(type(layer).__name__ != "StaticLayer" for layer in cache_layers(cache)):
         return False
-    code = [each for part in model.modules() for each in (type(part), *eager.call_hooks(part), _own_forward(part))]
-    return all(_STATELESS.match(getattr(each, "__module__", "")) for each in code if each is not None)
+    code = [each for part in model.modules() for each in (type(part), *_forwards(part), *eager.call_hooks(part))]
+    return all(_STATELESS.match(each.__module__ if isinstance(each, type) else home(each)) for each in code)
 
 
-def _own_forward(module: nn.Module) -> type | None:
-    return type(vars(module)["forward"]) if "forward" in vars(module) else None
+def _forwards(module: nn.Module) -> list[Any]:
+    """The class's, and one that hides it."""
+    own = vars(module).get("forward")
+    while hasattr(own, "hidden"):  # an entry of ours
+        own = own.hidden  # type: ignore[union-attr]
+    return [each for each in (type(module).forward, own) if each is not None]
+
+
+def state_of(model: nn.Module) -> Hashable:
+    """What else decides whether a step needs the host."""
+    config = getattr(model, "config", None)
+    switches = [getattr(config, name, None) for name in ("_attn_implementation", "_experts_implementation")]
+    return hash((*switches, *((type(part), part.training) for part in model.modules())))
 
 
 class Replays:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bi_compile.eager import state
 
+_SKIPS = "allow_is_causal_skip", "allow_is_bidirectional_skip"
 _LOSSES = "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM"  # which read the logits of a whole vocabulary
 
 
@@ -34,11 +35,13 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
 
     @functools.wraps(make)
     def make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
-        if torch.compiler.is_compiling() or not _may_reach_a_graph(state.current()):
+        if torch.compiler.is_compiling() or (settings := state.current()) is None or settings.owner is state.PROCESS:
             return make(*args, **kwargs)
-        if kwargs.get("attention_mask") is not None:
-            kwargs |= {name: False for name in kwargs if name.startswith("allow_is_") and name.endswith("_skip")}
-        if (mask := make(*args, **kwargs)) is None or not mask.is_inference() or not mask.is_cuda:
+        skips = [name for name in _SKIPS if kwargs.get(name)] if kwargs.get("attention_mask") is not None else []
+        may_reach_a_graph = settings.compiles or settings.step  # `generate` makes the masks for a static cache
+        if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):
+            kwargs |= dict.fromkeys(skips, False)
+        if (mask := make(*args, **kwargs)) is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
             return mask
         with torch.inference_mode(False):  # so that it counts the writes to it, and its summary can be shared
             return mask.clone()
@@ -46,9 +49,10 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
     return make_mask
 
 
-def _may_reach_a_graph(settings: state.Settings | None) -> bool:
-    """Also in `generate` itself, which makes the masks for a static cache."""
-    return settings is not None and settings.owner is not state.PROCESS and (settings.compiles or bool(settings.step))
+def _would_differ_without(model: Any, is_causal: bool) -> bool:
+    """Without a mask, a layer goes by its own `is_causal`. A model must compute the same before its first graph."""
+    parts = model.modules() if isinstance(model, torch.nn.Module) else ()
+    return any(vars(part).get("is_causal", is_causal) != is_causal for part in parts)
 
 
 def _as_a_graph(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:

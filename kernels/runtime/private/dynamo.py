@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import guard_failures
 from torch._functorch import config as autograd_config
+
+from bi_compile.kernels.runtime.private.core import patched
 
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
@@ -73,12 +75,17 @@ def trace_as_symbols(attributes: Iterable[str]) -> None:
     for_this_trace(torch.compiler.config.patch(dynamic_sources=",".join(patterns)))  # type: ignore[attr-defined]
 
 
-def compiling_backward_at_once() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def compiling_backward_at_once() -> Iterator[None]:
     """So that it has the settings of the forward pass, and fails while the call can still run eagerly.
 
     It cannot know of a later `retain_graph=True`, and so must not overwrite what the forward pass has saved.
     """
-    return autograd_config.patch(force_non_lazy_backward_lowering=True, donated_buffer=False)  # type: ignore[attr-defined]
+    from torch._functorch._aot_autograd import graph_compile
+
+    donating_nothing = patched([(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_, **__: [])])
+    with autograd_config.patch(force_non_lazy_backward_lowering=True), donating_nothing:  # type: ignore[attr-defined]
+        yield
 
 
 def note_fixed_sizes(found: dict[str, int]) -> None:

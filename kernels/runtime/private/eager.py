@@ -25,6 +25,12 @@ def version_of(x: Tensor) -> int:
     return x._version
 
 
+def weights_of(module: nn.Module) -> list[Tensor]:
+    """Its own. A replica of nn.DataParallel has them too, although it has no parameters."""
+    own = *module._parameters.values(), *vars(module).get("_former_parameters", {}).values()
+    return [each for each in own if each is not None]
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 
