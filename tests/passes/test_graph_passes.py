@@ -63,7 +63,7 @@ def test_only_heads_that_repeat_in_groups_are_undone(keys, values, heads):
 
 def test_layers_share_the_summary_of_one_mask_but_not_of_two():
     def layers(q, k, mask):
-        masks = [mask.unsqueeze(1), mask.unsqueeze(1), mask.mT.clone().unsqueeze(1), mask.mT.unsqueeze(1)]
+        masks = [mask.unsqueeze(1), mask.unsqueeze(1), mask.flip(-1).unsqueeze(1), mask.mT.unsqueeze(1)]
         return [attention(q, k, k, each, None, False, None) for each in masks]
 
     graph = traced(layers)
