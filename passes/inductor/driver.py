@@ -13,8 +13,10 @@ from bi_compile.kernels.runtime.private import inductor
 from bi_compile.kernels.runtime.private.core import DispatchKey, OpOverload, boxed, patched, set_python_kernels
 from bi_compile.kernels.runtime.private.inductor import compile_fx, compile_fx_inner, config, counters
 from bi_compile.passes.decompositions import decompositions
-from bi_compile.passes.inductor import shortcuts
-from bi_compile.passes.inductor import lowerings  # noqa: F401  # it registers them
+from bi_compile.passes.inductor import (
+    lowerings,  # noqa: F401  # it registers them
+    shortcuts,
+)
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.optimize.precompile import builders
