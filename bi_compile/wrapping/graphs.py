@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,6 +25,7 @@ from bi_compile.wrapping.resuming import setting
 
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
 _MODES = Marking, ExportWatch  # which Dynamo would trace
+Prepared = contextlib.AbstractContextManager[Call]  # it gives a call as a graph should see it
 _log = logging.getLogger(__name__)
 
 
@@ -49,29 +50,32 @@ class Graphs:
             return False
         return (site.may_compile and site.form not in self.forms.given_up) or site.region.has_graphs()
 
-    def run(
-        self, site: Site, owner: object, prepared: contextlib.AbstractContextManager[Call], eagerly: Callable[[], Any]
-    ) -> Any:
-        """`prepared` gives the call as a graph should see it."""
-        result, failure = MISS, None
-        try:
-            if self.could_serve(site):
-                result = self._run_graph(site, owner, prepared)
-        except Exception as error:
-            if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
-                if _may_be_a_check(error):
-                    eagerly()
-                raise
-            failure = str(error).strip(), dynamo.is_from_tracing(error)  # nothing has run
-        if result is not MISS:
-            return result
+    def run(self, ways: Sequence[tuple[Site, Prepared]], owner: object, eagerly: Callable[[], Any]) -> Any:
+        """`ways` are tried in turn, each under a form of its own. One that fails gives way to the next for good."""
+        failure = None
+        for place, (site, prepared) in enumerate(ways, 1):
+            if not self.could_serve(site) or (place < len(ways) and site.form in self.forms.passed_over):
+                continue
+            try:
+                if (result := self._run_graph(site, owner, prepared)) is not MISS:
+                    return result
+            except Exception as error:
+                if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
+                    if _may_be_a_check(error):
+                        eagerly()
+                    raise
+                if place < len(ways):
+                    _log.debug("%s is traced again, in another way: %s", site.region.name, error)
+                    self.forms.passed_over.add(site.form)
+                else:
+                    failure = str(error).strip(), dynamo.is_from_tracing(error)  # nothing has run
         with self.budget.charging():
             result = eagerly()  # a model's own error arrives from here
         if failure:
             self._give_up(site, owner, *failure)
         return result
 
-    def _run_graph(self, site: Site, owner: object, prepared: contextlib.AbstractContextManager[Call]) -> Any:
+    def _run_graph(self, site: Site, owner: object, prepared: Prepared) -> Any:
         first_node = eager.next_node_number()
         with setting(wrapped_model, owner), eager.without_function_modes(_MODES), state.suspended(), prepared as call:
             result = site.region.run_existing(*call)

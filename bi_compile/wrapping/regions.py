@@ -5,7 +5,6 @@ import contextvars
 import dataclasses
 import functools
 import re
-import sys
 import types
 import weakref
 from collections.abc import Callable, Hashable
@@ -15,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.runtime.private import dynamo, size_one
+from bi_compile.kernels.runtime.private import dispatcher, dynamo, size_one
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
-from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
+from bi_compile.wrapping.hugging_face.blocks import ALIKE_FOR_ONE, LAYER_NUMBERS
 from bi_compile.wrapping.resuming import setting
 
 aten = torch.ops.aten
@@ -84,11 +83,14 @@ def region_of(kind: type, options: dict[str, Any], dynamic: bool | None, is_bloc
 @functools.cache
 def _backend() -> Callable[..., Any]:
     from bi_compile.backend import batch_invariant  # which imports Inductor
+    from bi_compile.passes.inductor.driver import intercepting
 
     @functools.wraps(batch_invariant)
     def backend(*args: Any, **kwargs: Any) -> Any:
-        sizes = size_one.without_guards() if _tracing.get()[1].for_size_one else contextlib.nullcontext()
-        with sizes, dynamo.compiling_backward_at_once():
+        with dynamo.compiling_backward_at_once(), contextlib.ExitStack() as stack:
+            if _tracing.get()[1].for_size_one:
+                stack.enter_context(size_one.without_guards())
+                stack.enter_context(intercepting(_RESHAPE))
             return batch_invariant(*args, **kwargs)
 
     return backend
@@ -117,6 +119,7 @@ def _begin_trace() -> None:
         size_one.let_symbols_be_one(trace.has_one_row)
         dynamo.for_this_trace(size_one.without_guards())
         dynamo.for_this_trace(intercepting(_FOR_SIZE_ONE))
+        dynamo.for_this_trace(size_one.branching_as_for_several(ALIKE_FOR_ONE))
     if region.is_block:
         dynamo.trace_as_symbols(LAYER_NUMBERS)
 
@@ -136,30 +139,39 @@ def _squeeze(operator: Any, x: Tensor, dim: Any = None) -> Tensor:
     return operator(x, sizes, strides)
 
 
-_FOR_SIZE_ONE: dict[Any, Callable[..., Tensor]] = {aten.scaled_dot_product_attention.default: _attention} | {
-    getattr(packet, overload): functools.partial(_squeeze, strided)
-    for packet, strided in (
-        (aten.squeeze, Tensor.as_strided),
-        (aten.squeeze_, Tensor.as_strided_),
-        (aten.squeeze_copy, torch.as_strided_copy),
-    )
-    for overload in ("default", "dim", "dims")
-}
+def _reshape(x: Tensor, shape: Any) -> Tensor:
+    """PyTorch's asks a tensor that is not contiguous for its sizes of 1, even if its shape is to stay."""
+    changed = [new for new, old in zip(shape, x.shape, strict=False) if not statically_known_true(new == old)]
+    stays = not changed or (len(changed) == 1 and statically_known_true((changed[0] == -1) & (x.numel() > 0)))
+    if len(shape) == x.ndim and stays and x.layout is torch.strided:
+        return aten.alias.default(x)
+    return dispatcher.composite_kernel(aten.reshape.default)(None, x, shape)
+
+
+_RESHAPE: dict[Any, Callable[..., Tensor]] = {aten.reshape.default: _reshape}
+_FOR_SIZE_ONE = (
+    _RESHAPE
+    | {aten.scaled_dot_product_attention.default: _attention}
+    | {
+        getattr(packet, overload): functools.partial(_squeeze, strided)
+        for packet, strided in (
+            (aten.squeeze, Tensor.as_strided),
+            (aten.squeeze_, Tensor.as_strided_),
+            (aten.squeeze_copy, torch.as_strided_copy),
+        )
+        for overload in ("default", "dim", "dims")
+    }
+)
 
 
 @torch.compiler.assume_constant_result
 def _end_trace() -> None:
     region, trace = _tracing.get()
-    for code in dynamo.traced_code():
+    for code, home in dynamo.traced_code():
         names = set(code.co_names)
         asks = names & _ASKS_FOR_THE_EXECUTOR or ("is_tracing" in names and "jit" not in names)
-        if (asks or "numpy" in names) and not _AGREEING.match(_home_of(code)):  # Dynamo has a NumPy of its own
+        if (asks or "numpy" in names) and not _AGREEING.match(home):  # Dynamo has a NumPy of its own
             what = "asks whether it is being compiled" if asks else "uses NumPy"
             region.disagreement = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) {what}"
     if region.disagreement and trace.must_agree:
         raise RuntimeError(region.disagreement)
-
-
-def _home_of(code: types.CodeType) -> str:
-    files = {getattr(each, "__dict__", {}).get("__file__"): name for name, each in reversed(sys.modules.copy().items())}
-    return files.get(code.co_filename, "")

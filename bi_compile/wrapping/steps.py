@@ -18,6 +18,7 @@ from bi_compile.wrapping.budget import Price
 from bi_compile.wrapping.forms import with_usual_strides
 from bi_compile.wrapping.graphs import Graphs, Site
 from bi_compile.wrapping.hugging_face import blocks as layers
+from bi_compile.wrapping.hugging_face import preallocated
 from bi_compile.wrapping.regions import Call
 from bi_compile.wrapping.resuming import setting
 
@@ -28,7 +29,7 @@ class Kind:
     """Blocks of one class, with weights of the same shapes."""
 
     def __init__(self, example: nn.Module) -> None:
-        self.example, self.price = example, Price(example)
+        self.example, self.price, self.heads = example, Price(example), preallocated.heads_of(example)
 
 
 class Plan:
@@ -82,11 +83,15 @@ class Step:
             return eagerly()
         kind, number = self.blocks[id(block)]
         given = *args, *kwargs.values()
-        if _share_memory(given) or layers.must_grow(layers.caches_among(given), number):
+        caches = [] if number is None else layers.caches_among(given)
+        if _share_memory(given) or layers.must_grow(caches, number):
             return eagerly()
-        site = self.sites[kind]
-        before = site.region.compilations
-        result = self.graphs.run(site, self.owner, self._prepared(block, number, forward, args, kwargs), eagerly)
+        site, call = self.sites[kind], (forward, args, kwargs)
+        before, ways = site.region.compilations, [(site, self._prepared(block, call, caches, number, None))]
+        if kind.heads and len(caches) == 1 and args and preallocated.suits(caches[0], number, args[0]):
+            first = site._replace(form=(site.form, preallocated.PreallocatedLayer))
+            ways.insert(0, (first, self._prepared(block, call, caches, number, kind.heads)))
+        result = self.graphs.run(ways, self.owner, eagerly)
         if site.region.compilations != before:
             self.compilations[kind] += 1
             if self.compilations[kind] > MOST_GRAPHS:
@@ -98,17 +103,21 @@ class Step:
         if eager.is_in_checkpoint():
             return loss(*args, **kwargs)
         prepared = contextlib.nullcontext((loss, *with_usual_strides(args, kwargs)))
-        return self.graphs.run(self.site_for(nn.CrossEntropyLoss), self.owner, prepared, lambda: loss(*args, **kwargs))
+        ways = [(self.site_for(nn.CrossEntropyLoss), prepared)]
+        return self.graphs.run(ways, self.owner, lambda: loss(*args, **kwargs))
 
     @contextlib.contextmanager
     def _prepared(
-        self, block: nn.Module, number: int | None, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+        self, block: nn.Module, call: Call, caches: list[Any], number: Any, heads: preallocated.Heads | None
     ) -> Iterator[Call]:
+        forward, args, kwargs = call
         given, call = (*args, *kwargs.values()), (forward, *with_usual_strides(args, kwargs))
         for x in given:
             if type(x) is Tensor and x.ndim == 4 and x.shape[1] == 1 and x.is_cuda and self.masks is not None:
                 self.masks.add(x)
         with setting(shared_masks.current, self.masks), contextlib.ExitStack() as stack:
-            if number is not None and (caches := layers.caches_among(given)):
+            if heads:
+                call = stack.enter_context(preallocated.preallocating(call, caches[0], number, heads))
+            elif caches:
                 stack.enter_context(layers.showing_own_layer(caches, number))
             yield stack.enter_context(layers.recording_outputs(call)) if layers.has_recording_hooks(block) else call

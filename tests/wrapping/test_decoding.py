@@ -38,7 +38,7 @@ def test_replayed_steps_have_the_bits_of_plain_ones(replays, compile, grad_mode)
         got = [generate(model, each, output_hidden_states=True, cache_implementation="static") for each in asked]
     assert_same_bits(got, want)
     assert len(replays) >= 5 * len(asked)
-    assert counters["stats"]["unique_graphs"] == (2 if compile else 0)
+    assert counters["stats"]["unique_graphs"] == (1 if compile else 0)
 
 
 def test_a_users_hook_sees_every_step():

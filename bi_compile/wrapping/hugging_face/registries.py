@@ -1,6 +1,7 @@
 """Our entries in transformers' tables of functions. Outside a wrapped model, each only calls the one before it."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +38,9 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
     def make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
         if torch.compiler.is_compiling() or (settings := state.current()) is None or settings.owner is state.PROCESS:
             return make(*args, **kwargs)
-        skips = [name for name in _SKIPS if kwargs.get(name)] if kwargs.get("attention_mask") is not None else []
+        has_room = kwargs.get(_SKIPS[0]) and kwargs.get("kv_length", 0) > kwargs.get("q_length", math.inf) > 1
+        is_usual = has_room or kwargs.get("attention_mask") is not None  # `generate` drops a mask of ones
+        skips = [name for name in _SKIPS if kwargs.get(name)] if is_usual else []
         may_reach_a_graph = settings.compiles or settings.step  # `generate` makes the masks for a static cache
         if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):
             kwargs |= dict.fromkeys(skips, False)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._dynamo import config, convert_frame, eval_frame, reset_code_caches
+from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_code_caches
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
@@ -100,8 +100,10 @@ def note_fixed_sizes(found: dict[str, int]) -> None:
     output.add_cleanup_hook(note)
 
 
-def traced_code() -> list[types.CodeType]:
-    return InstructionTranslator.current_tx().output.traced_code
+def traced_code() -> list[tuple[types.CodeType, str]]:
+    """Each with the name of its module, or an empty one."""
+    files = {getattr(each, "__dict__", {}).get("__file__"): name for name, each in reversed(sys.modules.copy().items())}
+    return [(code, files.get(code.co_filename, "")) for code in InstructionTranslator.current_tx().output.traced_code]
 
 
 def count_graphs(code: types.CodeType) -> int:

@@ -1,16 +1,17 @@
 """Makes one graph serve a size of 1 and larger ones. PyTorch would specialize it on 1.
 
-Only questions that PyTorch's own code allows to be left open are answered without a guard, so a program that branches
-on a size still gets a graph for each branch.
+Only questions that PyTorch's own code allows to be left open are answered without a guard, and those of the functions
+that the caller vouches for. Any other program that branches on a size still gets a graph for each branch.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import sympy
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch._subclasses import fake_impls
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
@@ -81,16 +82,36 @@ def without_guards() -> Iterator[None]:
         yield
 
 
+def branching_as_for_several(functions: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
+    """Each function's branch for a larger size is right for 1 too, if the local that is named with it is a tensor."""
+    stock = SymNodeVariable.evaluate_expr
+
+    def evaluate_expr(variable: Any, graph: Any = None) -> Any:
+        question, frame, answer = variable.sym_num, getattr(graph, "current_tx", None), None
+        if frame is not None and isinstance(question, torch.SymBool):
+            name = functions.get(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}")
+            if name in frame.symbolic_locals and isinstance(frame.symbolic_locals[name].realize(), TensorVariable):
+                answer = _answer_from_two(question.node.shape_env, question.node.expr)
+        return stock(variable, graph) if answer is None else bool(answer)
+
+    return patched([(SymNodeVariable, "evaluate_expr", evaluate_expr)])
+
+
 def _answer(shapes: Any, question: Any, default: bool) -> bool:
     """`default` if only a size of 1 leaves it open. Else it gets its guard, or a slice's length would be unknown."""
     question = sympy.sympify(question)
     if (known := shapes._maybe_evaluate_static(question)) is not None:
         return bool(known)
-    ranges = [(each, shapes.var_to_range[each]) for each in question.free_symbols if each in shapes.var_to_range]
-    from_two = tuple((each, ValueRanges(2, r.upper) if r.lower == 1 and r.upper > 1 else r) for each, r in ranges)
-    if shapes._maybe_evaluate_static(question, var_to_range=from_two) is not None:
+    if _answer_from_two(shapes, question) is not None:
         return default
     return bool(shapes.evaluate_expr(question, fallback_value=default))
+
+
+def _answer_from_two(shapes: Any, question: Any) -> Any:
+    """If no symbol were 1. None if that does not decide it."""
+    ranges = [(each, shapes.var_to_range[each]) for each in question.free_symbols if each in shapes.var_to_range]
+    from_two = tuple((each, ValueRanges(2, r.upper) if r.lower == 1 and r.upper > 1 else r) for each, r in ranges)
+    return shapes._maybe_evaluate_static(question, var_to_range=from_two)
 
 
 def is_served() -> bool:
