@@ -120,9 +120,9 @@ class Compiler:
             whole = function.method if plan.is_block else function  # type: ignore[attr-defined]
             prepared = contextlib.nullcontext((whole, *with_usual_strides(args, kwargs)))
             in_blocks = functools.partial(self.run, plan, function, args, kwargs, cuda_graphs=False)
-            return self.graphs.run([(site, prepared)], self.owner, in_blocks if plan.blocks else eagerly)
+            return self.graphs.run(site, self.owner, prepared, in_blocks if plan.blocks else eagerly)
         sites = {
-            kind: self._site(kind.example, kind.price, (form, key), options, is_rare, is_block=True)
+            kind: self._site(kind.example, kind.price, hash((form, key)), options, is_rare, is_block=True)
             for key, kind in plan.kinds.items()
         }
         if not any(map(self.graphs.could_serve, sites.values())):

@@ -61,7 +61,7 @@ class Forms:
     def __init__(self, model_name: str) -> None:
         self.model_name = model_name
         self.given_up: set[Hashable] = set()
-        self.passed_over: set[Hashable] = set()  # for another form of the same call
+        self.only_as_usual: set[Hashable] = set()  # see `Graphs.run`
         self.has_warned = False
         self.graphs: collections.Counter[Hashable] = collections.Counter()
         self.sizes: dict[Hashable, set[int]] = collections.defaultdict(set)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import traceback
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -50,12 +50,13 @@ class Graphs:
             return False
         return (site.may_compile and site.form not in self.forms.given_up) or site.region.has_graphs()
 
-    def run(self, ways: Sequence[tuple[Site, Prepared]], owner: object, eagerly: Callable[[], Any]) -> Any:
-        """`ways` are tried in turn, each under a form of its own. One that fails gives way to the next for good."""
+    def run(
+        self, site: Site, owner: object, usual: Prepared, eagerly: Callable[[], Any], better: Prepared | None = None
+    ) -> Any:
+        """`better` is tried first, until it has failed to compile for this form."""
+        ways = (usual,) if better is None or site.form in self.forms.only_as_usual else (better, usual)
         failure = None
-        for place, (site, prepared) in enumerate(ways, 1):
-            if not self.could_serve(site) or (place < len(ways) and site.form in self.forms.passed_over):
-                continue
+        for prepared in ways if self.could_serve(site) else ():
             try:
                 if (result := self._run_graph(site, owner, prepared)) is not MISS:
                     return result
@@ -64,9 +65,9 @@ class Graphs:
                     if _may_be_a_check(error):
                         eagerly()
                     raise
-                if place < len(ways):
-                    _log.debug("%s is traced again, in another way: %s", site.region.name, error)
-                    self.forms.passed_over.add(site.form)
+                if prepared is better:
+                    _log.debug("%s is traced again, in the usual way: %s", site.region.name, error)
+                    self.forms.only_as_usual.add(site.form)
                 else:
                     failure = str(error).strip(), dynamo.is_from_tracing(error)  # nothing has run
         with self.budget.charging():

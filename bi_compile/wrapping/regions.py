@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.runtime.private import dispatcher, dynamo, size_one
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
-from bi_compile.wrapping.hugging_face.blocks import ALIKE_FOR_ONE, LAYER_NUMBERS
+from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
 from bi_compile.wrapping.resuming import setting
 
 aten = torch.ops.aten
@@ -64,7 +64,7 @@ class Region:
             settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
             self.compiling = torch.compile(frame, fullgraph=True, **settings)
             self.existing = dynamo.without_compiling(frame)
-        with setting(_tracing, (self, trace)):
+        with setting(_tracing, (self, trace)), dynamo.reading_sizes_directly():
             return dynamo.call_beside_other_threads(self.compiling, *call)
 
     def reason_to_recompile(self) -> str:
@@ -119,7 +119,6 @@ def _begin_trace() -> None:
         size_one.let_symbols_be_one(trace.has_one_row)
         dynamo.for_this_trace(size_one.without_guards())
         dynamo.for_this_trace(intercepting(_FOR_SIZE_ONE))
-        dynamo.for_this_trace(size_one.branching_as_for_several(ALIKE_FOR_ONE))
     if region.is_block:
         dynamo.trace_as_symbols(LAYER_NUMBERS)
 

@@ -87,11 +87,10 @@ class Step:
         if _share_memory(given) or layers.must_grow(caches, number):
             return eagerly()
         site, call = self.sites[kind], (forward, args, kwargs)
-        before, ways = site.region.compilations, [(site, self._prepared(block, call, caches, number, None))]
+        before, usual, better = site.region.compilations, self._prepared(block, call, caches, number, None), None
         if kind.heads and len(caches) == 1 and args and preallocated.suits(caches[0], number, args[0]):
-            first = site._replace(form=(site.form, preallocated.PreallocatedLayer))
-            ways.insert(0, (first, self._prepared(block, call, caches, number, kind.heads)))
-        result = self.graphs.run(ways, self.owner, eagerly)
+            better = self._prepared(block, call, caches, number, kind.heads)
+        result = self.graphs.run(site, self.owner, usual, eagerly, better)
         if site.region.compilations != before:
             self.compilations[kind] += 1
             if self.compilations[kind] > MOST_GRAPHS:
@@ -103,17 +102,16 @@ class Step:
         if eager.is_in_checkpoint():
             return loss(*args, **kwargs)
         prepared = contextlib.nullcontext((loss, *with_usual_strides(args, kwargs)))
-        ways = [(self.site_for(nn.CrossEntropyLoss), prepared)]
-        return self.graphs.run(ways, self.owner, lambda: loss(*args, **kwargs))
+        return self.graphs.run(self.site_for(nn.CrossEntropyLoss), self.owner, prepared, lambda: loss(*args, **kwargs))
 
     @contextlib.contextmanager
     def _prepared(
         self, block: nn.Module, call: Call, caches: list[Any], number: Any, heads: preallocated.Heads | None
     ) -> Iterator[Call]:
         forward, args, kwargs = call
-        given, call = (*args, *kwargs.values()), (forward, *with_usual_strides(args, kwargs))
-        for x in given:
-            if type(x) is Tensor and x.ndim == 4 and x.shape[1] == 1 and x.is_cuda and self.masks is not None:
+        call = forward, *with_usual_strides(args, kwargs)
+        for x in (*args, *kwargs.values()):
+            if type(x) is Tensor and x.is_cuda and x.ndim == 4 and x.shape[1] == 1 and self.masks is not None:
                 self.masks.add(x)
         with setting(shared_masks.current, self.masks), contextlib.ExitStack() as stack:
             if heads:

@@ -1,6 +1,7 @@
 """One graph for prefill and decode with either cache, and the blocks that need the cache itself."""
 
 import copy
+import inspect
 import itertools
 import warnings
 
@@ -9,12 +10,12 @@ import torch
 import transformers
 from support import DEVICE, assert_same_bits, mixed
 from tiny_models import TEXT, build, llama, padded, prompt
-from torch import nn
 from torch._dynamo.utils import counters
 from transformers.cache_utils import DynamicLayer
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from bi_compile import wrap
+from bi_compile.passes import pipeline
+from bi_compile.wrapping.hugging_face import preallocated
 
 CACHES = {
     "dynamic": lambda model: transformers.DynamicCache(config=model.config),
@@ -23,7 +24,8 @@ CACHES = {
 
 
 @pytest.fixture(autouse=True)
-def quiet_graphs(with_our_pointwise):
+def quiet_graphs(with_our_pointwise, monkeypatch):
+    monkeypatch.setattr(preallocated, "DEVICES", {DEVICE})
     counters.clear()
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
@@ -114,45 +116,31 @@ def test_a_replaced_update_is_called(monkeypatch):
     assert_as_eager(llama(num_hidden_layers=2))
 
 
-class Twice(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.blocks = nn.ModuleList(Calling(function) for _ in range(2))
+def test_without_a_mask_one_query_does_not_share_the_graph_of_several():
+    def outputs(model):
+        cache, layer = CACHES["dynamic"](model), model.model.layers[0]
+        name = "cache" if "cache" in inspect.signature(type(layer).forward).parameters else "past_key_values"
+        return [layer(x, position_embeddings=(x[..., :32].cos(), x[..., :32].sin()), **{name: cache}) for x in given]
 
-    def forward(self, *args):
-        return [block(*args) for block in self.blocks]
-
-
-class Calling(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *args):
-        return self.function(self, *args)
+    model, given = llama(num_hidden_layers=2), [mixed(3, 5, 128), mixed(3, 1, 128)]
+    assert_same_bits(*(outputs(wrap(model, compile=compile)) for compile in (True, False)))
+    assert graphs() == 2
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_one_query_shares_the_graph_of_several_only_under_a_mask(masked):
-    def attend(module, x, *rest):
-        return sdpa_attention_forward(module, x.unflatten(2, (2, 8)).transpose(1, 2), *rest)
-
-    model = Twice(attend)
-    twin, model = wrap(copy.deepcopy(model), compile=False), wrap(model, compile=True)
-    for queries in (5, 1):
-        mask = torch.ones(3, 1, queries, 7, dtype=torch.bool, device=DEVICE).triu() if masked else None
-        operands = mixed(3, queries, 16), mixed(3, 2, 7, 8), mixed(3, 2, 7, 8), mask
-        assert_same_bits(*([out for out, _ in each(*operands)] for each in (model, twin)))
-    assert graphs() == (1 if masked else 2)
+@pytest.mark.parametrize("first", [(7, 30, 12), (9,)])
+def test_one_graph_serves_all_of_generate(first):
+    model = llama(num_hidden_layers=2)
+    settings = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    for lengths, cache in itertools.product([first, (1,), (6, 6), (40, 3, 5)], CACHES):
+        inputs = padded([*map(prompt, lengths)]) | settings | {"cache_implementation": cache}
+        assert_same_bits(*(wrap(model, compile=compile).generate(**inputs).logits for compile in (True, False)))
+    assert graphs() == 1
 
 
-@pytest.mark.parametrize("shape", [lambda x: (len(x), -1, 4), lambda x: (-1, len(x), 4), lambda x: (len(x), -1)])
-def test_a_reshape_that_keeps_the_shape_is_a_view_and_another_is_not(shape):
-    def overwrite(_, x):
-        y = x.clone().transpose(1, 2)
-        y.reshape(shape(y)).zero_()
-        return y
-
-    model = wrap(Twice(overwrite), compile=True)
-    for x in (mixed(3, 4, 5), mixed(2, 4, 6)):
-        assert_same_bits(model(x)[0], overwrite(None, x))
+@pytest.mark.slow
+def test_inductor_writes_to_the_room(monkeypatch):
+    monkeypatch.setattr("bi_compile.backend.compile_graph", pipeline.compile_graph)
+    model = llama(torch.bfloat16, num_hidden_layers=2)
+    for make_cache in CACHES.values():
+        assert_as_eager(model, make_cache)
+    assert graphs() == 1

@@ -10,8 +10,6 @@ from torch import nn
 from bi_compile.kernels.runtime.private.eager import forward_hooks
 
 LAYER_NUMBERS = "layer_idx", "layer_count"  # attributes that are traced as symbols
-# It asks whether there are several queries, and ignores the answer if it has a mask.
-ALIKE_FOR_ONE = {"transformers.integrations.sdpa_attention.sdpa_attention_forward": "attention_mask"}
 _CAPTURING = "transformers.utils.output_capturing"
 
 

@@ -12,9 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bi_compile.kernels.runtime.private import dynamo
+from bi_compile.kernels.runtime.private import dynamo, size_one
 from bi_compile.wrapping.forms import plain_alias
 
+DEVICES = {"cuda"}  # on a CPU, a prefill's loops start threads, and so are too slow for a decode step
+# It asks whether there are several queries, and ignores the answer if it has a mask.
+_ALIKE_FOR_ONE = {"transformers.integrations.sdpa_attention.sdpa_attention_forward": "attention_mask"}
 _CACHES = "transformers.cache_utils"
 _PLAIN = {"DynamicCache": "DynamicLayer", "StaticCache": "StaticLayer"}
 _KNOWN_CODE = {"torch", "transformers", "peft", "accelerate", "kernels", "bi_compile", *sys.stdlib_module_names}
@@ -51,7 +54,7 @@ def suits(cache: Any, number: Any, hidden: Any) -> bool:
     """`hidden` is the block's first argument."""
     if type(hidden) is not Tensor or hidden.ndim != 3 or not hidden.numel() or torch.is_grad_enabled():
         return False
-    if not _is_plain(cache, number):
+    if hidden.device.type not in DEVICES or not _is_plain(cache, number):
         return False
     if not (layer := cache.layers[number]).is_initialized:
         return not torch.is_autocast_enabled(hidden.device.type)
@@ -117,12 +120,18 @@ def _lengthened(x: Tensor, count: int) -> Tensor:
 
 
 def _unless_it_shows(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    _trace_for_decode_too()
     result = function(*args, **kwargs)
     if isinstance(result, tuple) and any(isinstance(each, PreallocatedLayer) for each in result):
         dynamo.graph_break(msg="it returns the cache")
     if name := _code_that_could_tell():
         dynamo.graph_break(msg=f"{name} may need the cache itself")
     return result
+
+
+@torch.compiler.assume_constant_result
+def _trace_for_decode_too() -> None:
+    dynamo.for_this_trace(size_one.branching_as_for_several(_ALIKE_FOR_ONE))
 
 
 @torch.compiler.assume_constant_result

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_code_caches
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
@@ -21,6 +22,7 @@ from torch._dynamo.utils import guard_failures
 from torch._functorch import config as autograd_config
 
 from bi_compile.kernels.runtime.private.core import patched
+from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
 
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
@@ -86,6 +88,21 @@ def compiling_backward_at_once() -> Iterator[None]:
     donating_nothing = patched([(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_, **__: [])])
     with autograd_config.patch(force_non_lazy_backward_lowering=True), donating_nothing:  # type: ignore[attr-defined]
         yield
+
+
+def reading_sizes_directly() -> contextlib.AbstractContextManager[None]:
+    """Dynamo's code switches Dynamo off and on for each size that it hands to a graph, and a block has a dozen."""
+    stock = PyCodegen.load_import_from
+
+    def load_import_from(codegen: PyCodegen, module: str, name: str) -> None:
+        stock(codegen, *((__name__, read_size.__name__) if name == "call_size" else (module, name)))
+
+    return patched([(PyCodegen, "load_import_from", load_import_from)])
+
+
+@hidden_from_dynamo
+def read_size(x: torch.Tensor, dim: int) -> int:
+    return x.size(dim)
 
 
 def note_fixed_sizes(found: dict[str, int]) -> None:
