@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from support import DEVICE, assert_same_bits, mixed
+from support import DEVICE, assert_same_bits, mixed, slow
 from tiny_models import TEXT, build, llama, padded, prompt
 from torch._dynamo.utils import counters
 from transformers.cache_utils import DynamicLayer
@@ -76,7 +76,7 @@ def test_earlier_keys_that_the_user_holds_do_not_change():
     assert cache.get_seq_length() == 5
 
 
-@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("cache", ["dynamic", slow("static")])
 def test_keys_of_another_shape_than_the_configuration_suggests(cache):
     sizes = {"num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 2}
     model = build("qwen3", **TEXT | sizes)
@@ -127,7 +127,7 @@ def test_without_a_mask_one_query_does_not_share_the_graph_of_several():
     assert graphs() == 2
 
 
-@pytest.mark.parametrize("first", [(7, 30, 12), (9,)])
+@pytest.mark.parametrize("first", [(9,), slow((7, 30, 12))])
 def test_one_graph_serves_all_of_generate(first):
     model = llama(num_hidden_layers=2)
     settings = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}

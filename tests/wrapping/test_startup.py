@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers
-from support import DEVICE, assert_same_bits, mixed
+from support import DEVICE, assert_same_bits, mixed, slow
 from tiny_models import TEXT, build, llama, padded, prompt
 from torch import nn
 from torch._dynamo.utils import counters
@@ -110,14 +110,14 @@ def test_eager_time_pays_for_a_graph_and_waiting_for_kernels_does_not(only_dynam
 
 
 @pytest.mark.parametrize("first", [(7, 30, 12), (9,)])
-def test_the_first_graphs_serve_every_depth_batch_length_and_cache(with_our_pointwise, first):
+@pytest.mark.parametrize("cache", ["dynamic", slow("static")])
+def test_the_first_graphs_serve_every_depth_batch_and_length(with_our_pointwise, first, cache):
     model, deeper = llama(num_hidden_layers=2), llama(num_hidden_layers=5)
     for each, lengths in [(model, first), (model, (1,)), (model, (1, 1)), (model, (6, 6)), (deeper, (40, 3, 5))]:
         want = generate(eager_twin(each), *lengths)
-        for cache in ("dynamic", "static"):
-            assert_same_bits(generate(wrap(each, compile=True), *lengths, cache_implementation=cache), want)
+        assert_same_bits(generate(wrap(each, compile=True), *lengths, cache_implementation=cache), want)
         build("bert", auto=transformers.AutoModel, **TEXT)
-    assert graphs() == (1 if DEVICE == "cuda" else 4)
+    assert graphs() == (1 if DEVICE == "cuda" else 2)
 
 
 def test_a_second_model_uses_the_graphs_of_the_first_at_once(only_dynamo, monkeypatch):
