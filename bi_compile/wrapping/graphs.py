@@ -53,13 +53,13 @@ class Graphs:
     def run(
         self, site: Site, owner: object, usual: Prepared, eagerly: Callable[[], Any], better: Prepared | None = None
     ) -> Any:
-        """`better` is tried first, until it has failed to compile for this form."""
+        """`better` is tried first, until it has failed to compile for a sound call of this form."""
         ways = (usual,) if better is None or site.form in self.forms.only_as_usual else (better, usual)
-        failure = None
+        result, failure, is_worse = MISS, None, False
         for prepared in ways if self.could_serve(site) else ():
             try:
                 if (result := self._run_graph(site, owner, prepared)) is not MISS:
-                    return result
+                    break
             except Exception as error:
                 if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
                     if _may_be_a_check(error):
@@ -67,11 +67,14 @@ class Graphs:
                     raise
                 if prepared is better:
                     _log.debug("%s is traced again, in the usual way: %s", site.region.name, error)
-                    self.forms.only_as_usual.add(site.form)
+                    is_worse = True
                 else:
                     failure = str(error).strip(), dynamo.is_from_tracing(error)  # nothing has run
-        with self.budget.charging():
-            result = eagerly()  # a model's own error arrives from here
+        if result is MISS:
+            with self.budget.charging():
+                result = eagerly()  # a model's own error arrives from here
+        if is_worse:
+            self.forms.only_as_usual.add(site.form)
         if failure:
             self._give_up(site, owner, *failure)
         return result

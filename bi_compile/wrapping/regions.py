@@ -18,6 +18,7 @@ from bi_compile.kernels.runtime.private import dispatcher, dynamo, size_one
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
 from bi_compile.wrapping.resuming import setting
+from bi_compile.wrapping.traced_code import traced_code
 
 aten = torch.ops.aten
 Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
@@ -64,7 +65,7 @@ class Region:
             settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
             self.compiling = torch.compile(frame, fullgraph=True, **settings)
             self.existing = dynamo.without_compiling(frame)
-        with setting(_tracing, (self, trace)), dynamo.reading_sizes_directly():
+        with setting(_tracing, (self, trace)):
             return dynamo.call_beside_other_threads(self.compiling, *call)
 
     def reason_to_recompile(self) -> str:
@@ -166,10 +167,10 @@ _FOR_SIZE_ONE = (
 @torch.compiler.assume_constant_result
 def _end_trace() -> None:
     region, trace = _tracing.get()
-    for code, home in dynamo.traced_code():
+    for code, home in traced_code():
         names = set(code.co_names)
         asks = names & _ASKS_FOR_THE_EXECUTOR or ("is_tracing" in names and "jit" not in names)
-        if (asks or "numpy" in names) and not _AGREEING.match(home):  # Dynamo has a NumPy of its own
+        if (asks or "numpy" in names) and not _AGREEING.match(home or ""):  # Dynamo has a NumPy of its own
             what = "asks whether it is being compiled" if asks else "uses NumPy"
             region.disagreement = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) {what}"
     if region.disagreement and trace.must_agree:

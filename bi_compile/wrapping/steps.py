@@ -54,7 +54,7 @@ class Plan:
 
 
 def _share_memory(given: Any) -> bool:
-    """A graph that writes to one argument has no guard on whether another is a view of it."""
+    """A graph that writes to one of its inputs has no guard on whether another is a view of it."""
     floats = {id(x): x for x in given if type(x) is Tensor and x.is_floating_point() and x.layout is torch.strided}
     return any(itertools.starmap(dispatcher.aliases, itertools.combinations(floats.values(), 2)))
 
@@ -84,7 +84,7 @@ class Step:
         kind, number = self.blocks[id(block)]
         given = *args, *kwargs.values()
         caches = [] if number is None else layers.caches_among(given)
-        if _share_memory(given) or layers.must_grow(caches, number):
+        if _share_memory((*given, *layers.held_for(caches, number))) or layers.must_grow(caches, number):
             return eagerly()
         site, call = self.sites[kind], (forward, args, kwargs)
         before, usual, better = site.region.compilations, self._prepared(block, call, caches, number, None), None

@@ -3,6 +3,8 @@
 import copy
 import inspect
 import itertools
+import sys
+import types
 import warnings
 
 import pytest
@@ -95,6 +97,47 @@ def test_a_block_that_asks_the_cache_for_its_length():
 def test_attention_without_groups_of_heads():
     assert_as_eager(build("gpt2", **TEXT | {"num_hidden_layers": 2}))
     assert graphs() == 1
+
+
+@pytest.mark.parametrize("devices", [{DEVICE}, set()])
+def test_keys_and_values_that_are_interleaved_in_one_pool(monkeypatch, devices):
+    def make_cache(model):
+        (cache := CACHES["static"](model)).early_initialization(2, 2, 32, torch.float32, DEVICE)
+        pool = torch.zeros(2, 2, 2, 2, 24, 32, device=DEVICE).transpose(1, 2)
+        for layer, pair in zip(cache.layers, pool, strict=True):
+            layer.keys, layer.values = pair
+        return cache
+
+    monkeypatch.setattr(preallocated, "DEVICES", devices)
+    assert_as_eager(llama(num_hidden_layers=2), make_cache)
+
+
+def test_a_bad_call_costs_no_graph():
+    model = wrap(llama(num_hidden_layers=2), compile=True)
+    steps(model, cache := CACHES["dynamic"](model), ends=(5,))
+    with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+        model(prompt(1)[None], attention_mask=torch.ones(1, 6, dtype=torch.long, device=DEVICE), past_key_values=cache)
+    steps(model, CACHES["dynamic"](model))
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("name", ["kernels.hooks", "profile"])
+def test_a_hook_sees_the_new_keys_whatever_its_module_is_called(monkeypatch, tmp_path, name):
+    source = "def scaled_by_length(cache):\n    return lambda _, __, y: y * cache.layers[0].keys.shape[2]\n"
+    module = types.ModuleType(name)
+    module.__file__ = str(tmp_path / "hooks.py")
+    exec(compile(source, module.__file__, "exec"), vars(module))
+    monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setitem(sys.modules, "kernels", types.ModuleType("kernels"))
+
+    def logits(is_compiled):
+        steps(wrap(model, compile=False), cache := CACHES["dynamic"](model), ends=(2,))
+        with model.model.layers[0].mlp.register_forward_hook(module.scaled_by_length(cache)):
+            return wrap(model, compile=is_compiled)(ids, past_key_values=cache).logits
+
+    model, ids = llama(num_hidden_layers=2), prompt(6).view(2, 3)
+    assert_same_bits(logits(True), logits(False))
+    assert graphs()
 
 
 def test_a_users_hook_is_given_the_cache_itself():

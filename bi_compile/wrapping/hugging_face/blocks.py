@@ -32,6 +32,13 @@ def must_grow(caches: list[Any], number: int | None) -> bool:
     return number is not None and any(len(each.layers) <= number for each in growing)
 
 
+def held_for(caches: list[Any], number: Any) -> list[Any]:
+    """The attributes of their layers at this place."""
+    lists = (vars(each).get("layers") for each in caches)
+    layers = (each[number] for each in lists if type(each) is list and number < len(each))
+    return [value for layer in layers for value in getattr(layer, "__dict__", {}).values()]
+
+
 def has_recording_hooks(block: nn.Module) -> bool:
     """The block has one for its hidden states if any part of it has one."""
     return any(getattr(hook, "__module__", None) == _CAPTURING for hook in forward_hooks(block).values())

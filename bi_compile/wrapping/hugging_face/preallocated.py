@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from bi_compile.kernels.runtime.private import dynamo, size_one
 from bi_compile.wrapping.forms import plain_alias
+from bi_compile.wrapping.traced_code import traced_code
 
 DEVICES = {"cuda"}  # on a CPU, a prefill's loops start threads, and so are too slow for a decode step
 # It asks whether there are several queries, and ignores the answer if it has a mask.
 _ALIKE_FOR_ONE = {"transformers.integrations.sdpa_attention.sdpa_attention_forward": "attention_mask"}
 _CACHES = "transformers.cache_utils"
 _PLAIN = {"DynamicCache": "DynamicLayer", "StaticCache": "StaticLayer"}
-_KNOWN_CODE = {"torch", "transformers", "peft", "accelerate", "kernels", "bi_compile", *sys.stdlib_module_names}
 
 
 class Heads(NamedTuple):
@@ -90,14 +90,14 @@ class PreallocatedLayer:
 def preallocating(call: Any, cache: Any, number: int, heads: Heads) -> Iterator[Any]:
     """The cache changes only after a graph has written to the room."""
     function, (hidden, *_), _ = call
-    own = cache.layers[number]
+    own, is_static = cache.layers[number], type(cache).__name__ == "StaticCache"
     layer, (batch, count, _width) = own if own.is_initialized else copy.copy(own), hidden.shape
     if not own.is_initialized:
         nothing = hidden.new_empty(batch, heads.number, 0, heads.size)
         layer.lazy_initialization(nothing, nothing)
-        if not layer.is_compileable:
+        if not is_static:
             layer.keys = layer.values = nothing
-    if layer.is_compileable:
+    if is_static:
         keys, values, start = (x.detach() for x in (layer.keys, layer.values, layer.cumulative_length))
     else:
         keys, values = _lengthened(layer.keys, count), _lengthened(layer.values, count)
@@ -107,7 +107,7 @@ def preallocating(call: Any, cache: Any, number: int, heads: Heads) -> Iterator[
     kwargs = {name: stand_in if each is cache else each for name, each in call[2].items()}
     yield _unless_it_shows, (function, args, kwargs), {}
     if stand_in.is_written:
-        if layer.is_compileable:
+        if is_static:
             layer.cumulative_length.add_(count)
         else:
             layer.keys, layer.values = keys, values
@@ -137,8 +137,7 @@ def _trace_for_decode_too() -> None:
 @torch.compiler.assume_constant_result
 def _code_that_could_tell() -> str:
     """A user's hook may keep the cache, and any code may ask for its class."""
-    for code, home in dynamo.traced_code():
-        is_known = home.partition(".")[0] in _KNOWN_CODE or code.co_filename.startswith("<frozen ")
-        if not is_known or not {"Cache", *_PLAIN}.isdisjoint(code.co_names):
+    for code, home in traced_code():
+        if home is None or not {"Cache", *_PLAIN}.isdisjoint(code.co_names):
             return code.co_qualname
     return ""

@@ -39,7 +39,8 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
         if torch.compiler.is_compiling() or (settings := state.current()) is None or settings.owner is state.PROCESS:
             return make(*args, **kwargs)
         has_room = kwargs.get(_SKIPS[0]) and kwargs.get("kv_length", 0) > kwargs.get("q_length", math.inf) > 1
-        is_usual = has_room or kwargs.get("attention_mask") is not None  # `generate` drops a mask of ones
+        # Before the step, it is `generate` that asks. It drops a mask of ones, and its static cache has room.
+        is_usual = (has_room and not settings.step) or kwargs.get("attention_mask") is not None
         skips = [name for name in _SKIPS if kwargs.get(name)] if is_usual else []
         may_reach_a_graph = settings.compiles or settings.step  # `generate` makes the masks for a static cache
         if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_code_caches
-from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
@@ -22,7 +21,6 @@ from torch._dynamo.utils import guard_failures
 from torch._functorch import config as autograd_config
 
 from bi_compile.kernels.runtime.private.core import patched
-from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
 
 ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
@@ -90,21 +88,6 @@ def compiling_backward_at_once() -> Iterator[None]:
         yield
 
 
-def reading_sizes_directly() -> contextlib.AbstractContextManager[None]:
-    """Dynamo's code switches Dynamo off and on for each size that it hands to a graph, and a block has a dozen."""
-    stock = PyCodegen.load_import_from
-
-    def load_import_from(codegen: PyCodegen, module: str, name: str) -> None:
-        stock(codegen, *((__name__, read_size.__name__) if name == "call_size" else (module, name)))
-
-    return patched([(PyCodegen, "load_import_from", load_import_from)])
-
-
-@hidden_from_dynamo
-def read_size(x: torch.Tensor, dim: int) -> int:
-    return x.size(dim)
-
-
 def note_fixed_sizes(found: dict[str, int]) -> None:
     """At the end of this trace: the sizes of inputs that began as symbols and became constants, by name."""
     output = InstructionTranslator.current_tx().output
@@ -117,10 +100,8 @@ def note_fixed_sizes(found: dict[str, int]) -> None:
     output.add_cleanup_hook(note)
 
 
-def traced_code() -> list[tuple[types.CodeType, str]]:
-    """Each with the name of its module, or an empty one."""
-    files = {getattr(each, "__dict__", {}).get("__file__"): name for name, each in reversed(sys.modules.copy().items())}
-    return [(code, files.get(code.co_filename, "")) for code in InstructionTranslator.current_tx().output.traced_code]
+def traced_code() -> list[types.CodeType]:
+    return InstructionTranslator.current_tx().output.traced_code
 
 
 def count_graphs(code: types.CodeType) -> int:
