@@ -62,7 +62,9 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     cached = CACHED_BYTES * (1 + overlapped) // (S * (dim + value_dim) * out.itemsize) * repeats
     band = ceil_div(pairs, ceil_div(pairs, max(cached, 1)))
     results = parts, lse, statistics, left
-    operands = *_operands(call), tiles, band, L, S, H // group, *_strides(call)
+    strides, *of_summary = _strides(call)
+    of_mask, strides = strides[-4:-1], strides._replace(mask_batch=0, mask_head=0, mask_row=0)
+    operands = *_operands(call), tiles, band, L, S, H // group, strides, *of_summary
     start = starting(chip.overlaps_launches)
     blocks = {"ROWS": schedule.rows, "DIM_BLOCK": arithmetic.dim, "VALUE_BLOCK": arithmetic.value_dim}
     options = _options(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
@@ -70,13 +72,15 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
     if overlapped:
         del shares["simple"]
-        launches.append(gluon_launch.plan(out, lse, left, call, group, band, _strides(call)[-3:], chip))
+        launches.append(gluon_launch.plan(out, lse, left, call, group, band, of_summary, chip))
     for share, programs in shares.items():
         quick = share == "simple" and schedule.rows > 16 and out.itemsize == 2 and chip.has_tma
         tiled = _descriptors(call, arithmetic) if quick else (None, None)
         limit = {"maxnreg": 128 if options["ONE_SEGMENT"] else 168} if quick and max(dim, value_dim) <= 64 else {}
-        arguments = (*results, *tiled, *operands)
-        launches.append(Launch(attend, (programs, *others), arguments, options | limit | {"TAKES": share}))
+        unit = 16 if share == "rest" and not any(each % 16 for each in of_mask) else 1  # for wide loads
+        arguments = (*results, *tiled, *operands, *(each // unit for each in of_mask))
+        own = limit | {"TAKES": share, "MASK_UNIT": unit}
+        launches.append(Launch(attend, (programs, *others), arguments, options | own))
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
         merged = (out, lse, parts, statistics, B * L * H, segments)

@@ -38,15 +38,17 @@ def _store(  # type: ignore[no-untyped-def]
 
 
 _SIZES = ["threshold", "tiles", "band", "L", "S", "key_heads", "summary_batch", "summary_head", "summary_row"]
+_SIZES += ["mask_batch", "mask_head", "mask_row"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
 def attend(  # type: ignore[no-untyped-def]
     out, lse, statistics, left, k_tiles, v_tiles, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
-    tiles, band, L, S, key_heads, strides, summary_batch, summary_head, summary_row,
+    tiles, band, L, S, key_heads, strides, summary_batch, summary_head, summary_row, mask_batch, mask_head, mask_row,
     GROUP: tl.constexpr, REPEATS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
-    ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr, EARLY: tl.constexpr,
+    ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr, MASK_UNIT: tl.constexpr,
+    EARLY: tl.constexpr,
 ):  # fmt: skip
     """`tiles` tiles of ROWS rows of `out` [B, L, H, Dv]. Each true key head counts as REPEATS of the `key_heads`.
 
@@ -54,6 +56,8 @@ def attend(  # type: ignore[no-untyped-def]
     `statistics` its maxima and denominators, for `merge_segments`.
     TAKES is "all" tiles, or the "simple" ones, or the "rest", which that launch has marked in `left`. A tile is
     simple if its rows are plain, share an anchor and meet no NaN. Code for those alone is much quicker.
+    The three strides of the mask count MASK_UNIT elements. They stand apart from `strides` because they follow the
+    lengths, and Triton would build a kernel for each way in which they can be multiples of 16.
     """
     wait_for_operands(EARLY)
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
@@ -122,7 +126,7 @@ def attend(  # type: ignore[no-untyped-def]
                 if mask is None or (TAKES == "all" and simple):
                     state = softmax.sweep(heads, None, None, origin, ranges, BLOCKS)
                 else:
-                    starts = batch * strides.mask_batch + head * strides.mask_head + position * strides.mask_row
+                    starts = (batch * mask_batch + head * mask_head + position * mask_row) * MASK_UNIT
                     mask_rows = mask + starts[:, None], strides.mask_key
                     state = softmax.sweep(heads, None, mask_rows, origin, ranges, BLOCKS)
                 exposed = (state[1] > 0) & ((first > ranges.low) | (end < ranges.high))
