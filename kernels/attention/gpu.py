@@ -68,18 +68,20 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     start = starting(chip.overlaps_launches)
     blocks = {"ROWS": schedule.rows, "DIM_BLOCK": arithmetic.dim, "VALUE_BLOCK": arithmetic.value_dim}
     options = _options(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
-    options |= {"SEGMENT": scheduling.SEGMENT, "ONE_SEGMENT": schedule.split or S <= scheduling.SEGMENT}
-    options |= {"num_warps": schedule.warps, "num_stages": schedule.stages}
+    options |= {"SEGMENT": scheduling.SEGMENT, "num_warps": schedule.warps, "num_stages": schedule.stages}
     if overlapped:
         del shares["simple"]
         launches.append(gluon_launch.plan(out, lse, left, call, group, band, of_summary, chip))
     for share, programs in shares.items():
         quick = share == "simple" and schedule.rows > 16 and out.itemsize == 2 and chip.has_tma
         tiled = _descriptors(call, arithmetic) if quick else (None, None)
-        limit = {"maxnreg": 128 if options["ONE_SEGMENT"] else 168} if quick and max(dim, value_dim) <= 64 else {}
         unit = 16 if share == "rest" and not any(each % 16 for each in of_mask) else 1  # for wide loads
+        # Code without the merges saves registers. Only the launches that gain by that get a kernel of their own.
+        gains = schedule.rows > 16 and (share == "simple" or unit > 1)
+        one_segment = schedule.split or (gains and S <= scheduling.SEGMENT)
+        limit = {"maxnreg": 128 if one_segment else 168} if quick and max(dim, value_dim) <= 64 else {}
         arguments = (*results, *tiled, *operands, *(each // unit for each in of_mask))
-        own = limit | {"TAKES": share, "MASK_UNIT": unit}
+        own = limit | {"TAKES": share, "MASK_UNIT": unit, "ONE_SEGMENT": one_segment}
         launches.append(Launch(attend, (programs, *others), arguments, options | own))
     if schedule.split:
         options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}

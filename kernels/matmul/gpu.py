@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from bi_compile.kernels.matmul.first_use import Product, StandIns
 from bi_compile.kernels.matmul.schedule import Problem, Tile, choose_tile, reference_tile
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
-from bi_compile.kernels.matmul.triton_kernels import pointer_matmul, sibling_kernel, tma_matmul
+from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
@@ -87,8 +87,8 @@ def _plan_one(a: Tensor, products: list[Product], precision: str, tile: Tile, ch
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
     streams = a.shape[-1] > 128 and _aligned(a) and _aligned(b)
     tma = streams and chip.has_tma and a.ndim == 2 and min(out.shape) > 1
-    M, N = out.shape[-2:]
-    return Problem(len(a) if a.ndim == 3 else 1, M, N, a.itemsize, streams, tma, tma and _stores_by_tma(out))
+    (M, K), N = a.shape[-2:], out.shape[-1]
+    return Problem(len(a) if a.ndim == 3 else 1, M, N, K, a.itemsize, streams, tma, tma and _stores_by_tma(out))
 
 
 def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, chip: Chip) -> Launch:
@@ -109,11 +109,12 @@ def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str,
     (M, K), N = a.shape[-2:], b.shape[-1]
     tiles, steps = ceil_div(M, tile.rows) * ceil_div(N, tile.columns), ceil_div(K, tile.depth)
     bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
-    if tile.style in ("plain", "swapped"):
+    if tile.style in ("plain", "swapped", "general"):
         arguments = (out, a, b, bias, M, N, K, steps, *batch_strides(a), *batch_strides(b), *bias_strides)
         options = _options(tile, precision, bias_strides[1] == 0, chip)
         grid = (out.numel() // (M * N) * tiles,)
-        return Launch(pointer_matmul, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
+        kernel = general_matmul if tile.style == "general" else pointer_matmul
+        return Launch(kernel, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
 
     persistent = tile.style == "persistent"
     options = _options(tile, precision, bias_strides[1] == 0, chip) | {

@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    style: Literal["plain", "swapped", "tma", "persistent"] = "plain"
+    style: Literal["plain", "swapped", "general", "tma", "persistent"] = "plain"
 
     def options(self) -> dict[str, Any]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     batches: int
     M: int
     N: int
+    K: int
     itemsize: int
     streams: bool  # K is long, and both operands can be read in aligned 16-byte pieces
     tma: bool  # they are single matrices too, on a chip that has the accelerator
@@ -59,6 +60,9 @@ FLOAT32 = [
     Tile(64, 64, 32, 4, 3),
     Tile(64, 128, 32, 4, 3),
 ]
+# One kernel for all sizes and strides, where Triton's build of another would cost far more than it could ever save.
+GENERAL = Tile(16, 16, 32, 2, 1, "general")
+MOST_GENERAL_OUTPUTS = 2**20
 FLOAT64 = [Tile(32, 32, 32, 4, 2)]
 
 
@@ -70,7 +74,7 @@ def reference_tile(itemsize: int) -> Tile:
 def tiles(chip: Chip, itemsize: int) -> list[Tile]:
     """Every tile that `choose_tile` can return, the reference first."""
     halves = FEW_ROWS + STREAMING + ANY_LAYOUT + (TMA + STORED_BY_TMA + STORED_PLAINLY if chip.has_tma else [])
-    ladder = [reference_tile(itemsize), *{2: halves, 4: FLOAT32, 8: FLOAT64}[itemsize]]
+    ladder = [reference_tile(itemsize), *{2: halves, 4: [*FLOAT32, GENERAL], 8: FLOAT64}[itemsize]]
     return list(dict.fromkeys(_trimmed(tile, chip, itemsize) for tile in ladder))
 
 
@@ -98,7 +102,10 @@ def routed_tile(chip: Chip, itemsize: int, rows: int, streams: bool) -> Tile:
 
 
 def _ladder(problem: Problem) -> list[Tile]:
-    if problem.itemsize > 2:
+    outputs = problem.batches * problem.M * problem.N
+    if problem.itemsize == 4 and GENERAL.depth >= problem.K and outputs <= MOST_GENERAL_OUTPUTS:
+        ladder = [GENERAL]  # as for the angles of a rotary embedding
+    elif problem.itemsize > 2:
         ladder = FLOAT32 if problem.itemsize == 4 else FLOAT64
     elif not problem.streams:
         ladder = ANY_LAYOUT

@@ -72,6 +72,10 @@ def pointer_matmul(  # type: ignore[no-untyped-def]
     )  # fmt: skip
 
 
+_NUMBERS = "M N K steps a_batch a_m a_k b_batch b_k b_n bias_batch bias_m bias_n"
+general_matmul = triton.jit(do_not_specialize=_NUMBERS.split())(pointer_matmul.fn)
+
+
 @triton.jit(do_not_specialize=["M", "steps"])
 def sibling_kernel(  # type: ignore[no-untyped-def]
     out, b, bias, N, out_2, b_2, bias_2, N_2, out_3, b_3, bias_3, N_3, a, M, K, steps, a_m, a_k, b_k, b_n,

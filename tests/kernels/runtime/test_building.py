@@ -43,3 +43,41 @@ def test_a_plans_kernels_are_built_once_on_threads_that_end_with_the_wait(tmp_pa
     alone, together, again, faulty = python(PROGRAM, Path(__file__).parent)
     assert (alone, together) == ("[True],True,True,1", "[False,False],True,True,1")
     assert (again, faulty) == ("[],False,True,1", "raised")
+
+
+VARIANTS = """
+import torch, triton
+from ahead_of_time import HOPPER, AbsentGpu, attention, matmul
+from bi_compile.kernels.runtime import building, launch
+
+triton.runtime.driver.set_active(AbsentGpu(90))
+launch.collected.set([])
+type(HOPPER).proven = True
+variants = set()
+building._on_miss = lambda build: variants.add(build.key)
+
+def count(plans):
+    variants.clear()
+    for plan in plans:
+        for each in plan:
+            each.compile()
+    print(len(variants))
+
+def angles(batch, length):
+    out, frequencies, positions = torch.empty(batch, 64, length), torch.empty(64, 1), torch.empty(batch, 1, length)
+    return matmul._one.plan(HOPPER, out, frequencies.expand(batch, -1, -1), positions, None, False)
+
+def decode(batch, length):
+    out, k, mask = (torch.empty(batch, *shape).bfloat16() for shape in [(1, 8, 64), (4, length, 64), (1, 1, length)])
+    summary = torch.empty(batch, 1, 1, 4, dtype=torch.int32)
+    return attention._forward.plan(HOPPER, out, None, out.transpose(1, 2), k, k, mask, summary, None, False, 1.0, 0)
+
+count(angles(batch, length) for batch in (1, 16) for length in (1, 9, 64, 700))
+count(decode(batch, length) for batch in (40, 64) for length in (2, 15, 16, 256, 257, 512))
+"""
+
+
+def test_a_new_length_builds_no_kernel_for_rotary_angles_or_for_decode(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert python(VARIANTS, Path(__file__).parent) == ["1", "1"]
