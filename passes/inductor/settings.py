@@ -16,6 +16,8 @@ PINNED: dict[str, Any] = {
     "triton.codegen_upcast_to_fp32": True,
     "cpp.enable_floating_point_contract_flag": "off",
     "cpp.enable_unsafe_math_opt_flag": False,
+    # For a large matrix that is reduced both ways, it adds the columns' integers in float32.
+    "triton.mix_order_reduction": False,
     # These rewrite or fold arithmetic where shapes are known, and so not where they are symbolic.
     "pattern_matcher": False,
     "joint_graph_constant_folding": False,
@@ -49,6 +51,7 @@ _NEWER = {
     "numerics": "default",
     "strict_pointwise": False,
     "strict_reduction": False,
+    "triton.nested_reduction": False,
 }
 
 # These change the schedule, the caches or the logs. A name that ends in a dot or an underscore is a prefix.

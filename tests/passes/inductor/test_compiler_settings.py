@@ -4,12 +4,13 @@ import types
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_same_bits, changed, compiled, mixed
 from torch._inductor import config
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-from bi_compile import fingerprint
+from bi_compile import fingerprint, set_batch_invariant_mode
 from bi_compile.passes.inductor import math_library, settings
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 
@@ -67,6 +68,33 @@ def test_inductors_kernels_keep_it_too_or_else_the_fingerprint_tells(switched, m
 def test_every_switch_of_inductors_numerics_is_pinned():
     assert {name for name in config._config if "numerics" in name.partition(".")[0]} <= settings.PINNED.keys()
     assert math_library.foreign_math_library() is None
+
+
+def test_every_way_of_reducing_that_inductor_takes_unasked_is_pinned_or_keeps_integers_whole():
+    whole = {"split_reductions", "triton.persistent_reductions", "triton.tiling_prevents_reduction_fusion"}
+    ways = {name for name, each in config._config.items() if "reduction" in name and each.default is True}
+    ways -= {name for name in ways if name.startswith("triton.mix_order_reduction_")}
+    assert ways - whole == {"triton.mix_order_reduction"} <= settings.PINNED.keys()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("pinned", [True, False])
+def test_a_large_matrix_that_is_summed_both_ways_has_the_eager_bits(monkeypatch, pinned):
+    """Inductor fuses the two sums of a norm's gradient only at such sizes."""
+
+    def norm(x, weight):
+        return F.rms_norm(x, [128], weight)
+
+    @torch.enable_grad()
+    def gradients(fn):
+        return torch.autograd.grad(fn(*operands), operands, upstream)
+
+    operands, upstream = [mixed(*shape).requires_grad_() for shape in [(65536, 128), (128,)]], mixed(65536, 128)
+    if not pinned:
+        monkeypatch.delitem(settings.PINNED, "triton.mix_order_reduction")
+    with set_batch_invariant_mode():
+        want = gradients(norm)
+    assert any(map(changed, gradients(compiled(norm)), want)) != pinned
 
 
 @pytest.mark.slow
