@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import dispatcher
-from bi_compile.kernels.runtime.private.dispatcher import UPPER, bits_of
+from bi_compile.kernels.runtime.private.dispatcher import OUR_KEYS, UPPER, bits_of
 
 Kernel = Callable[..., Any]  # it is first given the call's keys
 
@@ -15,9 +14,9 @@ META, SUBCLASS = bits_of("Meta") & ~bits_of("Dense"), bits_of("Python")
 LAYOUT_KEYS = "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA", "NestedTensorCPU", "NestedTensorCUDA"
 LAYOUTS = bits_of(*LAYOUT_KEYS, "MkldnnCPU") & ~_DEVICES
 _AUTOGRAD = dispatcher.key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")
-PLAIN = bits_of("CPU", "CUDA", "BackendSelect") | (_AUTOGRAD | state.OUR_KEYS).raw_repr()
+PLAIN = bits_of("CPU", "CUDA", "BackendSelect") | (_AUTOGRAD | OUR_KEYS).raw_repr()
 ABOVE_RULES = _AUTOGRAD | dispatcher.key_set("AutocastCPU", "AutocastCUDA")
-ABOVE_KERNELS = ABOVE_RULES | state.OUR_KEYS
+ABOVE_KERNELS = ABOVE_RULES | OUR_KEYS
 BELOW_UPPER = dispatcher.below(UPPER)
 
 

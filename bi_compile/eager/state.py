@@ -24,8 +24,7 @@ class Settings:
 
 
 everywhere: Settings | None = None  # for the threads that have not chosen for themselves
-OUR_KEYS = dispatcher.key_set(dispatcher.UPPER_NAME, dispatcher.LOWER_NAME)
-suspended = functools.partial(dispatcher.excluding, OUR_KEYS)  # a context in which this thread runs stock kernels
+suspended = functools.partial(dispatcher.excluding, dispatcher.OUR_KEYS)  # in it, this thread runs stock kernels
 
 
 def current() -> Settings | None:

@@ -20,13 +20,13 @@ from bi_compile.eager.keys import (
     Kernel,
     has_other_layouts,
 )
-from bi_compile.eager.replay import replaying
 from bi_compile.eager.reporting import report_batch_statistics, report_uncovered
 from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, bits_of, excluding
+from bi_compile.kernels.runtime.replay import replaying
 from bi_compile.passes.audit.classify import name_of
 from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
 from bi_compile.passes.rules.engines import ENGINES, tracing_for

@@ -41,10 +41,7 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, operands: Operands) -> "Call":
         q, k, v, mask, summary, causal, scale, seeds, dropout = operands
-        if on_gpu(q) and mask is not None and summary is None:
-            from bi_compile.kernels.attention import mask_gpu
-
-            mask, summary = shared_masks.summarized(mask, q.dtype, mask_gpu.summarized)
+        mask, summary = with_summary(q, mask, summary)
         q, k, v = map(with_dense_heads, (q, k, v))
         scale, seeds = q.shape[-1] ** -0.5 if scale is None else scale, None if seeds is None else seeds.contiguous()
         return cls(q, k, v, mask, summary, seeds, causal, scale, round(dropout * DRAWS))
@@ -56,6 +53,15 @@ class Upstream(NamedTuple):
     gradient: Tensor
     lse: Tensor
     projections: Tensor
+
+
+def with_summary(q: Tensor, mask: Tensor | None, summary: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """Only a GPU needs one."""
+    if not on_gpu(q) or mask is None or summary is not None or not mask.numel():
+        return mask, summary
+    from bi_compile.kernels.attention import mask_gpu
+
+    return shared_masks.summarized(mask, q.dtype, mask_gpu.summarized)
 
 
 def with_dense_heads(heads: Tensor) -> Tensor:

@@ -9,8 +9,7 @@ from support import DEVICE, assert_same_bits, dtypes, mixed
 from torch.utils._mode_utils import no_dispatch
 
 from bi_compile import set_batch_invariant_mode as mode
-from bi_compile.eager import replay
-from bi_compile.kernels.runtime import binding
+from bi_compile.kernels.runtime import binding, replay
 
 
 def attend(q, *args, **kwargs):

@@ -49,6 +49,9 @@ def key_set(*names: str) -> Any:
     return functools.reduce(lambda a, b: a | b, (DispatchKeySet(torch._C._dispatch_key_parse(each)) for each in names))
 
 
+OUR_KEYS = key_set(UPPER_NAME, LOWER_NAME)
+
+
 def bits_of(*names: str) -> int:
     """To test `raw_repr()` against. A key that is one for each device sets the bits of its kind and of its device."""
     return key_set(*names).raw_repr()

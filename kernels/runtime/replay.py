@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.eager import state
 from bi_compile.kernels.runtime.binding import Bind, Start, recording, remembered
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private.core import current_device, current_stream, new_strided, schema
-from bi_compile.kernels.runtime.private.dispatcher import RecordingMode, aliases, are_modes_off
+from bi_compile.kernels.runtime.private.dispatcher import OUR_KEYS, RecordingMode, aliases, are_modes_off, excluding
 
 aten = torch.ops.aten
 RECORDED_CALL = 3  # the first may build and check kernels, and a record takes as long as several calls
@@ -79,7 +78,7 @@ class _Watch(RecordingMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if operator in KERNELS:
-            with self, state.suspended():
+            with self, excluding(OUR_KEYS):
                 return KERNELS[operator](*args)
         result = operator(*args, **(kwargs or {}))
         is_view = isinstance(result, Tensor) and args and isinstance(args[0], Tensor) and aliases(result, args[0])

@@ -1,0 +1,58 @@
+"""Has a compiled graph repeat its most frequent calls from their records, and not pass them through the dispatcher.
+
+The way to a kernel takes longer than many kernels do, so the host would bound a model whose blocks are graphs.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from bi_compile.kernels.attention.call import with_summary
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
+from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.runtime.library import KERNELS, NAMESPACE
+from bi_compile.kernels.runtime.private.core import patched
+from bi_compile.kernels.runtime.private.inductor import ir, select_algorithm
+from bi_compile.kernels.runtime.replay import replaying
+
+Function = Callable[..., Any]
+
+
+def _product(kernel: Function) -> Function:
+    replay = replaying(lambda args, _: kernel(*args))
+    return lambda *args: replay(args, {})
+
+
+def _siblings(kernel: Function) -> Function:
+    replay = replaying(lambda args, _, count, tf32: kernel(args[0], args[1 : 1 + count], args[1 + count :], tf32))
+    return lambda a, matrices, biases, tf32: replay([a, *matrices, *biases], {}, len(matrices), tf32)
+
+
+def _attention(kernel: Function) -> Function:
+    """A record would summarize the mask at each call, where the graphs of one step can share its summary."""
+    replay = replaying(lambda args, _: kernel(*args))
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, summary: Tensor | None, *rest: Any) -> Any:
+        return replay((q, k, v, *with_summary(q, mask, summary), *rest), {})
+
+    return attend
+
+
+_DIRECT = {matmul: _product, anchored_matmul: _product, sibling_matmul: _siblings}
+_DIRECT |= dict.fromkeys((attention, attention_for_training, attention_backward), _attention)
+_NAMES = {operator: f"{NAMESPACE}_{operator.overloadpacket.__name__}" for operator in _DIRECT}
+
+for _operator, _direct in _DIRECT.items():  # where generated code, also from a cache, finds a library's kernels
+    setattr(select_algorithm.extern_kernels, _NAMES[_operator], _direct(KERNELS[_operator]))
+
+
+def calling_directly() -> contextlib.AbstractContextManager[None]:
+    stock = ir.FallbackKernel.get_kernel_name
+
+    def get_kernel_name(call: Any) -> str:
+        return f"extern_kernels.{_NAMES[call.op_overload]}" if call.op_overload in _NAMES else stock(call)
+
+    return patched([(ir.FallbackKernel, "get_kernel_name", get_kernel_name)])
