@@ -53,6 +53,7 @@ def calling_directly() -> contextlib.AbstractContextManager[None]:
     stock = ir.FallbackKernel.get_kernel_name
 
     def get_kernel_name(call: Any) -> str:
-        return f"extern_kernels.{_NAMES[call.op_overload]}" if call.op_overload in _NAMES else stock(call)
+        is_direct = call.op_overload in _NAMES and call.get_device().type in ("cpu", "cuda")
+        return f"extern_kernels.{_NAMES[call.op_overload]}" if is_direct else stock(call)
 
     return patched([(ir.FallbackKernel, "get_kernel_name", get_kernel_name)])

@@ -24,3 +24,12 @@ def test_other_values_at_other_addresses(monkeypatch):
     monkeypatch.setattr(binding, "launch", lambda *arguments: steps.append(1) or launch(*arguments))
     assert_same_bits([*got, graph(*calls[4])], want)
     assert len(steps) == (DEVICE == "cuda")  # the mask's summary
+
+
+def test_meta_tensors_after_a_record():
+    x, weight, graph = mixed(4, 8), mixed(6, 8), compiled(lambda x, weight: F.linear(x, weight))
+    with set_batch_invariant_mode():
+        for run in (F.linear, graph):
+            for _ in range(4):
+                run(x, weight)
+            assert run(x.to("meta"), weight.to("meta")).shape == (4, 6)
