@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, assert_same_bits, dtypes, mixed
 from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from bi_compile import set_batch_invariant_mode as mode
 from bi_compile.kernels.runtime import binding, replay
@@ -116,3 +117,9 @@ def test_threads_share_a_record():
     with mode():
         for place, want in enumerate(F.linear(torch.stack(rows), weight)):
             assert_same_bits(got[place], [want] * 200)
+
+
+def test_a_record_leaves_the_flags_of_the_process_alone():
+    """Two threads that saved and restored them in turn would leave them set."""
+    with replay._Watch([]):
+        assert not is_in_torch_dispatch_mode()

@@ -208,6 +208,14 @@ class RecordingMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # its callers are hidden from Dynamo already
 
+    def __enter__(self) -> Any:
+        """PyTorch's also saves and restores flags of the whole process, which two threads would leave set."""
+        torch._C._push_on_torch_dispatch_stack(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
+
     @contextlib.contextmanager
     def seeing_all(self) -> Iterator[None]:
         """Also where the caller has switched modes off, as a subclass does to reach its own storage."""
