@@ -34,6 +34,8 @@ def batch_invariant(
         chosen = Options.parse(mode, options)
         if fallbacks.has_own_recompile_limit():
             raise ValueError("batch_invariant takes no recompile_limit: past it, the function would run stock kernels.")
+        if any(isinstance(x, torch.Tensor) and x.is_neg() for x in inputs):  # Inductor would lose the sign
+            raise ValueError("A graph cannot read a lazily negated tensor, such as z.conj().imag. Call resolve_neg().")
     except ValueError as error:
         return _raising(error)
     remarks = Remarks(inputs)

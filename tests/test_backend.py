@@ -273,3 +273,10 @@ def test_a_nested_region_cannot_change_a_pinned_setting():
         region = torch.compiler.nested_compile_region(options=options)(lambda x: x.sigmoid())
         with pytest.raises(UncoveredOpError, match="invoke_subgraph"):
             compiled(lambda x: region(x) + region(x * 2))(mixed(5))
+
+
+def test_a_lazily_negated_input_is_refused():
+    graph, z = compiled(lambda x: x * 2), torch.randn(4, 8, dtype=torch.complex64, device=DEVICE)
+    assert_same_bits(graph(z.imag), z.imag * 2)
+    with pytest.raises(ValueError, match="resolve_neg"):
+        graph(z.conj().imag)
