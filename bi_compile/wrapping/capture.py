@@ -36,22 +36,31 @@ class _Last(threading.local):
     """A graph's memory serves the next one, for as long as one of them lives. So a thread keeps its last."""
 
     def __init__(self) -> None:
-        self.graphs: dict[torch.cuda.Stream, tuple[torch.cuda.CUDAGraph, torch.cuda.Stream]] = {}
+        self.graphs: dict[torch.cuda.Stream, tuple[torch.cuda.CUDAGraph | None, torch.cuda.Stream]] = {}
 
 
 _last = _Last()
+_one_at_a_time = threading.Lock()  # as PyTorch asks
 
 
-def captured(call: Callable[[], Any], device: torch.device) -> tuple[torch.cuda.CUDAGraph, Any]:
-    """And the result that each replay overwrites, as may that of this thread's other graphs. Nothing runs yet."""
-    with torch.cuda.device(device):
+def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """And the result that each replay overwrites, as may that of the pool's other graphs. Nothing runs yet.
+
+    Without a `pool`, it is that of this thread's last graph.
+    """
+    with _one_at_a_time, torch.cuda.device(device), _without_cached_casts():
         graph, queue = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         before, stream = _last.graphs.get(queue) or (None, torch.cuda.Stream())
         with torch.cuda.stream(stream):
-            graph.capture_begin(None if before is None else before.pool(), capture_error_mode="thread_local")
+            graph.capture_begin(before.pool() if before and not pool else pool, capture_error_mode="thread_local")
             try:
                 result = call()
             finally:
                 graph.capture_end()
-    _last.graphs[queue] = graph, stream
+    _last.graphs[queue] = before if pool else graph, stream
     return graph, result
+
+
+def _without_cached_casts() -> torch.autocast:
+    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them."""
+    return torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False)

@@ -24,7 +24,7 @@ from bi_compile.wrapping.entries import (
     leads_to_us,
     outside_the_other_graph,
 )
-from bi_compile.wrapping.hugging_face import support
+from bi_compile.wrapping.hugging_face import seeding, support
 
 RECORD = "_bi_compile_wrapping"
 
@@ -37,7 +37,9 @@ def add_companions(entry: Compiled) -> None:
         if entry.hidden is None:
             vars(entry.module).setdefault(OWN_FORWARD, entry)
     if hasattr(type(entry.module), "init_continuous_batching"):
-        kinds["init_continuous_batching"] = ContinuousBatching
+        kinds |= {"init_continuous_batching": ContinuousBatching, "generate_batch": BatchGeneration}
+    if hasattr(type(entry.module), "_get_candidate_generator"):
+        kinds |= {"_get_candidate_generator": Candidates, "_extract_generation_mode_kwargs": LoopArguments}
     for name, kind in kinds.items():
         if vars(entry.module).get(name) is None:
             vars(entry.module)[name] = kind(entry.module, name, None, entry.compiler)
@@ -52,6 +54,28 @@ class ContinuousBatching(Companion):
 
     def __call__(self, *_: Any, **__: Any) -> None:
         support.refuse_continuous_batching()
+
+
+class BatchGeneration(Companion):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        from bi_compile.wrapping.generation.batches import generate_batch
+
+        return generate_batch(self.module, *args, **kwargs)
+
+
+class LoopArguments(Companion):
+    """`generate` would keep the streamer, the tokenizer and the assistant from a loop that is not its own."""
+
+    def __call__(self, custom_generate: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = other_libraries.home(custom_generate).startswith("bi_compile.")
+        return self.method(None if is_ours else custom_generate, *args, **kwargs)
+
+
+class Candidates(Companion):
+    """transformers' own loop asks here for what makes the drafts of speculative decoding."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return seeding.with_exact_drafts(self.method(*args, **kwargs))
 
 
 class Watch(Companion):

@@ -47,7 +47,8 @@ class Entry:
     def renew(self, compiler: Compiler) -> None:
         """The module's class, or the class's method, may have changed since the last `wrap`."""
         self.compiler = compiler
-        vars(self).pop("plan", None)
+        for kept in ("plan", "served"):
+            vars(self).pop(kept, None)
         self.__wrapped__ = self.method = self._find_method()  # transformers reads the signature of `forward`
         self.__name__, self.__doc__ = self.name, self.method.__doc__
 
@@ -60,6 +61,7 @@ class Entry:
     def retire(self) -> None:
         """Another library may still hold it. From now on it only calls the method."""
         self.__class__ = Entry
+        vars(self).pop("served", None)
 
     def _find_method(self) -> Callable[..., Any]:
         return self.hidden or getattr(type(self.module), self.name).__get__(self.module)
@@ -211,7 +213,10 @@ class Generation(Loop):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""
+        from bi_compile.wrapping.generation.routing import routed  # which needs NumPy, as transformers does
+
         registries.register()
+        kwargs = kwargs if _loop_mixes_adapters.get() else routed(self, args, kwargs)
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))
 
 

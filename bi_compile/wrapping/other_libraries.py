@@ -12,10 +12,12 @@ SAVED_FORWARDS = ("_old_forward", "_original_forward")
 _PASSING = (
     __name__,
     "accelerate.utils.operations",
+    "kernels._internals.layer.layer",
     "torch.amp.autocast_mode",
     "torch.utils._contextlib",
     "torch._dynamo.eval_frame",
     "torch._dynamo.external_utils",
+    "transformers.utils.deprecation",
 )
 
 

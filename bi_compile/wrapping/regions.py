@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from bi_compile.kernels.runtime.private import dispatcher, dynamo, size_one
 from bi_compile.passes.rules.attention import scaled_dot_product_attention
 from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
+from bi_compile.wrapping.hugging_face.windows import traced_engine
 from bi_compile.wrapping.resuming import setting
 from bi_compile.wrapping.traced_code import traced_code
 
@@ -65,7 +66,7 @@ class Region:
             settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
             self.compiling = torch.compile(frame, fullgraph=True, **settings)
             self.existing = dynamo.without_compiling(frame)
-        with setting(_tracing, (self, trace)):
+        with setting(_tracing, (self, trace)), setting(traced_engine, self.options["attention"]):
             return dynamo.call_beside_other_threads(self.compiling, *call)
 
     def reason_to_recompile(self) -> str:

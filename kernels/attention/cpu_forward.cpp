@@ -17,6 +17,11 @@ constexpr int64_t SEGMENT = std::is_same_v<T, double> ? int64_t(1) << 62 : 4 * B
 
 struct Problem : Call {
   const Tensor &out, &lse;
+  int64_t keys = k.size[2];
+  // With `causal`: the place of the first query among the keys, and the most keys that a query sees.
+  int64_t offset = 0, window = keys;
+  // With a row of a block table, the first dimension of k and v counts pages, and not the batch.
+  const int64_t* pages = nullptr;
 };
 
 // The queries of one panel: consecutive (position, head) pairs among the heads that share a key head.
@@ -32,6 +37,16 @@ class Queries {
   int64_t position(int64_t lane) const { return (row + lane) / group; }
   int64_t head(int64_t lane) const { return key_head * group + (row + lane) % group; }
   static int64_t padded(int64_t size) { return ceil_div(size, N) * N; }
+
+  const S* row_of(const Tensor& x, int64_t key, int64_t column = 0) const {
+    if (!p.pages) return x.at<S>(batch, key_head, key, column);
+    return x.at<S>(std::clamp<int64_t>(p.pages[key / x.size[2]], 0, x.size[0] - 1), key_head, key % x.size[2], column);
+  }
+
+  // The keys in the block that begins at `key`. They lie in one page.
+  int64_t block_at(int64_t key, int64_t stop) const {
+    return std::min({BLOCK_KEYS, stop - key, p.k.size[2] - key % p.k.size[2]});
+  }
 
   // panel[i][lane] = start(lane)[i * stride] for i < count.
   template <class Start>
@@ -50,11 +65,14 @@ class Queries {
 
   // Leaves the additive mask in `weights`, and the keys that any query sees in [first, end).
   void read_mask() {
-    end = p.causal ? std::min(p.k.size[2], position(rows - 1) + 1) : p.k.size[2];
+    auto end_of = [&](int64_t lane) { return std::clamp<int64_t>(p.offset + position(lane) + 1, 0, p.keys); };
+    end = p.causal ? end_of(rows - 1) : p.keys;
     if (!p.mask.data) {
-      std::fill(weights, weights + end * W, T(0));
+      first = std::max<int64_t>(end_of(0) - p.window, 0);
+      std::fill(weights + first * W, weights + end * W, T(0));
       for (int64_t lane = 0; p.causal && lane < rows; lane++) {
-        for (int64_t key = position(lane) + 1; key < end; key++) weights[key * W + lane] = -INFINITY;
+        for (int64_t key = first; key < end_of(lane) - p.window; key++) weights[key * W + lane] = -INFINITY;
+        for (int64_t key = end_of(lane); key < end; key++) weights[key * W + lane] = -INFINITY;
       }
       return;
     }
@@ -76,9 +94,9 @@ class Queries {
     const auto hidden = splat<T>(-INFINITY), scale = splat<T>(p.scale);
     Vector<T> maxima[PANEL_VECTORS];
     std::fill_n(maxima, PANEL_VECTORS, hidden);
-    for (int64_t key = first; key < end; key += BLOCK_KEYS) {
-      int64_t count = std::min(BLOCK_KEYS, end - key);
-      auto keys = as_scalars(spare, p.k.at<S>(batch, key_head, key), p.k.stride[2], p.k.stride[3], count, dim);
+    for (int64_t key = first, count; key < end; key += count) {
+      count = block_at(key, end);
+      auto keys = as_scalars(spare, row_of(p.k, key), p.k.stride[2], p.k.stride[3], count, dim);
       k_loop(sums, keys, queries, count, dim, false);
       for (int64_t at = 0; at < count * W; at += W) {
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -140,9 +158,9 @@ class Queries {
   // Adds the keys from `key` to `stop` to `sums`. `panel(key, count)` gives the weights of a block.
   template <class Panel>
   void add_values(int64_t key, int64_t stop, Panel panel) {
-    for (; key < stop; key += BLOCK_KEYS) {
-      int64_t count = std::min(BLOCK_KEYS, stop - key);
-      auto values = as_scalars(spare, p.v.at<S>(batch, key_head, key), p.v.stride[2], p.v.stride[3], count, value_dim);
+    for (int64_t count; key < stop; key += count) {
+      count = block_at(key, stop);
+      auto values = as_scalars(spare, row_of(p.v, key), p.v.stride[2], p.v.stride[3], count, value_dim);
       k_loop(sums, Scalars<T>{values.data, 1, values.row_stride}, panel(key, count), value_dim, count, true);
     }
   }
@@ -193,7 +211,7 @@ class Queries {
       Vector<T> chain = {};
       for (int64_t key = start; key < std::min(start + SEGMENT<T>, end); key++) {
         if (!sees(lane, key)) continue;
-        auto value = widen<T>(p.v.at<S>(batch, key_head, key, column), p.v.stride[3], value_dim - column);
+        auto value = widen<T>(row_of(p.v, key, column), p.v.stride[3], value_dim - column);
         chain = fused(value, splat(weights[key * W + lane]), chain);
       }
       store(sum, chain);
@@ -221,7 +239,7 @@ class Queries {
 
  public:
   static int64_t widest(const Problem& p) { return padded(std::max({p.q.size[3], p.v.size[3], BLOCK_KEYS})); }
-  static int64_t scratch_size(const Problem& p) { return widest(p) * (4 * W + BLOCK_KEYS) + padded(p.k.size[2]) * W; }
+  static int64_t scratch_size(const Problem& p) { return widest(p) * (4 * W + BLOCK_KEYS) + padded(p.keys) * W; }
 
   Queries(const Problem& p, T* scratch, int64_t batch, int64_t key_head, int64_t row)
       : p(p), batch(batch), key_head(key_head), row(row), rows(std::min(W, p.q.size[2] * group - row)) {
@@ -253,11 +271,47 @@ bool attend(const Problem& p, int64_t threads) {
   });
 }
 
+// The requests of paged_op.py. All their queries lie in the one row of q.
+struct Requests {
+  const Tensor &table, &starts, &lengths;
+
+  int64_t size() const { return lengths.size[3]; }
+  int64_t start(int64_t request) const { return *starts.at<int64_t>(0, 0, 0, request); }
+  int64_t length(int64_t request) const { return *lengths.at<int64_t>(0, 0, 0, request); }
+};
+
+template <class T, class S>
+bool attend(Problem all, Requests requests, int64_t threads) {
+  int64_t key_heads = all.k.size[1], group = all.q.size[1] / key_heads, tokens = all.q.size[2];
+  auto start = [&](int64_t request) { return std::clamp<int64_t>(requests.start(request), 0, tokens); };
+  Scratch<int64_t> ends(requests.size());  // of each request's panels
+  if (!ends.data) return false;
+  int64_t panels = all.keys = 0;
+  for (int64_t request = 0; request < requests.size(); request++) {
+    ends.data[request] = panels += ceil_div(std::max<int64_t>(start(request + 1) - start(request), 0) * group, WIDTH<T>);
+    all.keys = std::min(std::max(all.keys, requests.length(request)), requests.table.size[3] * all.k.size[2]);
+  }
+  return for_each_task<T>(panels * key_heads, threads, Queries<T, S>::scratch_size(all), [&](int64_t task, T* scratch) {
+    int64_t panel = task % panels, request = std::upper_bound(ends.data, ends.data + requests.size(), panel) - ends.data;
+    Tensor q = all.q, out = all.out;
+    q.data = reinterpret_cast<char*>(q.at<S>(0, 0, start(request)));
+    out.data = reinterpret_cast<char*>(out.at<S>(0, start(request)));
+    q.size[2] = start(request + 1) - start(request);
+    int64_t keys = std::clamp<int64_t>(requests.length(request), 0, all.keys);
+    Call call = {q, all.k, all.v, all.mask, all.seeds, true, all.scale, all.masked, 0};
+    Problem p = {call, out, all.lse, keys, keys - q.size[2], all.window, requests.table.at<int64_t>(0, 0, request)};
+    Queries<T, S>(p, scratch, 0, task / panels, (panel - (request ? ends.data[request - 1] : 0)) * WIDTH<T>).attend();
+  });
+}
+
 }  // namespace
 
-// After the call's tensors come out and lse. Returns false if memory ran out.
-extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold) {
+// After the call's tensors come out and lse, and then Requests if `window` is not 0. Returns false if memory ran out.
+extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold,
+                    int64_t window) {
   const Tensor* more = t + Call::TENSORS;
   Problem p = {{t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold}, more[0], more[1]};
-  return attend<Wide, Stored>(p, threads);
+  if (!window) return attend<Wide, Stored>(p, threads);
+  p.window = window;
+  return attend<Wide, Stored>(p, {more[2], more[3], more[4]}, threads);
 }

@@ -44,8 +44,7 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     segments, parts, statistics = 1, out, None
     if schedule.split:
         segments = ceil_div(S, scheduling.SEGMENT)
-        parts = scratch(out, (B * L * H, segments, value_dim), accumulator_type(out.dtype))
-        statistics = scratch(out, (B * L * H, segments, 2), parts.dtype)
+        parts, statistics = room_for_segments(out, segments)
     if schedule.overlapped:
         from bi_compile.kernels.attention import gluon_launch
     overlapped = schedule.overlapped and gluon_launch.suits(out, call)
@@ -84,10 +83,22 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
         own = limit | {"TAKES": share, "MASK_UNIT": unit, "ONE_SEGMENT": one_segment}
         launches.append(Launch(attend, (programs, *others), arguments, options | own))
     if schedule.split:
-        options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
-        merged = (out, lse, parts, statistics, B * L * H, segments)
-        launches.append(Launch(merge_segments, (B * L * H, ceil_div(value_dim, 128)), merged, options | start))
+        launches.append(merging(out, lse, parts, statistics, chip))
     return launches
+
+
+def room_for_segments(out: Tensor, segments: int) -> tuple[Tensor, Tensor]:
+    """For their numerators, and for their maxima and denominators."""
+    rows, dtype = math.prod(out.shape[:-1]), accumulator_type(out.dtype)
+    return scratch(out, (rows, segments, out.shape[-1]), dtype), scratch(out, (rows, segments, 2), dtype)
+
+
+def merging(out: Tensor, lse: Tensor | None, parts: Tensor, statistics: Tensor | None, chip: Chip) -> Launch:
+    rows, segments, value_dim = parts.shape
+    options = {"VALUE_DIM": value_dim, "ROWS": 1, "VALUE_BLOCK": 128, "num_warps": 1, "enable_fp_fusion": False}
+    arguments = out, lse, parts, statistics, rows, segments
+    options |= starting(chip.overlaps_launches)
+    return Launch(merge_segments, (rows, ceil_div(value_dim, 128)), arguments, options)
 
 
 def _descriptors(call: Call, arithmetic: scheduling.Arithmetic) -> tuple[Any, Any]:

@@ -109,13 +109,15 @@ def _attend_into(out: Tensor, lse: Tensor | None, operands: Operands) -> None:
 
         gpu.attention_into(out, lse, call)
     else:
-        _on_cpu("attention/cpu_forward", call, out, lse)
+        on_cpu("attention/cpu_forward", call, out, lse)
 
 
-def _on_cpu(source: str, call: Call, *others: Tensor | None) -> None:
+def on_cpu(source: str, call: Call, *others: Tensor | None, window: int = 0) -> None:
+    """Only paged attention has a `window`."""
     mask = None if call.mask is None else call.mask.expand(*call.q.shape[:3], call.k.shape[2])
     numbers = ctypes.c_double(call.scale), ctypes.c_double(MASKED), ctypes.c_uint32(call.threshold)
-    cpp.call(source, (*call[:3], mask, call.seeds, *others), ctypes.c_bool(call.causal), *numbers)
+    tensors = *call[:3], mask, call.seeds, *others
+    cpp.call(source, tensors, ctypes.c_bool(call.causal), *numbers, ctypes.c_int64(window))
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -144,5 +146,5 @@ def attention_backward(*arguments: Any) -> list[Tensor]:
 
         gpu.gradients_into(gradients[:3], of_scores, upstream, call)
     else:
-        _on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
+        on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
     return gradients

@@ -21,7 +21,7 @@ MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
 
 
 @triton.jit
-def _store(  # type: ignore[no-untyped-def]
+def store_rows(  # type: ignore[no-untyped-def]
     results, place, columns, done, row_max, denominator, acc, VALUE_DIM: tl.constexpr, FINAL: tl.constexpr
 ):
     """A row that sees nothing may have met a NaN. Unless this is FINAL, it will then be done again."""
@@ -61,7 +61,7 @@ def attend(  # type: ignore[no-untyped-def]
     """
     wait_for_operands(EARLY)
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
-    BLOCKS: tl.constexpr = softmax.Blocks(DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION)
+    BLOCKS: tl.constexpr = softmax.Blocks(DIM, KEYS, SEGMENT, ONE_SEGMENT, PRECISION, 0)
     factor = softmax.in_base_two(scale, accumulator)
     dims, columns = tl.arange(0, DIM_BLOCK), (tl.program_id(2) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK))[None, :]
     row_tiles, turns = tl.cdiv(L * GROUP, ROWS), 1
@@ -89,7 +89,9 @@ def attend(  # type: ignore[no-untyped-def]
         queries, steps = tl.load(q_rows, dims[None, :] < DIM, 0.0), (strides.k_key, strides.v_key)
         place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
-        heads = softmax.Heads(queries, q_rows, keys, values, *steps, columns < VALUE_DIM, *source, dropout, factor)
+        heads = softmax.Heads(
+            queries, q_rows, keys, values, *steps, columns < VALUE_DIM, *source, dropout, factor, None
+        )
         if statistics is not None:
             place = place * tl.num_programs(1) + tl.program_id(1)
         head += member
@@ -105,7 +107,7 @@ def attend(  # type: ignore[no-untyped-def]
             if simple:
                 tiled = None if k_tiles is None else (k_tiles, v_tiles)
                 state = softmax.sweep(heads, tiled, None, origin, ranges, BLOCKS)
-                _store((out, lse, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
+                store_rows((out, lse, statistics), place, columns, pending, *state, VALUE_DIM, left is None)
                 if left is not None:
                     check = tl.sum(tl.sum(state[2], 1))
                     simple = check == check
@@ -114,8 +116,7 @@ def attend(  # type: ignore[no-untyped-def]
         else:
             if TAKES == "rest":
                 pending &= tl.load(left + tile) > 0
-            # One pass serves the rows that share an anchor. 0 times NaN is NaN, so a value that a row does not see can
-            # spoil it if another row of the pass does. Then the row is done again, among rows that see the same range.
+            # One pass serves the rows that share an anchor. A spoiled row is done again, among rows that see its range.
             strict = tl.zeros((), tl.int32)
             while tl.max(pending.to(tl.int32)) > 0:
                 active = pending & ((anchor == tl.min(tl.where(pending, anchor, NEVER))) | (first >= end))
@@ -129,9 +130,8 @@ def attend(  # type: ignore[no-untyped-def]
                     starts = (batch * mask_batch + head * mask_head + position * mask_row) * MASK_UNIT
                     mask_rows = mask + starts[:, None], strides.mask_key
                     state = softmax.sweep(heads, None, mask_rows, origin, ranges, BLOCKS)
-                exposed = (state[1] > 0) & ((first > ranges.low) | (end < ranges.high))
-                spoiled = active & exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)
-                _store((out, lse, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
+                spoiled = active & softmax.spoiled(state, ranges)
+                store_rows((out, lse, statistics), place, columns, active & ~spoiled, *state, VALUE_DIM, True)
                 strict |= tl.max(spoiled.to(tl.int32))
                 pending &= ~active | spoiled
 

@@ -12,9 +12,9 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 INF = tl.constexpr(float("inf"))
 
 # The first block of a tile's queries, pointers to its q, k and v, and which columns of v exist. `dropout` is None, or
-# the rows' seeds with a threshold. `scale` is for base 2.
-Heads = namedtuple("Heads", "queries q k v k_key v_key in_value batch key_head dropout scale")
-Blocks = namedtuple("Blocks", "dim keys segment one_segment precision")  # constants
+# the rows' seeds with a threshold. `scale` is for base 2. `pages` is None, or a block table's row and the last page.
+Heads = namedtuple("Heads", "queries q k v k_key v_key in_value batch key_head dropout scale pages")
+Blocks = namedtuple("Blocks", "dim keys segment one_segment precision page")  # constants
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def in_base_two(scale, accumulator: tl.constexpr):  # type: ignore[no-untyped-de
 @triton.jit
 def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # type: ignore[no-untyped-def]
     """The online softmax over the tiles from key `start` to `stop`."""
-    queries, q, k, v, k_key, v_key, in_value, batch, key_head, dropout, scale = heads
+    queries, q, k, v, k_key, v_key, in_value, batch, key_head, dropout, scale, pages = heads
     first, end, low, high, shared_low, shared_high = ranges
     DIM: tl.constexpr = BLOCKS.dim
     KEYS: tl.constexpr = BLOCKS.keys
@@ -81,7 +81,11 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
     for tile in range(start, stop, KEYS):
         keys = tile + tl.arange(0, KEYS)
         read = (keys >= low) & (keys < high)
-        key_rows = k + keys.to(tl.int64)[None, :] * k_key + dims[:, None]
+        slots = keys.to(tl.int64)
+        if pages is not None:
+            page = tl.minimum(tl.maximum(tl.load(pages[0] + keys // BLOCKS.page, read, 0), 0), pages[1])
+            slots = page * BLOCKS.page + keys % BLOCKS.page
+        key_rows = k + slots[None, :] * k_key + dims[:, None]
         if tiled is None:
             key_tile = tl.load(key_rows, read[None, :] & (dims[:, None] < DIM), 0.0)
         else:
@@ -101,7 +105,7 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
         weights = tl.exp2(scores - shift(next_max)[:, None]).to(queries.dtype)
         decay = tl.exp2(row_max - shift(next_max))[:, None]
         if tiled is None:
-            values = tl.load(v + keys.to(tl.int64)[:, None] * v_key, read[:, None] & in_value, 0.0)
+            values = tl.load(v + slots[:, None] * v_key, read[:, None] & in_value, 0.0)
         else:
             values = tiled[1].load([batch, key_head, tile, 0]).reshape(KEYS, in_value.shape[1])
         denominators = tl.dot(weights, ones, denominators * decay, input_precision=PRECISION, out_dtype=scale.dtype)
@@ -135,3 +139,10 @@ def sweep(heads, tiled, mask, origin, ranges, BLOCKS: tl.constexpr):  # type: ig
                 row_max, denominator, acc, *_segment(heads, tiled, mask, start, stop, ranges, BLOCKS)
             )
     return row_max, denominator, acc
+
+
+@triton.jit
+def spoiled(state, ranges):  # type: ignore[no-untyped-def]
+    """The rows whose NaN may come from a value that only other rows see, since 0 times NaN is NaN."""
+    exposed = (state[1] > 0) & ((ranges.first > ranges.low) | (ranges.end < ranges.high))
+    return exposed & (tl.max((state[2] != state[2]).to(tl.int32), 1) > 0)

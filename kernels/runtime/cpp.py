@@ -11,8 +11,8 @@ from torch import Tensor
 
 from bi_compile.kernels.runtime import binding, build
 
-DTYPES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3, torch.bool: 4, torch.int32: 5}
 FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
+DTYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.bool, torch.int32, torch.int64))}
 _TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
 _MISSING = [((1,) * (4 - rank), (0,) * (4 - rank)) for rank in range(5)]  # its sizes and strides before a tensor's own
 

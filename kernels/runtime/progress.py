@@ -98,6 +98,13 @@ def showing(what: str, kernels: int = 0) -> Iterator[None]:
             display.close(task, kernels)
 
 
+@contextlib.contextmanager
+def counting(what: str, total: int, is_asked_for: bool) -> Iterator[Callable[[], object]]:
+    """A bar for a long job. It gives the function that counts one part as done."""
+    with _Line(desc=what, total=total, delay=PATIENCE, leave=False, disable=not (is_asked_for and _is_wanted())) as bar:
+        yield bar.update
+
+
 def _is_wanted() -> bool:
     try:
         return os.environ.get(VARIABLE) != "0" and sys.stderr.isatty()

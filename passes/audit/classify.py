@@ -113,6 +113,8 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
         if target.name() in REPLAYS:
             replayed = next(each for each in args if isinstance(each, OpOverload))
             return Kind.RANDOM if draws(replayed) else Kind.UNCOVERED
+        if target.name().startswith("auto_functionalized") and args[0].namespace == NAMESPACE:
+            return Kind.OURS
         if target is flex_attention and PINNED.items() <= flex_arguments(args).kernel_options.items():
             return Kind.OURS
         return Kind.EXACT if target.name() in CONTROL_FLOW else Kind.UNCOVERED

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from bi_compile.kernels.runtime.private.eager import forward_hooks
+from bi_compile.wrapping.hugging_face.paged import PagedMask
 
 LAYER_NUMBERS = "layer_idx", "layer_count"  # attributes that are traced as symbols
 _CAPTURING = "transformers.utils.output_capturing"
@@ -21,7 +22,7 @@ def number_of(block: nn.Module) -> int | None:
 
 def caches_among(values: Iterable[Any]) -> list[Any]:
     kind = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
-    caches = [each for each in values if isinstance(each, kind)]
+    caches = [each for each in values if isinstance(each, (kind, PagedMask))]
     halves = [vars(each).get(name) for each in caches for name in ("self_attention_cache", "cross_attention_cache")]
     return [each for each in (*caches, *halves) if each is not None]
 

@@ -13,7 +13,7 @@ from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.wrapping.budget import Budget
 from bi_compile.wrapping.capture import HostWatch, captured
 from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
-from bi_compile.wrapping.other_libraries import home
+from bi_compile.wrapping.other_libraries import home, innermost
 
 # A replay runs no Python. Their layers keep nothing there from one step to the next.
 _STATELESS = re.compile(r"torch\.|transformers\.|peft\.|bi_compile\.")
@@ -28,16 +28,20 @@ def can_be_replayed(model: nn.Module, kwargs: dict[str, Any]) -> bool:
         return False
     if any(type(layer).__name__ != "StaticLayer" for layer in cache_layers(cache)):
         return False
+    return has_known_layers(model)
+
+
+def has_known_layers(model: nn.Module) -> bool:
     code = [each for part in model.modules() for each in (type(part), *_forwards(part), *eager.call_hooks(part))]
     return all(_STATELESS.match(each.__module__ if isinstance(each, type) else home(each)) for each in code)
 
 
 def _forwards(module: nn.Module) -> list[Any]:
     """The class's, and one that hides it."""
-    own = vars(module).get("forward")
+    own = innermost(vars(module).get("forward"), module)
     while hasattr(own, "hidden"):  # an entry of ours
-        own = own.hidden  # type: ignore[union-attr]
-    return [each for each in (type(module).forward, own) if each is not None]
+        own = innermost(own.hidden, module)
+    return [each for each in (innermost(type(module).forward, module), own) if each is not None]
 
 
 def state_of(model: nn.Module) -> Hashable:

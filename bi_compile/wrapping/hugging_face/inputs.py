@@ -9,6 +9,7 @@ from torch import Tensor
 from bi_compile.kernels.runtime.private.eager import is_view
 from bi_compile.wrapping.forms import plain_alias
 from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
+from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.hugging_face.support import refuse_continuous_batching
 
 Arguments = tuple[Any, dict[str, Any]]
@@ -72,7 +73,8 @@ class Inputs:
 def starts_with_one_token(kwargs: dict[str, Any]) -> bool:
     """Or is the step after such a call. A graph for either would serve no other."""
     tokens = kwargs.get("decoder_input_ids", _tokens(kwargs))
-    if not isinstance(tokens, Tensor) or tokens.shape[1:2] != (1,):
+    is_paged = isinstance(kwargs.get("attention_mask"), PagedMask)
+    if not isinstance(tokens, Tensor) or tokens.shape[1:2] != (1,) or is_paged:
         return False
     first = next(iter(cache_layers(given_cache(kwargs))), None)
     if isinstance(keys := getattr(first, "keys", None), Tensor):

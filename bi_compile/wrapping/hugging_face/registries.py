@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from bi_compile.eager import state
+from bi_compile.wrapping.hugging_face import windows
+from bi_compile.wrapping.hugging_face.paged import PagedMask
+from bi_compile.wrapping.other_libraries import home
 
 _SKIPS = "allow_is_causal_skip", "allow_is_bidirectional_skip"
 _LOSSES = "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM"  # which read the logits of a whole vocabulary
@@ -21,10 +24,36 @@ def register() -> None:
     for name in ("sdpa", "eager") if masks else ():
         if not _is_ours(masks[name]):
             masks.register(name, _keeping_masks(masks[name]))  # type: ignore[union-attr]
+    if (attentions := _attentions()) and not _is_ours(attentions["sdpa"]):
+        attentions.register("sdpa", _with_our_caches(attentions["sdpa"]))
     losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
     for name in _LOSSES:
         if name in losses and not _is_ours(losses[name]):
             losses[name] = _as_a_graph(losses[name])
+
+
+def has_stock_attention() -> bool:
+    """Whether our entry is in place, with transformers' own function behind it."""
+    attention = _attentions()["sdpa"]
+    return _is_ours(attention) and home(attention.__wrapped__) == "transformers.integrations.sdpa_attention"
+
+
+def _attentions() -> Any:
+    return getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", None)
+
+
+def _with_our_caches(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def attend(
+        module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **named: Any
+    ) -> Any:
+        if isinstance(attention_mask, PagedMask):
+            return attention_mask.attend(module, query, key, value, *rest, **named)
+        if not rest and windows.may_have_slid(query, key, value, attention_mask, named):
+            return windows.attend(query, key, value, attention_mask, named)
+        return stock(module, query, key, value, attention_mask, *rest, **named)
+
+    return attend
 
 
 def _is_ours(function: object) -> bool:
@@ -35,7 +64,9 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
     """transformers drops the mask of a batch without padding, for which the blocks would need other graphs."""
 
     @functools.wraps(make)
-    def make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
+    def make_mask(*args: Any, **kwargs: Any) -> Any:
+        if isinstance(paged := kwargs.get("attention_mask"), PagedMask):
+            return paged.of_kind(**kwargs)
         if torch.compiler.is_compiling() or (settings := state.current()) is None or settings.owner is state.PROCESS:
             return make(*args, **kwargs)
         has_room = kwargs.get(_SKIPS[0]) and kwargs.get("kv_length", 0) > kwargs.get("q_length", math.inf) > 1

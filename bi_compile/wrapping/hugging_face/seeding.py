@@ -24,7 +24,7 @@ _WARPERS = {
     "MinPLogitsWarper": "min_p",
 }
 _OTHER_LOOP = "a generation loop other than transformers' own"
-_SEQUENCE_STEP = 2**32  # between the positions of the sequences that one prompt returns
+SEQUENCE_STEP = 2**32  # between the positions of the sequences that one prompt returns
 
 
 @dataclasses.dataclass
@@ -34,16 +34,16 @@ class Request:
     seed: Any
     assistant: Any
     was_seen: bool = False
-    tokens: Tensor | None = None  # drawn, until `generate` asks for them
+    is_speculative: bool = False  # then the loop draws for several positions, and asks for all at once
+    drawn: list[Tensor] = dataclasses.field(default_factory=list)  # until `generate` asks for them
 
-    def take_tokens(self) -> Tensor:
+    def take_tokens(self, rows: int) -> Tensor:
         """As `torch.multinomial` would return them."""
-        tokens: Any = self.tokens
-        self.tokens = None
-        return tokens[:, None]
+        tokens, self.drawn = torch.cat(self.drawn)[:, None], []
+        return tokens[-rows:]
 
     def check_served(self) -> None:
-        if not self.was_seen or self.tokens is not None:
+        if not self.was_seen or self.drawn:
             _refuse(_OTHER_LOOP)
 
 
@@ -55,8 +55,8 @@ class _Drawing(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (func is torch.multinomial or func is Tensor.multinomial) and (request := current_request.get()) is not None:
-            if func is torch.multinomial and request.tokens is not None:
-                return request.take_tokens()
+            if func is torch.multinomial and request.drawn:
+                return request.take_tokens(len(args[0] if args else kwargs["input"]))
             request.check_served()  # a loop that yields would hand out unseeded tokens long before its end
         return func(*args, **(kwargs or {}))
 
@@ -77,7 +77,7 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
     request, config = current_request.get(), arguments["generation_config"]
     if request is not None:
         request.was_seen = True
-    if not config.do_sample:
+    if not config.do_sample or config.is_assistant:  # which is handed its target's processors
         return processors
     if request is None:
         warn_once(
@@ -86,26 +86,47 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
             model,
         )
         return processors
-    if (mode := config.get_generation_mode(request.assistant).value) != "sample":
+    if (mode := config.get_generation_mode(request.assistant).value) not in ("sample", "assisted_generation"):
         _refuse(mode.replace("_", " "))
+    if getattr(config, "assistant_ensemble_weight", None) is not None:
+        _refuse("assistant_ensemble_weight")
+    request.is_speculative = mode != "sample"
+    drawing = Draw(request, config.num_return_sequences or 1, _uncounted(model, arguments))
+    return with_our_filters(processors, config, drawing)
 
+
+def with_our_filters(processors: list[Any], config: Any, drawing: Any) -> list[Any]:
     ours = type(processors)()
     for replaced, run in itertools.groupby(processors, lambda each: type(each).__name__ in _WARPERS):
         ours.extend((_merged if replaced else list)(run))
     last = len(ours) - bool(config.renormalize_logits)  # which shifts the scores, and so rounds them
-    ours.insert(last, _Draw(request, config.num_return_sequences or 1, _uncounted(model, arguments)))
+    ours.insert(last, drawing)
     return ours
 
 
+def with_exact_drafts(generator: Any) -> Any:
+    """For transformers' candidate generator. Without the drafts' logits, its loop keeps those that equal our draws."""
+    request, get_candidates = current_request.get(), generator.get_candidates
+
+    def get_drafts(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+        drafts, _ = get_candidates(*args, **kwargs)
+        request.drawn.clear()  # type: ignore[union-attr]
+        return drafts, None
+
+    if request is not None and request.is_speculative:
+        generator.get_candidates = get_drafts
+    return generator
+
+
 @dataclasses.dataclass
-class _Filter:
+class Filter:
     settings: dict[str, Any]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         return filtered(scores, settings_for(scores, **self.settings))
 
 
-def _merged(warpers: Iterable[Any]) -> list[_Filter]:
+def _merged(warpers: Iterable[Any]) -> list[Filter]:
     """As few filters as keep the order of the warpers, among which a user may have put their own."""
     order = list(_WARPERS.values())
     filters: list[dict[str, Any]] = []
@@ -116,25 +137,25 @@ def _merged(warpers: Iterable[Any]) -> list[_Filter]:
         if not filters or order.index(name) <= max(map(order.index, filters[-1])):
             filters.append({})
         filters[-1][name] = getattr(warper, name)
-    return [_Filter(settings) for settings in filters]
+    return [Filter(settings) for settings in filters]
 
 
 @dataclasses.dataclass
-class _Draw:
+class Draw:
     request: Request
     sequences: int  # for each prompt
     uncounted: Tensor | int
     keys: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if self.request.tokens is not None:
+        if self.request.drawn and not self.request.is_speculative:
             _refuse(_OTHER_LOOP)
         if self.keys is None:
             seeds = for_each_row("seed", self.request.seed, len(scores) // self.sequences, scores.device)
-            offsets = torch.arange(len(scores), device=scores.device) % self.sequences * _SEQUENCE_STEP
+            offsets = torch.arange(len(scores), device=scores.device) % self.sequences * SEQUENCE_STEP
             self.keys = seeds.repeat_interleave(self.sequences), offsets + self.uncounted
         settings = settings_for(scores)._replace(seed=self.keys[0], position=self.keys[1] + input_ids.shape[1])
-        self.request.tokens = draw(scores, *settings)[0]
+        self.request.drawn.append(draw(scores, *settings)[0])
         return scores
 
 

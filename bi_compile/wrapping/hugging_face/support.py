@@ -46,6 +46,6 @@ def check_switches(module: nn.Module) -> None:
 
 def refuse_continuous_batching() -> NoReturn:
     raise ValueError(
-        'A wrapped model cannot serve continuous batching (generate_batch, cache_implementation="paged"), which packs '
-        "its requests into one row of a paged cache. Call generate with a padded batch, or bi_compile.unwrap(model)."
+        'A wrapped model cannot serve continuous batching by transformers\' manager or cache_implementation="paged". '
+        "Call generate or generate_batch, which have a paged cache of their own, or bi_compile.unwrap(model)."
     )

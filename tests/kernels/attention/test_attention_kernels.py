@@ -131,3 +131,23 @@ def test_stock_attention_does_follow_its_padding():
     stock = torch.nn.functional.scaled_dot_product_attention
     got = stock(*padded(tensors, mask, 37, 5, 1.0), enable_gqa=True)[1:, :, 37 : 37 + LENGTH]
     assert changed(got, stock(*tensors, mask, enable_gqa=True)) > 0
+
+
+@each_dtype
+def test_a_cache_of_one_window_gives_the_bits_of_the_whole_pass(triton_device, dtype):
+    from bi_compile.kernels.attention import window_op
+
+    def from_the_cache(start, stop):
+        kept, positions = slice(start - 44, stop), torch.arange(start, stop, device=triton_device)[None]
+        operands = q[:, :, start:stop], k[:, :, kept], v[:, :, kept], mask[:, :, start:stop, kept]
+        if GPU:
+            return window_op.attention_in_window(*operands, positions, 45, None), operands
+        call = triton_call(operands[0], *window_op.with_room_for_anchors(*operands[1:]))
+        return triton_forward(call._replace(summary=window_op.anchored(call.summary, positions, 45)))[0], operands
+
+    (q, k, v), mask = heads(LENGTH, dtype, triton_device, dim=16), causal(LENGTH, triton_device, window=45)
+    whole = run_triton(q, k, v, mask).transpose(1, 2)
+    for start, stop in [(44, 45), (45, 46), (LENGTH - 1, LENGTH), (250, 270)]:
+        got, operands = from_the_cache(start, stop)
+        assert_same_bits(got, whole[:, start:stop], f"queries {start}:{stop}")
+    assert changed(run_triton(*operands).transpose(1, 2), got), "without the positions, the tiles should be others"

@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bi_compile.kernels.attention import gpu as attention
-from bi_compile.kernels.attention import mask_gpu
+from bi_compile.kernels.attention import mask_gpu, paged_gpu
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
 from bi_compile.kernels.conv import gpu as convolution
 from bi_compile.kernels.matmul import anchored_gpu as anchored_matmul
@@ -75,6 +75,14 @@ def forward(chip, dim, dtype=torch.bfloat16, length=512):
     return f"heads of {dim} in {dtype}", attention._forward.plan(chip, out, None, *operands, None, False, 1.0, 0)
 
 
+def paged(chip, dim, tokens, dtype=torch.bfloat16):
+    q, pages = torch.empty(1, tokens, 16, dim, dtype=dtype), torch.empty(9, 16, 8, dim, dtype=dtype)
+    table = torch.empty(2, 64, dtype=torch.long)
+    operands = q[0], *(x.transpose(1, 2) for x in (q, pages, pages)), table, table[0], table[0], 2**30, 1.0
+    writing = paged_gpu.write.plan(chip, pages, pages, pages[0], pages[0], table[0, :16])
+    return f"{tokens} paged heads of {dim} in {dtype}", [*writing, *paged_gpu.attend.plan(chip, *operands)]
+
+
 def backward(chip, dim, dtype=torch.bfloat16):
     q, *_, mask, _ = operands = heads(dim, dtype)
     rows, seeds = mask.to(accumulator_type(dtype)), torch.empty(512, dtype=torch.int32)
@@ -113,6 +121,7 @@ def each_kernel(chip):
     yield product(chip, 1, 512, 512)
     yield product(chip, 1024, 2048, 256, form="column")
     yield forward(chip, 64)
+    yield paged(chip, 64, tokens=1)
     yield backward(chip, 64)
 
 
@@ -134,6 +143,8 @@ def products(chip):
 
 
 def attentions(chip):
+    for dtype, dim, tokens in itertools.product(TYPES, (128, 512), (1, 4096)):
+        yield paged(chip, dim, tokens, dtype)
     for dtype, dim in [*itertools.product(TYPES[:1], (128, 256, 320, 512)), *itertools.product(TYPES[1:], (512,))]:
         call = attention.Call(*heads(dim, dtype), None, False, 1.0, 0)
         out = call.q.transpose(1, 2).contiguous()

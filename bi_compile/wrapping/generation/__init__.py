@@ -1,0 +1,1 @@
+"""The fast loop of a wrapped model's `generate`: packed steps over a paged cache, with the plain loop's bits."""

@@ -1,0 +1,104 @@
+"""Brings all rows of a call to their ends."""
+
+import contextlib
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from bi_compile.wrapping.generation.choosing import Chooser
+from bi_compile.wrapping.generation.drafting import Drafter
+from bi_compile.wrapping.generation.scheduler import Request
+from bi_compile.wrapping.generation.served import Engine
+from bi_compile.wrapping.generation.stepping import Draws, stepping
+from bi_compile.wrapping.generation.transcript import Transcript
+
+FIRST_ROUND, GROWTH = 2048, 4  # tokens of each answer. The limit of a call says little about the room that it needs
+LEAST_SHARE = 2**-9  # of the usual memory
+RUNS_AHEAD = {"cuda"}  # the devices on which a step is launched before the tokens of the last one are read
+
+on_finish: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar("on_finish", default=lambda: None)
+
+
+class Loop:
+    """Works in rounds, each with a cache of its own. A round starts from the transcript alone, so none is lost."""
+
+    def __init__(
+        self, engine: Engine, transcript: Transcript, chooser: Chooser, streamer: Any, drafter: Drafter | None
+    ):
+        self.engine, self.transcript, self.chooser = engine, transcript, chooser
+        self.streamer, self.streamed, self.drafter, self.share = streamer, 0, drafter, 1.0
+
+    def run(self) -> None:
+        transcript, steps = self.transcript, max(FIRST_ROUND, self.transcript.width)
+        while not transcript.is_over.all():
+            transcript.make_room(steps := min(steps, transcript.most))
+            self._until_it_fits(self._answers, steps, self._settle_and_stop)
+            steps *= GROWTH
+        if transcript.pad is None:
+            self._until_it_fits(self._continuations, transcript.steps, self._settle)
+        elif self.chooser.keeps:
+            self._until_it_fits(self._paddings, transcript.steps, lambda _: None)
+
+    def _answers(self, steps: int) -> list[Request]:
+        return [each for each in self._continuations(steps) if not self.transcript.is_over[each.row]]
+
+    def _continuations(self, steps: int) -> list[Request]:
+        return [self.transcript.request(row, steps) for row in np.nonzero(self.transcript.counts < steps)[0].tolist()]
+
+    def _paddings(self, steps: int) -> list[Request]:
+        """transformers feeds a finished row its padding, and returns the logits for that too."""
+        self.transcript.sequences()
+        for request in (requests := self._continuations(steps)):
+            request.known = request.end + 1  # so that no token is drawn into it
+        return requests
+
+    def _until_it_fits(self, make: Callable[[int], list[Request]], steps: int, settle: Callable[[Draws], Any]) -> None:
+        while requests := make(steps):
+            try:
+                return self._round(requests, settle)
+            except torch.OutOfMemoryError:
+                if self.share <= LEAST_SHARE:
+                    raise
+                self.share /= 2
+
+    def _round(self, requests: list[Request], settle: Callable[[Draws], Any]) -> None:
+        with contextlib.ExitStack() as stack:
+            stepper = stack.enter_context(stepping(self.engine, requests, self.chooser, self.share, keeps=True))
+            draft = self.drafter and stack.enter_context(self.drafter(first := requests[0], self.chooser, self.share))
+            runs_ahead, unread = self.engine.model.device.type in RUNS_AHEAD and not draft, None
+            while (draws := stepper.launch(unread)) or unread:
+                ready, unread = (unread, draws) if runs_ahead else (draws, None)
+                if ready:
+                    settle(ready)
+                    self._stream()
+                if draft and not first.is_stopped and first.computed + 1 == first.known < first.end:
+                    draft()
+
+    def _settle_and_stop(self, draws: Draws) -> None:
+        settled = self._settle(draws)
+        rows, steps = draws.places.rows[settled], draws.places.steps[settled]
+        for place in np.nonzero(self.transcript.stops(rows, steps))[0].tolist():
+            if not (request := draws.requests[settled[place]]).is_stopped:
+                request.is_stopped = self.transcript.is_over[request.row] = True
+                self.transcript.counts[request.row] = steps[place] + 1
+                on_finish.get()()
+
+    def _settle(self, draws: Draws) -> list[int]:
+        """Writes down the tokens that count, and returns their places. Those after a stop or a wrong guess do not."""
+        settled, results = [], zip(draws.requests, draws.places.positions.tolist(), draws.read(), strict=True)
+        for place, (request, position, token) in enumerate(results):
+            if not request.is_stopped and position + 1 < request.known:
+                if 0 <= request.tokens[position + 1] != token:
+                    request.rewind(position + 2)
+                request.tokens[position + 1] = token
+                self.transcript.counts[request.row] = position + 2 - request.prompt
+                settled.append(place)
+        return settled
+
+    def _stream(self) -> None:
+        while self.streamer is not None and self.transcript.has_column(self.streamed):
+            self.streamer.put(torch.from_numpy(self.transcript.column(self.streamed)))
+            self.streamed += 1

@@ -1,0 +1,134 @@
+"""Whether the fast loop serves a model as it is now, and the runner that it keeps for it."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bi_compile.kernels.runtime.private import eager
+from bi_compile.options import CHOICES
+from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.generation.runner import Runner
+from bi_compile.wrapping.generation.scheduler import Limits
+from bi_compile.wrapping.generation.trial import Findings, Unserved, try_out
+from bi_compile.wrapping.hugging_face import decoding, registries
+from bi_compile.wrapping.other_libraries import home, innermost
+
+LIMITS = {"cuda": Limits(tokens=8192, rows=512, page=16), "cpu": Limits(tokens=1024, rows=128, page=32)}
+LIBRARY = "transformers.generation.utils"
+_PARTS_OF_THE_LOOP = ["_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"]
+_PASSIVE_HOOKS = "transformers.utils.output_capturing", "bi_compile.wrapping.hugging_face.hooks"
+_BOOKKEEPING = set(vars(nn.Module())) - {"training"}
+_PLAIN = {bool, int, float, str, type(None), torch.dtype}
+
+
+def settings_of(model: Any) -> list[Any]:
+    """All but the tensors' places and values that a step may depend on: adapters, switches and patched code too."""
+    found: list[Any] = [torch.is_autocast_enabled(model.device.type), torch.get_autocast_dtype(model.device.type)]
+    found += [torch.backends.cuda.matmul.fp32_precision, torch.get_default_dtype(), model.device, model.dtype]
+    configs, kinds = {}, set()
+    for part in model.modules():
+        attributes = vars(part)
+        found += [type(part), *(_plain(attributes[name]) for name in attributes if name not in _BOOKKEEPING)]
+        configs[id(attributes.get("config"))] = attributes.get("config")
+        kinds.add(type(part))
+    found += [_plain(getattr(each, "__dict__", None)) for each in configs.values()]
+    files = {each.__module__ for each in kinds}
+    functions = {each for name in files for each in vars(sys.modules[name]).values() if type(each) is type(home)}
+    return [*found, {each.forward for each in kinds}, functions]
+
+
+def _plain(value: Any) -> Any:
+    if (kind := type(value)) in _PLAIN:
+        return value
+    if isinstance(value, dict):
+        return [(key, _plain(each)) for key, each in value.items()]
+    return [*map(_plain, value)] if isinstance(value, list | tuple | set) else kind
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    held = (each for part in model.modules() for each in vars(part).values() if type(each) is Tensor)
+    return [*model.parameters(), *model.buffers(), *held]
+
+
+@dataclasses.dataclass
+class Served:
+    """What is kept for one model between calls."""
+
+    settings: list[Any]
+    verdict: Findings | str
+    idle: list[Runner] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass
+class Engine:
+    """A model that is ready for one call."""
+
+    model: Any
+    compiler: Compiler
+    served: Served
+    findings: Findings
+    weights: Hashable
+    limits: Limits
+
+    @contextlib.contextmanager
+    def running(self, pages: int, width: int) -> Iterator[Runner]:
+        """A call that finds the model's runner in use makes one of its own."""
+        try:
+            runner = self.served.idle.pop()
+        except IndexError:
+            runner = Runner(self.model, self.compiler, self.findings)
+        try:
+            with runner.holding(pages, self.limits.page, width, self.weights):
+                yield runner
+        finally:
+            self.served.idle[:] = [runner]
+
+
+def engine_for(entry: Any) -> Engine:
+    """For the `generate` of a wrapped model."""
+    model, compiler, tensors = entry.module, entry.compiler, tensors_of(entry.module)
+    if compiler.options["attention"] != CHOICES["attention"][0]:
+        raise Unserved("the attention engine has no paged form")
+    _check_code(model)
+    if any(type(x) not in (Tensor, nn.Parameter) or x.layout is not torch.strided for x in tensors):
+        raise Unserved("the model has weights of a tensor subclass")
+    if {x.device for x in model.parameters()} != {model.device} or model.device.type not in LIMITS:
+        raise Unserved("the model does not lie on one CPU or GPU")
+    limits, served = LIMITS[model.device.type], vars(entry).get("served")
+    if served is None or served.settings != settings_of(model):
+        try:
+            verdict: Findings | str = try_out(model, compiler, limits.page)
+        except Unserved as reason:
+            verdict = str(reason)
+        served = entry.served = Served(settings_of(model), verdict)
+    if isinstance(served.verdict, str):
+        raise Unserved(served.verdict)
+    weights = tuple((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors)
+    return Engine(model, compiler, served, served.verdict, weights, limits)
+
+
+def _check_code(model: Any) -> None:
+    """A step is one row of many requests' tokens, and a replay runs no Python. The user's code would notice both."""
+    if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
+        raise Unserved("the model has an encoder or a recurrent state")
+    if model.config._attn_implementation != "sdpa" or not registries.has_stock_attention():
+        raise Unserved("the model's attention is not transformers' \"sdpa\"")
+    for name in _PARTS_OF_THE_LOOP:
+        if home(innermost(method := getattr(model, name), model)) != LIBRARY and not _is_peft_passing_on(method, model):
+            raise Unserved(f"the model has its own {name}")
+    hooks = [hook for part in model.modules() for hook in eager.call_hooks(part)]
+    if eager.has_global_hooks() or any(home(hook) not in _PASSIVE_HOOKS for hook in hooks):
+        raise Unserved("the model has hooks")
+    if not decoding.has_known_layers(model):
+        raise Unserved("the model has layers from outside PyTorch, transformers and PEFT")
+
+
+def _is_peft_passing_on(method: Any, model: Any) -> bool:
+    if home(method) != "peft.peft_model" or method.__self__.active_peft_config.is_prompt_learning:
+        return False
+    return home(innermost(getattr(type(model), method.__name__), model)) == LIBRARY

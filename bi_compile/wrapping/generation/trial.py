@@ -1,0 +1,114 @@
+"""Tries a model on the paged cache before it is trusted with it.
+
+A model may mix tokens outside attention, count positions by itself, or ask for a mask of its own. Nothing is assumed
+about that. Its logits in packed steps are compared with those of a plain call, and must have the same bits.
+"""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bi_compile.eager import state
+from bi_compile.kernels.attention.paged_op import NO_WINDOW
+from bi_compile.wrapping.capture import HostWatch
+from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.generation import inputs
+from bi_compile.wrapping.generation.scheduler import Chunk, Request
+from bi_compile.wrapping.hugging_face.caches import cache_parameter
+from bi_compile.wrapping.hugging_face.paged import LayerPages, PagedMask
+
+LENGTH, CUT = 5, 3  # of the trial's prompt, and of its first chunk
+FAR = 1_000_003  # past any length at which a model changes its ways
+
+
+class Unserved(Exception):
+    """Says why a call takes transformers' own loop."""
+
+
+class Findings(NamedTuple):
+    tokens: list[tuple[Tensor, Tensor] | None]  # for each layer, like one token's key and value, on the meta device
+    can_be_captured: bool
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(x.nbytes for pair in self.tokens for x in pair or ())
+
+    def allocate(self, pages: int, page: int, device: torch.device) -> list[LayerPages | None]:
+        return [pair and _pages_like(*pair, pages, page, device) for pair in self.tokens]
+
+
+def _pages_like(k: Tensor, v: Tensor, pages: int, page: int, device: torch.device) -> LayerPages:
+    return LayerPages(*(torch.empty(pages, page, *x.shape, dtype=x.dtype, device=device) for x in (k, v)))
+
+
+def try_out(model: Any, compiler: Compiler, page: int) -> Findings:
+    devices = [model.device] * (model.device.type == "cuda")
+    try:
+        with torch.random.fork_rng(devices, enabled=model.training):
+            return _try_out(model, compiler, page)
+    except (Unserved, torch.OutOfMemoryError, Warning):
+        raise
+    except Exception as error:
+        raise Unserved(f"the model does not run on a paged cache: {type(error).__name__}: {error}") from None
+
+
+def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
+    layers: list[Any] = []
+    pages, width = 1 + 2 * LENGTH, LENGTH
+
+    class Allocating(PagedMask):
+        def of_kind(self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PagedMask:
+            _check_mask(mask_function, (mask := super().of_kind(mask_function, local_size)).window)
+            return mask
+
+        def pages_for(self, number: int, k: Tensor, v: Tensor) -> LayerPages:
+            layers.extend([None] * (number + 1 - len(layers)))
+            layers[number] = layers[number] or _pages_like(k[0], v[0], pages, page, k.device)
+            return layers[number]
+
+    def run(**given: Any) -> Tensor:
+        return compiler.run_without_graphs(model, (), given).logits[0]
+
+    def step(chunks: list[Chunk], kind: type[PagedMask], context: Any, **others: Any) -> Tensor:
+        sizes = inputs.Sizes.of(chunks, width)
+        given = inputs.arguments(inputs.uploaded(inputs.packed(chunks, sizes, page), model.device), sizes, layers, kind)
+        with context:
+            return run(**given | others)
+
+    tokens = np.arange(7, 7 + 2 * LENGTH).reshape(2, -1) % model.get_input_embeddings().weight.shape[0]
+    other, own = (Request(0, tokens[row], 0, 0, 0, 0, pages=[*range(1 + row, pages, 2)]) for row in range(2))
+    want = run(input_ids=inputs.uploaded(tokens[1:], model.device), use_cache=False, return_dict=True)
+    misleading = {cache_parameter(model): _misleading_cache(), "use_cache": True}
+    first = step([Chunk(other, 0, 2, 2), Chunk(own, 0, 0, CUT)], Allocating, contextlib.nullcontext(), **misleading)
+    second = step([Chunk(other, 2, 3, 3), Chunk(own, CUT, CUT, LENGTH)], PagedMask, watch := HostWatch())
+    if not any(layers) or not torch.equal(*(x.flatten().view(torch.uint8) for x in (torch.cat([first, second]), want))):
+        raise Unserved("the model gives other logits in a packed step than in a plain call")
+    found = [each and (each.keys[0, 0].to("meta"), each.values[0, 0].to("meta")) for each in layers]
+    return Findings(found, model.device.type == "cuda" and not watch.needs_host)
+
+
+def _check_mask(mask_function: Callable[..., Tensor], window: int) -> None:
+    with state.suspended():
+        middles = [1, FAR] if window == NO_WINDOW else [1, window, 2 * window, FAR]
+        keys = torch.tensor([middle + step for middle in middles for step in (-1, 0, 1)], device="cpu")
+        queries, zero = keys[:, None], keys[0]
+        if not torch.equal(mask_function(zero, zero, queries, keys), (keys <= queries) & (keys > queries - window)):
+            raise Unserved("the model's mask is neither causal nor a sliding window")
+
+
+def _misleading_cache() -> Any:
+    """A step has no cache of transformers', so a model must not need one's length or its contents."""
+
+    class Misleading(sys.modules["transformers.cache_utils"].DynamicCache):  # type: ignore[misc, name-defined]
+        def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+            return keys, values
+
+        def get_seq_length(self, *_: Any, **__: Any) -> int:
+            return FAR
+
+    return Misleading()

@@ -1,0 +1,66 @@
+"""The fast loop's compiled blocks and CUDA graphs."""
+
+import pytest
+import torch
+from support import DEVICE, assert_same_bits
+from tiny_models import llama, padded, prompt, wrap
+from torch._dynamo.utils import counters
+
+from bi_compile.wrapping import budget
+from bi_compile.wrapping.generation import runner
+
+
+def logits(model, lengths, steps=6, **settings):
+    torch.manual_seed(1)
+    inputs = padded([prompt(length) for length in lengths]) | {"return_dict_in_generate": True, "output_logits": True}
+    return model.generate(**inputs, max_new_tokens=steps, **settings).logits
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    made, captured = [], runner.captured
+    monkeypatch.setattr(runner, "captured", lambda *arguments: made.append(1) or captured(*arguments))
+    return made
+
+
+def test_one_graph_serves_all_layers_and_sizes(request):
+    if DEVICE == "cpu":
+        request.getfixturevalue("with_our_pointwise")
+    model, sizes = llama(torch.bfloat16, num_hidden_layers=3), [(7, 30, 12), (1,), (9,), (70, 3, 1, 5, 64)]
+    want = [logits(wrap(model, compile=False), each, disable_compile=True) for each in sizes]
+    counters.clear()
+    wrap(model)
+    assert_same_bits([logits(model, each) for each in sizes], want)
+    assert counters["stats"]["unique_graphs"] == (2 if DEVICE == "cpu" else 1)
+
+
+@pytest.mark.gpu
+def test_a_later_call_replays_the_graphs_of_an_earlier_one(captures):
+    model = wrap(llama(torch.bfloat16), compile=False)
+    want = logits(model, (9, 4, 2), disable_compile=True)
+    for _ in range(4):
+        assert_same_bits(logits(model, (9, 4, 2)), want)
+    assert captures
+    captures.clear()
+    assert_same_bits(logits(model, (9, 4, 2)), want)
+    assert not captures
+
+
+@pytest.mark.gpu
+def test_the_blocks_are_compiled_in_the_middle_of_the_replays(monkeypatch, captures):
+    model = wrap(llama(torch.bfloat16), compile=None)
+    want = logits(model, (9, 4), 30, disable_compile=True)
+    monkeypatch.setattr(runner, "ASKS_AFTER", 0)
+    monkeypatch.setattr(budget.Price, "is_met_by", lambda *_: bool(captures))
+    counters.clear()
+    assert_same_bits(logits(model, (9, 4), 30), want)
+    assert counters["stats"]["unique_graphs"] == 1 and len(captures) == 2
+
+
+@pytest.mark.gpu
+def test_a_large_call_gives_its_memory_back():
+    model = wrap(llama(torch.bfloat16), compile=False)
+    logits(model, (3,))
+    before = torch.cuda.memory_allocated()
+    logits(model, (200,) * 100)
+    assert torch.cuda.memory_allocated() <= before
