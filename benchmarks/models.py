@@ -15,6 +15,7 @@ _SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attentio
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
 DECODERS = {
     "llama": ("llama", (4, 4096, 14336, 32, 8), {"vocab_size": 128256}),  # the 8B model's layers
+    "llama-8b": ("llama", (32, 4096, 14336, 32, 8), {"vocab_size": 128256}),
     "qwen3-moe": ("qwen3_moe", (4, 2048, 6144, 32, 4), _EXPERTS),  # those of Qwen3-30B-A3B
     "qwen3-1.7b": ("qwen3", (28, 2048, 6144, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "smollm2": ("llama", (30, 576, 1536, 9, 3), {"vocab_size": 49152, "tie_word_embeddings": True}),
@@ -68,10 +69,11 @@ def decode(model: Any, run: Run, batch: int, length: int) -> Step:
 
 
 def decoded_bytes(model: Any, batch: int, length: int) -> int:
-    """What a dense model's step must read: the weights but for the embedding table, and the cache."""
+    """What a dense model's step must read: the weights but for an untied embedding table, and the cache."""
     config, weights = model.config, sum(each.nbytes for each in model.parameters())
     cached = 2 * config.num_hidden_layers * batch * config.num_key_value_heads * length * config.head_dim
-    return weights - model.get_input_embeddings().weight.nbytes + cached * model.dtype.itemsize
+    unread = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
+    return weights - unread + cached * model.dtype.itemsize
 
 
 def prefill(model: Any, run: Run, batch: int, length: int) -> Step:

@@ -20,6 +20,7 @@ from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.waits import waiting
 from bi_compile.wrapping.budget import Budget, Price
 from bi_compile.wrapping.forms import Forms
+from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.regions import MISS, Call, Region, Trace
 from bi_compile.wrapping.resuming import setting
 
@@ -90,8 +91,8 @@ class Graphs:
         return result
 
     def _compile_and_run(self, site: Site, call: Call) -> Any:
-        region, first = site.region, next((x for x in tree_leaves(call) if isinstance(x, Tensor) and x.ndim), ())
-        trace = Trace(not self.insists, for_size_one=region.dynamic is not False, has_one_row=len(first) == 1)
+        region = site.region
+        trace = Trace(not self.insists, for_size_one=region.dynamic is not False, single_batch=_single_batch(call))
         with waiting(f"Compiling {region.name}"):
             try:
                 result = region.compile_and_run(trace, *call)
@@ -114,6 +115,14 @@ class Graphs:
         self.forms.give_up(site.form, reason, is_expected)
         if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
             warn_of_foreign_code(reason, owner)
+
+
+def _single_batch(call: Call) -> int | None:
+    """A packed step always has one row, and its tokens are its batch."""
+    leaves = tree_leaves(call)
+    sizes = next((x.shape for x in leaves if isinstance(x, Tensor) and x.ndim), ())
+    batch = int(any(isinstance(each, PagedMask) for each in leaves))
+    return batch if sizes[batch : batch + 1] == (1,) else None
 
 
 def _may_be_a_check(error: Exception) -> bool:

@@ -36,7 +36,7 @@ class Trace:
 
     must_agree: bool  # with the eager call, which has run before
     for_size_one: bool = False
-    has_one_row: bool = False
+    single_batch: int | None = None  # the dimension of the batch, if its size is 1
     has_run: bool = False
     fixed_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -118,7 +118,7 @@ def _begin_trace() -> None:
     if trace.for_size_one:
         from bi_compile.passes.inductor.driver import intercepting
 
-        size_one.let_symbols_be_one(trace.has_one_row)
+        size_one.let_symbols_be_one(trace.single_batch)
         dynamo.for_this_trace(size_one.without_guards())
         dynamo.for_this_trace(intercepting(_FOR_SIZE_ONE))
     if region.is_block:

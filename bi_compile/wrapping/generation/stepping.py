@@ -79,7 +79,7 @@ def _sizes(engine: Engine, requests: list[Request], share: float) -> tuple[int, 
     shared = {each.tokens[: each.prompt].tobytes(): (each.prompt - 1) // page for each in requests}
     total = sum(needs) - sum((each.prompt - 1) // page for each in requests) + sum(shared.values())
     running = min(len(requests), engine.limits.rows)
-    pages, width = total * running // len(requests) + running + 1, max(needs)
+    pages, width = total * running // len(requests) + running + 1, max(*needs, 2)  # a graph would keep a size of 1
     if device.type == "cuda":
         width = _rounded(width)
         pages = _rounded(pages) if _rounded(pages) * page_bytes <= ROUNDED_BYTES else pages

@@ -21,7 +21,7 @@ class PagedMask:
     ndim = 4
 
     def __init__(self, layers: list[Any], slots: Tensor, requests: Requests) -> None:
-        self.layers, self.slots, self.window = layers, slots, NO_WINDOW
+        self.layers, self.slots, self.window = layers, slots[None], NO_WINDOW
         self.table, self.starts, self.lengths = requests
 
     @property
@@ -43,9 +43,9 @@ class PagedMask:
             raise NotImplementedError("paged attention has no dropout and no position bias")
         q, k, v = (x[0].transpose(0, 1) for x in as_autocast_gives_them(*heads))
         pages = self.pages_for(module.layer_idx, k, v)
-        write_pages(pages.keys, pages.values, k, v, self.slots)
+        write_pages(pages.keys, pages.values, k, v, self.slots[0])
         out = paged_attention(q, pages.keys, pages.values, self.table, self.starts, self.lengths, self.window, scaling)
-        return out.expand(heads[0].shape[0], -1, -1, -1), None  # one row is traced as several
+        return out[None], None
 
 
 class DecodeMask(PagedMask):

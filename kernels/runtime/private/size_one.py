@@ -23,10 +23,11 @@ _SOME_ROWS = 13  # which few other sizes equal
 config: Any = _config
 
 
-def let_symbols_be_one(has_one_row: bool) -> None:
+def let_symbols_be_one(single_batch: int | None) -> None:
     """In the trace that is running. A size that is 1 now stays fixed, unless it is the batch.
 
-    That is traced as if it were larger, or Inductor would take B * L for L. The guards are checked on the real call.
+    `single_batch` is that dimension, if its size is 1. It is traced as if it were larger, or Inductor would take B * L
+    for L. The guards are checked on the real call.
     """
     shapes: Any = InstructionTranslator.current_tx().output.shape_env
     create, describe = shapes.create_symbol, shapes._create_symbolic_sizes_strides_storage_offset
@@ -38,8 +39,9 @@ def let_symbols_be_one(has_one_row: bool) -> None:
 
     def describe_tensor(sizes: Any, *args: Any, **kwargs: Any) -> Any:
         kinds: Any = getattr(kwargs.get("symbolic_context"), "dynamic_sizes", ())
-        if has_one_row and len(kinds) > 1 and sizes[0] == 1 and kinds[0] is not symbolic_shapes.DimDynamic.STATIC:
-            kwargs["hint_overrides"] = {0: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
+        is_single = single_batch is not None and len(kinds) > 1 and sizes[single_batch] == 1
+        if is_single and kinds[single_batch] is not symbolic_shapes.DimDynamic.STATIC:
+            kwargs["hint_overrides"] = {single_batch: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
         return describe(sizes, *args, **kwargs)
 
     def default_range(do_not_specialize_zero_one: bool = False) -> Any:

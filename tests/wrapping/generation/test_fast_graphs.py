@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DEVICE, assert_same_bits
+from support import DEVICE, assert_same_bits, slow
 from tiny_models import llama, padded, prompt, wrap
 from torch._dynamo.utils import counters
 
@@ -23,10 +23,11 @@ def captures(monkeypatch):
     return made
 
 
-def test_one_graph_serves_all_layers_and_sizes(request):
+@pytest.mark.parametrize("order", [1, slow(-1)])
+def test_one_graph_serves_all_layers_and_sizes(request, order):
     if DEVICE == "cpu":
         request.getfixturevalue("with_our_pointwise")
-    model, sizes = llama(torch.bfloat16, num_hidden_layers=3), [(7, 30, 12), (1,), (9,), (70, 3, 1, 5, 64)]
+    model, sizes = llama(torch.bfloat16, num_hidden_layers=3), [(1,), (7, 30, 12), (9,), (70, 3, 1, 5, 64)][::order]
     want = [logits(wrap(model, compile=False), each, disable_compile=True) for each in sizes]
     counters.clear()
     wrap(model)
