@@ -17,6 +17,10 @@ TREES = {
 }
 # Those of Python's named tuples and frames, and of the Hugging Face libraries.
 NOT_PYTORCHS = {
+    "_attn_implementation",
+    "_extract_generation_mode_kwargs",
+    "_pad_token_tensor",
+    "_prepare_generation_config",
     "_replace",
     "_active_collector",
     "_make",

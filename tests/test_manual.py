@@ -1,5 +1,6 @@
 """The code in the README and the docs runs, their links lead somewhere, and what they say of the package holds."""
 
+import logging
 import re
 import tomllib
 import types
@@ -44,6 +45,8 @@ def test_the_first_example_prints_what_it_says(capsys):
 @pytest.mark.parametrize("name", [name for name in BLOCKS if name not in ("README 0", "design 0")])
 def test_a_snippet_runs(name, request, monkeypatch, only_dynamo):
     monkeypatch.setattr(declarations, "declared", set())
+    monkeypatch.setattr(logging.root, "handlers", [])
+    request.addfinalizer(lambda: logging.getLogger("bi_compile").setLevel(logging.NOTSET))
     model, batch = llama(), padded([prompt(5), prompt(3), prompt(4)])
     model.generation_config.max_new_tokens = 1
     given = {"torch": torch, "Tensor": torch.Tensor, "bi_compile": bi_compile, "warnings": warnings}

@@ -157,7 +157,7 @@ def test_a_clean_graph_is_not_looked_at_for_remarks():
 
 def test_generate_warns_each_model(monkeypatch):
     run_uncompiled(monkeypatch)
-    inputs = padded([prompt(2), prompt(4)]) | {"max_new_tokens": 1, "do_sample": True, "no_repeat_ngram_size": 2}
+    inputs = padded([prompt(2), prompt(4)]) | {"max_new_tokens": 1, "do_sample": True, "forced_bos_token_id": 2}
     with said("without a seed|counts the padding") as messages:
         for model in [wrap(llama()), wrap(llama())] * 2:
             model.generate(**inputs)

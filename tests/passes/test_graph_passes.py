@@ -11,6 +11,8 @@ from bi_compile.kernels.attention import flashinfer_op as paged
 from bi_compile.kernels.attention.flex import merge_block_lists
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.attention.paged_op import paged_attention, write_pages
+from bi_compile.kernels.attention.window_op import attention_in_window
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.indexing.op import refuse
 from bi_compile.kernels.matmul import routed_op as routed
@@ -187,6 +189,9 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         refuse: (ids, ids < 0, ""),
         scan: (x, 2, "cumsum"),
         substitute: (x[0], x[1, :, :, :5], False),
+        write_pages: (x.clone(), x.clone(), x[0], x[1], ids),
+        paged_attention: (x[0], x, x, ids[None, :2], ids.new_tensor([0, 4]), ids.new_tensor([7]), 3, None),
+        attention_in_window: (x, x[:, :2], x[:, 2:], mask, ids.new_full((1, 5), 9), 5, 0.3),
     }
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bi_compile::")}
     assert {operator.name() for operator in (*samples, paged.refused_gradient)} == defined  # which only raises

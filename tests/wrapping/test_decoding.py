@@ -16,6 +16,7 @@ pytestmark = pytest.mark.gpu
 def generate(model, lengths=(9, 30), **arguments):
     torch.manual_seed(0)
     settings = {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    settings["max_time"] = 1e6  # which takes transformers' loop
     result = model.generate(**padded([*map(prompt, lengths)]), **settings | arguments)
     return result.logits, result.hidden_states or ()
 

@@ -174,6 +174,7 @@ def test_without_a_mask_one_query_does_not_share_the_graph_of_several():
 def test_one_graph_serves_all_of_generate(first):
     model = llama(num_hidden_layers=2)
     settings = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    settings["max_time"] = 1e6  # which takes transformers' loop
     for lengths, cache in itertools.product([first, (1,), (6, 6), (40, 3, 5)], CACHES):
         inputs = padded([*map(prompt, lengths)]) | settings | {"cache_implementation": cache}
         assert_same_bits(*(wrap(model, compile=compile).generate(**inputs).logits for compile in (True, False)))

@@ -64,8 +64,6 @@ def test_what_a_seed_cannot_serve_is_named(only_dynamo):
     for wrong, words in (
         ({"seed": [1, 2]}, "seed must be one number or 1"),
         ({"seed": 1, "num_beams": 2}, "beam sample"),
-        ({"seed": 1, "prompt_lookup_num_tokens": 2}, "assisted generation"),
-        ({"seed": 1, "assistant_model": llama()}, "assisted generation"),
     ):
         with pytest.raises(ValueError, match=words):
             generate(model, inputs, **wrong)

@@ -76,7 +76,7 @@ def test_caches_chunks_and_a_scoring_pass_agree(without_inductor):
     model, prompts = wrap(llama()), [prompt(9), prompt(30)]
     result = generate(model, prompts)
     for way in ({"cache_implementation": "static"}, {"prefill_chunk_size": 8}):
-        assert_same_bits(generate(model, prompts, **way).logits, result.logits, way)
+        assert_same_bits(generate(model, prompts, **way, disable_compile=True).logits, result.logits, way)
     mask = torch.nn.functional.pad(padded(prompts)["attention_mask"], (0, 6), value=1)
     assert_same_bits(model(result.sequences, mask).logits[0, -7:-1], logits(result))
 
@@ -225,12 +225,28 @@ def test_what_would_void_the_guarantee_is_refused_by_name():
         wrap(model)
 
 
+@pytest.mark.parametrize("is_decoder, settings", [
+    (True, {"no_repeat_ngram_size": 1, "min_length": 5, "eos_token_id": 7}),
+    (True, {"encoder_no_repeat_ngram_size": 1}),
+    (True, {"encoder_repetition_penalty": 2.0}),
+    (False, {"encoder_no_repeat_ngram_size": 1}),
+    (False, {"encoder_repetition_penalty": 2.0}),
+])  # fmt: skip
+def test_settings_that_read_the_prompt_ignore_its_padding(is_decoder, settings):
+    sizes = {"vocab_size": 500, "d_model": 32, "d_ff": 32, "num_layers": 1, "decoder_start_token_id": 1}
+    model = llama() if is_decoder else build("t5", auto=transformers.AutoModelForSeq2SeqLM, **sizes)
+    prompts, side = [prompt(3), prompt(9)], "left" if is_decoder else "right"
+    wrap(model, compile=False)
+    results = (generate(model, each, 2, side, disable_compile=True, **settings) for each in (prompts[:1], prompts))
+    assert_same_bits(*(torch.stack(each.scores, 1)[0] for each in results))
+
+
 def test_what_counts_the_padding_is_corrected_or_named(only_dynamo):
     model, prompts = wrap(llama()), [prompt(3), prompt(9)]
     result = generate(model, prompts, steps=1, repetition_penalty=2.0)
     assert (result.scores[0] != result.logits[0])[0].nonzero()[:, 0].tolist() == sorted(set(prompts[0].tolist()))
-    with pytest.warns(InvarianceWarning, match="no_repeat_ngram_size counts the padding"):
-        generate(model, prompts, steps=1, no_repeat_ngram_size=2)
+    with pytest.warns(InvarianceWarning, match="forced_bos_token_id counts the padding"):
+        generate(model, prompts, steps=1, forced_bos_token_id=2)
     sizes = {"num_key_value_heads": 2, "num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [0]}
     with pytest.warns(InvarianceWarning, match="attn_temperature_tuning.*8192"):
         wrap(build("llama4_text", **TEXT, **sizes))
@@ -314,10 +330,9 @@ def test_a_model_that_is_given_its_cached_tokens_again_generates(request, monkey
     torch.testing.assert_close(generate(wrap(model), prompts, steps=3).logits, want)
 
 
-def test_continuous_batching_is_refused_before_it_starts():
+def test_the_manager_of_continuous_batching_is_refused_before_it_starts():
     model, ids = wrap(llama()), prompt(4)[None]
     for start in (
-        lambda: model.generate_batch(ids.tolist(), max_new_tokens=2),
         lambda: model.generate(ids, max_new_tokens=2, cache_implementation="paged"),
         lambda: model.continuous_batching_context_manager().__enter__(),
         copy.deepcopy(model).init_continuous_batching,

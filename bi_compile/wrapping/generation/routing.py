@@ -68,7 +68,7 @@ def _call_for(entry: Any, args: Any, kwargs: dict[str, Any]) -> "_Call":
         raise Unserved(f"the call is a {mode.value.replace('_', ' ')}")
     if name := next((name for name in _SETTINGS + _OTHER_DRAFTS if getattr(config, name, None)), None):
         raise Unserved(f"the call has {name}=")
-    if not config.use_cache or config.cache_implementation not in (None, "dynamic"):
+    if not config.use_cache or config.cache_implementation not in (None, "dynamic", "static"):
         raise Unserved("the call asks for another cache, or for none")
     if helpers["synced_gpus"] or "assistant_tokenizer" in helpers:
         raise Unserved("the call keeps in step with other GPUs, or with another tokenizer")

@@ -38,7 +38,7 @@ def device(request, monkeypatch):
                 launch.run(call.q.device)
 
     kernels = {"attention/cpu_forward": forward, "attention/cpu_backward": backward}
-    monkeypatch.setattr(operators, "_on_cpu", lambda source, *operands: kernels[source](*operands))
+    monkeypatch.setattr(operators, "on_cpu", lambda source, *operands: kernels[source](*operands))
     return "cpu"
 
 

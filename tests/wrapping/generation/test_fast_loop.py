@@ -173,6 +173,14 @@ def test_stop_strings_and_a_streamer(steps, end):
     assert streamers[0].calls == streamers[1].calls
 
 
+def test_a_static_cache_is_served_and_returned(steps):
+    model, settings = wrap(llama(torch.bfloat16)), batch(4, 11) | {"cache_implementation": "static"}
+    got = assert_as_plain(model, steps, settings)[-1]
+    want = model.generate(**settings, **KEPT, max_new_tokens=8, disable_compile=True)[-1]
+    assert got.get_seq_length() == 18 and type(got) is type(want)
+    assert_same_bits(*(each.layers[0].keys[:, :, 7:] for each in (got, want)))
+
+
 def test_the_returned_cache_can_be_continued_copied_and_pickled(steps):
     model, settings = wrap(llama(torch.bfloat16)), batch(4, 11) | KEPT | {"max_new_tokens": 5}
     want = model.generate(**settings, disable_compile=True)
@@ -279,6 +287,7 @@ def test_speculation_changes_nothing(steps, settings, draft, is_plain):
 def test_generate_batch(steps):
     model, prompts = wrap(llama(torch.bfloat16)), [prompt(length).tolist() for length in (1, 30, 8)]
     settings = SAMPLING | {"eos_token_id": OFTEN, "pad_token_id": 0, "max_new_tokens": 12, "num_return_sequences": 2}
+    settings["suppress_tokens"] = [0]
     results = model.generate_batch(prompts, transformers.GenerationConfig(**settings), seed=[4, 5, 6])
     assert steps and list(results)[:3] == ["req_0__child#0", "req_0", "req_1__child#0"]
     for row, result in enumerate(results.values()):
