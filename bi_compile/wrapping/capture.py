@@ -1,7 +1,10 @@
 """Records a call as one CUDA graph without Dynamo, whichever executor runs its parts."""
 
+import contextlib
+import gc
 import threading
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -32,33 +35,63 @@ class HostWatch(RecordingMode):
         return result
 
 
+class Graph:
+    """Destroying a CUDA graph ends any capture on that thread, and Python may collect a model at any time."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
+        self.replay, self.pool = graph.replay, graph.pool()
+        weakref.finalize(self, _release, graph).atexit = False
+
+
+_spared: list[torch.cuda.CUDAGraph] = []
+
+
+def _release(graph: torch.cuda.CUDAGraph) -> None:
+    _spared.append(graph)
+    if not torch.cuda.is_current_stream_capturing():
+        _spared.clear()
+
+
 class _Last(threading.local):
     """A graph's memory serves the next one, for as long as one of them lives. So a thread keeps its last."""
 
     def __init__(self) -> None:
-        self.graphs: dict[torch.cuda.Stream, tuple[torch.cuda.CUDAGraph | None, torch.cuda.Stream]] = {}
+        self.graphs: dict[torch.cuda.Stream, tuple[Graph | None, torch.cuda.Stream]] = {}
 
 
 _last = _Last()
 _one_at_a_time = threading.Lock()  # as PyTorch asks
 
 
-def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) -> tuple[torch.cuda.CUDAGraph, Any]:
+def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) -> tuple[Graph, Any]:
     """And the result that each replay overwrites, as may that of the pool's other graphs. Nothing runs yet.
 
     Without a `pool`, it is that of this thread's last graph.
     """
-    with _one_at_a_time, torch.cuda.device(device), _without_cached_casts():
+    with _one_at_a_time, torch.cuda.device(device), _without_cached_casts(), _without_collection():
         graph, queue = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         before, stream = _last.graphs.get(queue) or (None, torch.cuda.Stream())
         with torch.cuda.stream(stream):
-            graph.capture_begin(before.pool() if before and not pool else pool, capture_error_mode="thread_local")
+            graph.capture_begin(before.pool if before and not pool else pool, capture_error_mode="thread_local")
             try:
                 result = call()
             finally:
                 graph.capture_end()
-    _last.graphs[queue] = before if pool else graph, stream
-    return graph, result
+    made = Graph(graph)
+    _last.graphs[queue] = before if pool else made, stream
+    return made, result
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage may hold another library's CUDA graph."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _without_cached_casts() -> torch.autocast:

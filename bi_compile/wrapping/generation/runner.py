@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.eager import state
-from bi_compile.wrapping.capture import captured
+from bi_compile.wrapping.capture import Graph, captured
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
 from bi_compile.wrapping.generation.inputs import Sizes
@@ -25,7 +25,7 @@ ASKS_AFTER = 2.0  # seconds of replaying eager work, before a step asks again wh
 
 @dataclasses.dataclass
 class _Record:
-    graph: torch.cuda.CUDAGraph
+    graph: Graph
     buffer: Tensor
     logits: Tensor
 
@@ -97,7 +97,7 @@ class Runner:
 
     def _capture(self, sizes: Sizes, buffer: Tensor, given: dict[str, Any]) -> None:
         other = next(iter(self.records.values()), None)
-        pool = other.graph.pool() if other else torch.cuda.graph_pool_handle()
+        pool = other.graph.pool if other else torch.cuda.graph_pool_handle()
         graph, logits = captured(lambda: self.model(**given).logits[0], self.device, pool)
         self.records[sizes] = _Record(graph, buffer, logits)
 

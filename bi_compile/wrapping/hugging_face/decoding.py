@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.wrapping.budget import Budget
-from bi_compile.wrapping.capture import HostWatch, captured
+from bi_compile.wrapping.capture import Graph, HostWatch, captured
 from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
 from bi_compile.wrapping.other_libraries import home, innermost
 
@@ -63,7 +63,7 @@ class Replays:
         self.step, self.otherwise, self.verdicts, self.budget = step, otherwise, verdicts, budget
         self.layout: list[Any] = []
         self.inputs: dict[str, Any] = {}
-        self.record: tuple[torch.cuda.CUDAGraph, Any] | None = None
+        self.record: tuple[Graph, Any] | None = None
         self.paid_until: float | None = None  # if the record holds eager work
 
     def __call__(self, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """The fast loop's compiled blocks and CUDA graphs."""
 
+import gc
+
 import pytest
 import torch
 from support import DEVICE, assert_same_bits, slow
@@ -65,3 +67,16 @@ def test_a_large_call_gives_its_memory_back():
     before = torch.cuda.memory_allocated()
     logits(model, (200,) * 100)
     assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.gpu
+def test_a_model_that_is_collected_during_a_capture_does_not_end_it(captures):
+    models, x = [wrap(llama(torch.bfloat16), compile=False)], torch.zeros(1, device=DEVICE)
+    logits(models[0], (3,))
+    assert captures
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        models.clear()
+        gc.collect()
+        x += 1
+    graph.replay()
+    assert x.item() == 1
