@@ -18,7 +18,7 @@ class Operands(NamedTuple):
     k: Tensor  # [B, Hkv, S, D], where Hkv divides H
     v: Tensor  # [B, Hkv, S, Dv]
     mask: Tensor | None  # boolean or additive, [B or 1, H or 1, L or 1, S]; it excludes `causal`
-    summary: Tensor | None  # `summarize_mask(mask)`, where the caller has it already
+    summary: Tensor | None  # `summarize_mask(mask)`, if the caller has it. Alone, it stands for a mask of plain rows
     causal: bool
     scale: float | None
     seeds: Tensor | None = None  # int32, one for each query. With them, weights are dropped, and no other is scaled up
@@ -44,6 +44,7 @@ class Call(NamedTuple):
         mask, summary = with_summary(q, mask, summary)
         q, k, v = map(with_dense_heads, (q, k, v))
         scale, seeds = q.shape[-1] ** -0.5 if scale is None else scale, None if seeds is None else seeds.contiguous()
+        summary = summary.contiguous() if mask is None and summary is not None else summary
         return cls(q, k, v, mask, summary, seeds, causal, scale, round(dropout * DRAWS))
 
 

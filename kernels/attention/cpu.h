@@ -5,11 +5,16 @@
 
 // Call in call.py. Its tensors come first in the list that a kernel is given.
 struct Call {
-  static constexpr int TENSORS = 5;
-  const Tensor &q, &k, &v, &mask, &seeds;
+  static constexpr int TENSORS = 6;
+  const Tensor &q, &k, &v, &mask, &ranges, &seeds;  // `ranges` is a summary that comes without a mask
   bool causal;
   double scale, masked;
   uint32_t threshold;
+
+  // The first of a query's keys for side 0, and their end for side 1.
+  int64_t bound(int64_t position, int side) const {
+    return std::clamp<int64_t>(*ranges.at<int32_t>(0, 0, position, side), 0, k.size[2]);
+  }
 };
 
 template <class T>

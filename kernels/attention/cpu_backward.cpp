@@ -53,11 +53,19 @@ class Head {
 
   // Leaves the additive mask of a block in `bias`, and returns whether any of it is visible.
   bool read_mask(int64_t first, int64_t rows) {
-    bool any = false;
+    bool any = false, is_near = !p.ranges.data;
+    for (int64_t row = first; !is_near && row < first + rows; row++) {
+      is_near = p.bound(row, 0) < key + keys && p.bound(row, 1) > key;
+    }
+    if (!is_near) return false;
     for (int64_t row = first; row < first + rows; row++) {
       T* line = bias + (row - first) * W;
       int64_t end = row_lse(row) == INFINITY ? 0 : p.causal ? std::clamp<int64_t>(row + 1 - key, 0, keys) : keys;
       std::fill_n(line, end, T(0));
+      if (p.ranges.data) {
+        end = std::clamp<int64_t>(p.bound(row, 1) - key, 0, end);
+        std::fill_n(line, std::clamp<int64_t>(p.bound(row, 0) - key, 0, end), T(-INFINITY));
+      }
       for (int64_t lane = 0; p.mask.data && lane < end; lane += N) {
         with_mask_storage<T>(p.mask, [&](auto storage) {
           auto from = p.mask.at<decltype(storage)>(batch, head, row, key + lane);
@@ -170,7 +178,7 @@ bool differentiate(const Problem& p, int64_t threads) {
 extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked,
                                    uint32_t threshold) {
   const Tensor* more = t + Call::TENSORS;
-  Call call = {t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold};
+  Call call = {t[0], t[1], t[2], t[3], t[4], t[5], causal, scale, masked, threshold};
   Problem p = {call, more[0], more[1], more[2], more[3], more[4], more[5], more[6]};
   return differentiate<Wide, Stored>(p, threads);
 }

@@ -63,9 +63,24 @@ class Queries {
     }
   }
 
+  void read_ranges() {
+    first = p.keys;
+    for (int64_t lane = 0; lane < rows; lane++) {
+      first = std::min(first, p.bound(position(lane), 0));
+      end = std::max(end, p.bound(position(lane), 1));
+    }
+    first = std::min(first, end);
+    std::fill(weights + first * W, weights + end * W, T(-INFINITY));
+    for (int64_t lane = 0; lane < rows; lane++) {
+      int64_t stop = p.bound(position(lane), 1);
+      for (int64_t key = p.bound(position(lane), 0); key < stop; key++) weights[key * W + lane] = 0;
+    }
+  }
+
   // Leaves the additive mask in `weights`, and the keys that any query sees in [first, end).
   void read_mask() {
     auto end_of = [&](int64_t lane) { return std::clamp<int64_t>(p.offset + position(lane) + 1, 0, p.keys); };
+    if (p.ranges.data) return read_ranges();
     end = p.causal ? end_of(rows - 1) : p.keys;
     if (!p.mask.data) {
       first = std::max<int64_t>(end_of(0) - p.window, 0);
@@ -298,7 +313,7 @@ bool attend(Problem all, Requests requests, int64_t threads) {
     out.data = reinterpret_cast<char*>(out.at<S>(0, start(request)));
     q.size[2] = start(request + 1) - start(request);
     int64_t keys = std::clamp<int64_t>(requests.length(request), 0, all.keys);
-    Call call = {q, all.k, all.v, all.mask, all.seeds, true, all.scale, all.masked, 0};
+    Call call = {q, all.k, all.v, all.mask, all.ranges, all.seeds, true, all.scale, all.masked, 0};
     Problem p = {call, out, all.lse, keys, keys - q.size[2], all.window, requests.table.at<int64_t>(0, 0, request)};
     Queries<T, S>(p, scratch, 0, task / panels, (panel - (request ? ends.data[request - 1] : 0)) * WIDTH<T>).attend();
   });
@@ -310,7 +325,7 @@ bool attend(Problem all, Requests requests, int64_t threads) {
 extern "C" bool run(const Tensor* t, int64_t threads, bool causal, double scale, double masked, uint32_t threshold,
                     int64_t window) {
   const Tensor* more = t + Call::TENSORS;
-  Problem p = {{t[0], t[1], t[2], t[3], t[4], causal, scale, masked, threshold}, more[0], more[1]};
+  Problem p = {{t[0], t[1], t[2], t[3], t[4], t[5], causal, scale, masked, threshold}, more[0], more[1]};
   if (!window) return attend<Wide, Stored>(p, threads);
   p.window = window;
   return attend<Wide, Stored>(p, {more[2], more[3], more[4]}, threads);

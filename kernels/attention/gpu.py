@@ -53,7 +53,7 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     tiles, others = pairs * ceil_div(L * group, schedule.rows), (segments, ceil_div(value_dim, arithmetic.value_dim))
     left: Any = None
     launches, shares = [], {"all": tiles}
-    if call.mask is None and not call.causal and not overlapped:
+    if call.summary is None and not call.causal and not overlapped:
         shares = {"simple": tiles}
     elif schedule.rows > 16:  # with fewer, a second launch would take longer than it saves
         left = scratch(out, (tiles, *others), torch.int32)
@@ -151,10 +151,9 @@ def _operands(call: Call) -> tuple[Any, ...]:
 def _strides(call: Call) -> tuple[Any, ...]:
     """The Strides, and those of the summary. Triton would specialize a kernel on these if they were in a tuple."""
     heads, rows = (*call.q.stride()[:3], *call.k.stride()[:3], *call.v.stride()[:3]), call.q.shape[:3]
-    if call.mask is None or call.summary is None:
-        return Strides._make((*heads, 0, 0, 0, 0)), 0, 0, 0
-    mask = call.mask.expand(*rows, call.k.shape[2])
-    return Strides._make((*heads, *mask.stride())), *call.summary.expand(*rows, 4).stride()[:3]
+    of_mask = (0,) * 4 if call.mask is None else call.mask.expand(*rows, call.k.shape[2]).stride()
+    of_summary = (0,) * 3 if call.summary is None else call.summary.expand(*rows, 4).stride()[:3]
+    return Strides._make((*heads, *of_mask)), *of_summary
 
 
 def _options(call: Call) -> dict[str, Any]:

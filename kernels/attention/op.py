@@ -30,9 +30,10 @@ def check_attention(
         raise Unmet("the shapes [B, H, L, D], [B, Hkv, S, D] and [B, Hkv, S, Dv]")
     if heads % key_heads if key_heads else heads:
         raise Unmet("the number of heads in k and v to divide that in q")
-    if mask is None:
-        return require(summary is None, "a mask with its summary")
     same_device(q, mask, summary)
+    if mask is None:
+        _check_each_query("summary", summary, q, torch.int32, 1, 1, queries, 4)
+        return require(summary is None or not causal, "causal=False with a summary")
     typed("mask", mask, (q.dtype, torch.float32) if summary is not None else (q.dtype, torch.float32, torch.bool))
     b, h, rows, columns = mask.shape if mask.ndim == 4 else (None,) * 4
     if columns != keys or b not in (batch, 1) or h not in (heads, 1) or rows not in (queries, 1) or causal:
@@ -115,8 +116,9 @@ def _attend_into(out: Tensor, lse: Tensor | None, operands: Operands) -> None:
 def on_cpu(source: str, call: Call, *others: Tensor | None, window: int = 0) -> None:
     """Only paged attention has a `window`."""
     mask = None if call.mask is None else call.mask.expand(*call.q.shape[:3], call.k.shape[2])
+    ranges = call.summary if mask is None else None
     numbers = ctypes.c_double(call.scale), ctypes.c_double(MASKED), ctypes.c_uint32(call.threshold)
-    tensors = *call[:3], mask, call.seeds, *others
+    tensors = *call[:3], mask, ranges, call.seeds, *others
     cpp.call(source, tensors, ctypes.c_bool(call.causal), *numbers, ctypes.c_int64(window))
 
 

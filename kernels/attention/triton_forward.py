@@ -99,7 +99,7 @@ def attend(  # type: ignore[no-untyped-def]
         first, end, plain, anchor = visible(summary, fields, rows // GROUP, S, CAUSAL)
 
         if TAKES == "simple":
-            if mask is None:
+            if summary is None:
                 bottom = tl.minimum((top + ROWS - 1) // GROUP, L - 1)
                 origin, simple, ranges = survey_unmasked(first, end, top // GROUP, bottom, S, CAUSAL)
             else:

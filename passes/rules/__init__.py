@@ -18,4 +18,5 @@ from bi_compile.passes.rules import (  # noqa: F401
     scans,
     scatters,
     special_functions,
+    varlen,
 )

@@ -69,23 +69,25 @@ def _attend(
 ) -> Tensor:
     if dropout > 0:
         seeds = torch.randint_like(q[..., 0].transpose(1, 2), 2**31 - 1, dtype=torch.int32)
-        return _Attention.apply(q, k, v, mask, causal, scale, seeds, dropout) * (
-            1 / (1 - dropout) if dropout < 1 else 0
-        )
+        out, _ = Attention.apply(q, k, v, mask, None, causal, scale, seeds, dropout)
+        return out * (1 / (1 - dropout) if dropout < 1 else 0)
     if goes_to_flashinfer(q, v, mask):
         return FlashInferAttention.apply(q, k, v, mask, causal, scale)
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
-        return _Attention.apply(q, k, v, mask, causal, scale, None, 0.0)
+        return Attention.apply(q, k, v, mask, None, causal, scale, None, 0.0)[0]
     return attention(q, k, v, mask, None, causal, scale)
 
 
-class _Attention(torch.autograd.Function):
+class Attention(torch.autograd.Function):
+    """`attention_for_training`, with the gradient of its first result."""
+
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Tensor:
-        ctx.causal, ctx.scale, seeds, ctx.dropout = settings
-        out, lse = attention_for_training(q, k, v, mask, None, *settings)
-        ctx.save_for_backward(q, k, v, mask, seeds, out, lse)
-        return out
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Any:
+        summary, ctx.causal, ctx.scale, seeds, ctx.dropout = settings
+        out, lse = attention_for_training(q, k, v, mask, *settings)
+        ctx.save_for_backward(q, k, v, mask, summary, seeds, out, lse)
+        ctx.mark_non_differentiable(lse)
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,18 +95,18 @@ class _Attention(torch.autograd.Function):
 
         Each query head's share of a key's gradient is rounded and then summed, as it is behind `repeat_kv`.
         """
-        (q, k, v, mask, seeds, out, lse), (gradient,) = ctx.saved_tensors, gradients
+        (q, k, v, mask, summary, seeds, out, lse), (gradient, _) = ctx.saved_tensors, gradients
         idle = (gradient == 0).all(-1) | (lse == math.inf)
         lse = torch.where(idle, math.inf, lse)
         projections = torch.where(idle, 0, (widened(gradient) * widened(out)).sum(-1))
         by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, lse, projections)]
-        forward = q, k, v, mask, None, ctx.causal, ctx.scale, by_head[0], ctx.dropout
+        forward = q, k, v, mask, summary, ctx.causal, ctx.scale, by_head[0], ctx.dropout
         results = attention_backward(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
         of_q, of_k, of_v = (x.transpose(1, 2) for x in results[:3])
         if k.shape[1] != q.shape[1]:
             of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))
         of_mask = results[3].sum_to_size(mask.shape) if ctx.needs_input_grad[3] else None
-        return of_q, of_k, of_v, of_mask, None, None, None, None
+        return of_q, of_k, of_v, of_mask, None, None, None, None, None
 
 
 def _causal(q: Tensor, k: Tensor) -> Tensor:

@@ -1,13 +1,19 @@
 """The backward pass of attention, through its autograd formula, on the C++ and the Triton kernels."""
 
+import inspect
+import itertools
+
 import pytest
 import torch
+import torch.nn.functional as F
 from attention_cases import causal, heads, kept, padded, reference, triton_call, triton_forward
 from support import DEVICE, assert_close_to, assert_same_bits, compiled, doubled, dtypes, mixed, slow
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
+from bi_compile import set_batch_invariant_mode
 from bi_compile.kernels.attention import op as operators
 from bi_compile.kernels.attention.call import Upstream
-from bi_compile.passes.rules.attention import _Attention
+from bi_compile.passes.rules.attention import Attention
 
 GPU = torch.cuda.is_available()
 LENGTH = 300 if GPU else 150
@@ -24,6 +30,8 @@ def device(request, monkeypatch):
     from bi_compile.kernels.runtime.chip import HOPPER
 
     def as_on_a_gpu(call):
+        if call.summary is not None:
+            return call
         return triton_call(*call[:4], call.causal, call.seeds)._replace(threshold=call.threshold)
 
     def forward(call, out, lse):
@@ -43,7 +51,7 @@ def device(request, monkeypatch):
 
 
 def ours(q, k, v, mask=None, is_causal=False, seeds=None, dropout=0.0):
-    return _Attention.apply(q, k, v, mask, is_causal, None, seeds, dropout).transpose(1, 2)
+    return Attention.apply(q, k, v, mask, None, is_causal, None, seeds, dropout)[0].transpose(1, 2)
 
 
 @torch.enable_grad()
@@ -138,3 +146,63 @@ def test_grouped_and_repeated_heads_have_one_gradient():
 
     tensors = [mixed(1, count, 50, 32, dtype=torch.bfloat16).repeat(2, 1, 1, 1) for count in (8, 8, 2, 2)]
     assert_same_bits(*zip(*gradients(compiled(both), *tensors), strict=True))
+
+
+def bounds(lengths, device):
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def one_sequence(q, k, v, window):
+    """Its last query lies at its last key."""
+    ahead = torch.arange(len(k), device=k.device) - torch.arange(len(k) - len(q), len(k), device=k.device)[:, None]
+    mask = (ahead >= (-len(k) if window[0] < 0 else -window[0])) & (ahead <= (len(q) if window[1] < 0 else window[1]))
+    return F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in (q, k, v)), mask)[0].transpose(0, 1)
+
+
+@each_dtype
+@pytest.mark.parametrize("window, queries", [
+    ((-1, -1), (5, 70, 0, 33)),
+    ((-1, 0), (5, 70, 0, 33)),
+    ((20, 0), (5, 70, 0, 33)),
+    slow((9, 4), (5, 70, 0, 33)),
+    ((-1, 0), (9, 1, 0, 20)),
+])  # fmt: skip
+def test_varlen_has_the_bits_of_each_sequence_alone(device, dtype, window, queries):
+    keys = 5, 70, 3, 33
+    q, upstream, k, v = (torch.randn(sum(each), 2, 32).to(device, dtype) for each in (queries, queries, keys, keys))
+    lengths = bounds(queries, device), bounds(keys, device), 70, 70
+    with set_batch_invariant_mode():
+        got = gradients(lambda *x: varlen_attn(*x, *lengths, window_size=window), upstream, q, k, v)
+        parts = zip(upstream.split(queries), q.split(queries), k.split(keys), v.split(keys), strict=True)
+        alone = [gradients(one_sequence, *each, window=window) for each in parts]
+    assert_same_bits(got, tuple(map(torch.cat, zip(*alone, strict=True))))
+
+
+def test_varlen_in_a_graph_with_its_logarithms_and_unused_tokens(without_inductor):
+    def attend(q, k, v):
+        out, lse = varlen_attn(q, k, v, cuts, cuts, 40, 40, return_aux=AuxRequest(lse=True), scale=0.3)
+        return torch.cat([out, lse.T[:, :, None]], 2)
+
+    cuts, upstream = bounds((40, 7), DEVICE), torch.randn(50, 2, 17, device=DEVICE)
+    q, k, v = torch.randn(3, 50, 2, 16, device=DEVICE)
+    got = gradients(compiled(attend), upstream, q, k, v)
+    with set_batch_invariant_mode():
+        assert_same_bits(gradients(attend, upstream, q, k, v), got)
+        with pytest.raises(RuntimeError, match="as many sequences"):
+            varlen_attn(q, k, v, cuts, cuts[:2], 40, 40)
+    want = (torch.einsum("qhd,khd->qhk", q[40:47].double(), k[40:47].double()) * 0.3).logsumexp(2)
+    assert_close_to(got[0][40:47, :, 16], want, 12)
+    assert not any(x[47:, :, :16].any() for x in got)
+
+
+@pytest.mark.skipif("block_table" not in inspect.signature(varlen_attn).parameters, reason="needs a newer torch")
+def test_varlen_with_a_block_table():
+    q, (k, v) = torch.randn(4, 4, 16, device=DEVICE), torch.randn(2, 5, 8, 2, 16, device=DEVICE)
+    table, used = (torch.tensor(each, device=DEVICE).int() for each in ([[3, 0], [1, -1]], [11, 6]))
+    settings = {"window_size": (-1, 0), "enable_gqa": True}
+    packed = [torch.cat([x[3], x[0, :3], x[1, :6]]) for x in (k, v)]
+    with set_batch_invariant_mode():
+        got = varlen_attn(
+            q, k, v, cuts := bounds((3, 1), DEVICE), None, 3, 11, seqused_k=used, block_table=table, **settings
+        )
+        assert_same_bits(got, varlen_attn(q, *packed, cuts, bounds((11, 6), DEVICE), 3, 11, **settings))

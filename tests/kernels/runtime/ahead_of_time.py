@@ -143,6 +143,10 @@ def products(chip):
 
 
 def attentions(chip):
+    q, k, v, mask, summary = heads(128, torch.bfloat16, 4096)
+    operands, rows = (q, k, v, None, summary, None, False, 1.0, 0), mask.float()
+    yield "ranges of keys", attention._forward.plan(chip, q.transpose(1, 2).contiguous(), None, *operands)
+    yield "gradients of ranges of keys", attention._backward.plan(chip, q, q, q, None, q, rows, rows, *operands)
     for dtype, dim, tokens in itertools.product(TYPES, (128, 512), (1, 4096)):
         yield paged(chip, dim, tokens, dtype)
     for dtype, dim in [*itertools.product(TYPES[:1], (128, 256, 320, 512)), *itertools.product(TYPES[1:], (512,))]:
