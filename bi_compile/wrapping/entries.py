@@ -216,7 +216,7 @@ class Generation(Loop):
         from bi_compile.wrapping.generation.routing import routed  # which needs NumPy, as transformers does
 
         registries.register()
-        kwargs = kwargs if _loop_mixes_adapters.get() else routed(self, args, kwargs)
+        kwargs = routed(self, args, kwargs, _loop_mixes_adapters.get())
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))
 
 

@@ -27,10 +27,10 @@ def generate_batch(
     """The arguments about transformers' own manager have no effect. `settings` are `generate`'s, with `seed`."""
     if record_timestamps or getattr(continuous_batching_config, "return_logprobs", False):
         raise ValueError("A wrapped model's generate_batch records no timestamps and no log-probabilities.")
-    prompts, start = [torch.as_tensor(each, dtype=torch.long, device="cpu") for each in inputs], time.perf_counter()
+    prompts, start = [torch.as_tensor(each, device="cpu") for each in inputs], time.perf_counter()
     if not prompts:
         return {}
-    if not all(each.ndim == 1 and len(each) for each in prompts):
+    if not all(each.ndim == 1 and len(each) and not each.is_floating_point() for each in prompts):
         raise ValueError("generate_batch takes a list of prompts, each a list of at least one token.")
     ids, mask = (_left_padded(rows).to(model.device) for rows in (prompts, [*map(torch.ones_like, prompts)]))
     config, others = _configured(model, generation_config, settings)
@@ -49,7 +49,7 @@ def generate_batch(
 
 
 def _left_padded(rows: list[torch.Tensor]) -> torch.Tensor:
-    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left")
+    return torch.nn.utils.rnn.pad_sequence([each.long() for each in rows], batch_first=True, padding_side="left")
 
 
 def _configured(model: Any, config: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

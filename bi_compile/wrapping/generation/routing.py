@@ -18,7 +18,7 @@ from bi_compile.wrapping.generation import drafting
 from bi_compile.wrapping.generation.choosing import Chooser
 from bi_compile.wrapping.generation.deferred_cache import deferred
 from bi_compile.wrapping.generation.loop import Loop
-from bi_compile.wrapping.generation.served import LIBRARY, Engine, engine_for, settings_of
+from bi_compile.wrapping.generation.served import LIBRARY, Engine, engine_for, samples_of, settings_of
 from bi_compile.wrapping.generation.transcript import Transcript
 from bi_compile.wrapping.generation.trial import Unserved
 from bi_compile.wrapping.hugging_face import seeding
@@ -34,9 +34,11 @@ _INPUTS |= {"synced_gpus", "tokenizer", "assistant_model"}  # which are no input
 _log = logging.getLogger(__name__)
 
 
-def routed(entry: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def routed(entry: Any, args: Any, kwargs: dict[str, Any], mixes_adapters: bool) -> dict[str, Any]:
     """The keywords with which to call the library's `generate`, for which `entry` stands."""
     try:
+        if mixes_adapters:
+            raise Unserved("the call has adapter_names=")
         with seeding.not_drawing(), torch.no_grad():
             return kwargs | {"custom_generate": _call_for(entry, args, kwargs).decode}
     except Unserved as reason:
@@ -116,10 +118,12 @@ class _Call:
         **inputs: Any,
     ) -> Any:
         config, criteria = generation_config, stopping_criteria
-        if name := next((name for name in inputs.keys() - _INPUTS if inputs[name] is not None), None):
+        if name := next((name for name in inputs.keys() - _INPUTS if _is_given(inputs[name])), None):
             raise Unserved(f"the call gives the model {name}=")
         if not input_ids.numel() or (self.drafter and len(input_ids) > 1):
             raise Unserved("the call has no prompt, or drafts for several")
+        if input_ids.dtype not in (torch.int32, torch.int64):
+            raise Unserved(f"the prompts are of {input_ids.dtype}")
         with state.suspended():
             prompts, pads = input_ids.long().cpu().numpy(), _pads(input_ids, inputs)
         if not 0 <= prompts.min() <= prompts.max() < self.engine.model.get_input_embeddings().weight.shape[0]:
@@ -147,6 +151,10 @@ class _Call:
         return output(sequences=sequences, **kept, **{dataclasses.fields(output)[-1].name: cache})
 
 
+def _is_given(value: Any) -> bool:
+    return bool(value) if type(value) is dict else value is not None
+
+
 def _pads(input_ids: Tensor, inputs: dict[str, Any]) -> np.ndarray:
     """The length of each prompt's left padding."""
     mask, positions, columns = inputs.get("attention_mask"), inputs.get("position_ids"), np.arange(input_ids.shape[1])
@@ -166,7 +174,8 @@ def _filling(engine: Engine, sequences: Tensor, pads: np.ndarray) -> Any:
     model, device = engine.model, engine.model.device.type
 
     def now() -> list[Any]:
-        return [settings_of(model), [x.is_inference() or (id(x), version_of(x)) for x in model.parameters()]]
+        versions = [x.is_inference() or (id(x), version_of(x)) for x in model.parameters()]
+        return [settings_of(model), versions, samples_of(model.parameters())]
 
     def fill(cache: Any) -> None:
         with autocast(), torch.no_grad():

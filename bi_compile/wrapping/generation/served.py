@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import itertools
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.options import CHOICES
 from bi_compile.wrapping.compiler import Compiler
@@ -55,12 +57,20 @@ def tensors_of(model: nn.Module) -> list[Tensor]:
     return [*model.parameters(), *model.buffers(), *held]
 
 
+def samples_of(weights: Iterable[Tensor]) -> list[float]:
+    """One element of each. A write through `.data` shows in no version."""
+    with state.suspended(), torch.no_grad():
+        firsts = [x[(0,) * x.ndim].float() if x.numel() else x.new_ones((), dtype=torch.float32) for x in weights]
+        return torch.stack(firsts).tolist() if firsts else []
+
+
 @dataclasses.dataclass
 class Served:
     """What is kept for one model between calls."""
 
     settings: list[Any]
     verdict: Findings | str
+    zeros: list[bool]  # for each parameter. An adapter that starts at zero hides from the trial what it does
     idle: list[Runner] = dataclasses.field(default_factory=list)
 
 
@@ -100,12 +110,13 @@ def engine_for(entry: Any) -> Engine:
     if {x.device for x in model.parameters()} != {model.device} or model.device.type not in LIMITS:
         raise Unserved("the model does not lie on one CPU or GPU")
     limits, served = LIMITS[model.device.type], vars(entry).get("served")
-    if served is None or served.settings != settings_of(model):
+    is_as_tried = served is not None and served.settings == settings_of(model)
+    if served is None or not is_as_tried or any(samples_of(itertools.compress(model.parameters(), served.zeros))):
         try:
             verdict: Findings | str = try_out(model, compiler, limits.page)
         except Unserved as reason:
             verdict = str(reason)
-        served = entry.served = Served(settings_of(model), verdict)
+        served = entry.served = Served(settings_of(model), verdict, [not x for x in samples_of(model.parameters())])
     if isinstance(served.verdict, str):
         raise Unserved(served.verdict)
     weights = tuple((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors)

@@ -24,6 +24,7 @@ from bi_compile.wrapping.hugging_face.paged import LayerPages, PagedMask
 
 LENGTH, CUT = 5, 3  # of the trial's prompt, and of its first chunk
 FAR = 1_000_003  # past any length at which a model changes its ways
+_PLAIN_LAYERS = "DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"
 
 
 class Unserved(Exception):
@@ -49,7 +50,7 @@ def _pages_like(k: Tensor, v: Tensor, pages: int, page: int, device: torch.devic
 def try_out(model: Any, compiler: Compiler, page: int) -> Findings:
     devices = [model.device] * (model.device.type == "cuda")
     try:
-        with torch.random.fork_rng(devices, enabled=model.training):
+        with torch.random.fork_rng(devices, enabled=any(each.training for each in model.modules())):
             return _try_out(model, compiler, page)
     except (Unserved, torch.OutOfMemoryError, Warning):
         raise
@@ -59,14 +60,19 @@ def try_out(model: Any, compiler: Compiler, page: int) -> Findings:
 
 def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
     layers: list[Any] = []
-    pages, width = 1 + 2 * LENGTH, LENGTH
+    pages, width, kept = 1 + 2 * LENGTH, LENGTH, _windows_of_the_usual_cache(model)
 
     class Allocating(PagedMask):
         def of_kind(self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PagedMask:
-            _check_mask(mask_function, (mask := super().of_kind(mask_function, local_size)).window)
+            mask: Any = super().of_kind(mask_function, local_size)
+            mask.function = mask_function  # a model may make one that no layer uses
             return mask
 
         def pages_for(self, number: int, k: Tensor, v: Tensor) -> LayerPages:
+            if "function" in vars(self):
+                _check_mask(vars(self)["function"], self.window)
+            if kept.get(number, NO_WINDOW) < self.window:
+                raise Unserved("the model's cache drops keys that its mask shows")
             layers.extend([None] * (number + 1 - len(layers)))
             layers[number] = layers[number] or _pages_like(k[0], v[0], pages, page, k.device)
             return layers[number]
@@ -85,11 +91,28 @@ def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
     want = run(input_ids=inputs.uploaded(tokens[1:], model.device), use_cache=False, return_dict=True)
     misleading = {cache_parameter(model): _misleading_cache(), "use_cache": True}
     first = step([Chunk(other, 0, 2, 2), Chunk(own, 0, 0, CUT)], Allocating, contextlib.nullcontext(), **misleading)
-    second = step([Chunk(other, 2, 3, 3), Chunk(own, CUT, CUT, LENGTH)], PagedMask, watch := HostWatch())
+    second = step([Chunk(other, 2, 3, 3), Chunk(own, CUT, CUT, LENGTH)], PagedMask, watch := _Watch())
+    if watch.draws:  # which moves no bit behind an adapter that is still zero
+        raise Unserved("the model has dropout, or draws other random numbers")
     if not any(layers) or not torch.equal(*(x.flatten().view(torch.uint8) for x in (torch.cat([first, second]), want))):
         raise Unserved("the model gives other logits in a packed step than in a plain call")
     found = [each and (each.keys[0, 0].to("meta"), each.values[0, 0].to("meta")) for each in layers]
     return Findings(found, model.device.type == "cuda" and not watch.needs_host)
+
+
+class _Watch(HostWatch):
+    draws = False
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.draws |= torch.Tag.nondeterministic_seeded in operator.tags
+        return super().__torch_dispatch__(operator, types, args, kwargs)
+
+
+def _windows_of_the_usual_cache(model: Any) -> dict[int, int]:
+    layers = sys.modules["transformers.cache_utils"].DynamicCache(config=model.config).layers
+    if others := [name for each in layers if (name := type(each).__name__) not in _PLAIN_LAYERS]:
+        raise Unserved(f"the model's cache has a {others[0]}")
+    return {number: each.sliding_window for number, each in enumerate(layers) if hasattr(each, "sliding_window")}
 
 
 def _check_mask(mask_function: Callable[..., Tensor], window: int) -> None:

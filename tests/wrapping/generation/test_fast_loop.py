@@ -83,6 +83,7 @@ def test_settings(steps, settings):
 @pytest.mark.parametrize("kind, config", [
     ("gemma3_text", WINDOWED),
     ("gpt2", {"vocab_size": 500, "n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 78, "eos_token_id": None}),
+    slow("qwen2_moe", GROUPED | {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}),
     slow("qwen3_moe", GROUPED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
     slow("deepseek_v3", TEXT | LATENT | {"num_key_value_heads": 4}),
 ])  # fmt: skip
@@ -191,10 +192,11 @@ def test_the_returned_cache_can_be_continued_copied_and_pickled(steps):
     more = {"input_ids": want.sequences, "attention_mask": (want.sequences != 0).long(), **KEPT, "max_new_tokens": 3}
     caches = model.generate(**settings)[-1], want[-1]
     assert_same_outputs(*(model.generate(**more, past_key_values=each) for each in caches))
-    cache = model.generate(**settings)[-1]
-    model.lm_head.weight.mul_(2)
-    with pytest.warns(RuntimeWarning, match="has changed since generate"):
-        cache.get_seq_length()
+    for changed in (model.lm_head.weight[9], model.lm_head.weight.data):
+        cache = model.generate(**settings)[-1]
+        changed.mul_(2)
+        with pytest.warns(RuntimeWarning, match="has changed since generate"):
+            cache.get_seq_length()
 
 
 def test_no_page_and_no_graph_outlives_a_change_of_the_model(monkeypatch, steps):
@@ -296,7 +298,11 @@ def test_generate_batch(steps):
         assert result.is_finished() and result.prompt_ids == own
         assert result.generated_tokens == [each for each in alone[row % 2, len(own) :].tolist() if each]
     assert model.generate_batch([]) == {} and len(model.generate_batch(prompts)["req_1"].generated_tokens) == 20
-    for bad, words in [({"inputs": [[3], []]}, "at least one token"), ({"max_length": 50}, "needs max_new_tokens")]:
+    for bad, words in [
+        ({"inputs": [[3], []]}, "one token"),
+        ({"inputs": [[5.7]]}, "token"),
+        ({"max_length": 50}, "needs"),
+    ]:
         with pytest.raises(ValueError, match=words):
             model.generate_batch(**{"inputs": prompts} | bad)
 
@@ -323,10 +329,11 @@ def hooked():
 
 @pytest.mark.parametrize("make, reason", [
     (hooked, "hooks"),
-    (lambda: build("lfm2", **GROUPED, layer_types=["conv", "full_attention"]), "own loop: the model"),
+    (lambda: build("lfm2", **GROUPED, layer_types=["conv", "full_attention"]), "cache has a Linear"),
+    (lambda: llama(sliding_window=16), "drops keys that its mask shows"),
     (lambda: build("llama4_text", **GROUPED, moe_layers=[], attention_chunk_size=64), "own loop: the model"),
     (lambda: llama(attention_dropout=0.1).train(), "no dropout"),
-], ids=["hook", "convolution", "chunks", "dropout"])  # fmt: skip
+], ids=["hook", "convolution", "stray window", "chunks", "dropout"])  # fmt: skip
 @pytest.mark.filterwarnings("ignore::bi_compile.InvarianceWarning")
 def test_a_model_that_could_tell_a_packed_step_is_not_served(steps, reasons, make, reason):
     wrap(make()).generate(**batch(4), max_new_tokens=2)
@@ -344,3 +351,25 @@ def test_a_model_that_counts_positions_by_its_cache_is_not_served(monkeypatch, s
     monkeypatch.setattr(transformers.Cache, "__bool__", lambda _: True, raising=False)
     wrap(llama()).generate(**batch(4), max_new_tokens=2)
     assert not steps and "other logits in a packed step" in reasons()
+
+
+@pytest.mark.filterwarnings("ignore::bi_compile.InvarianceWarning")
+def test_an_adapter_that_is_still_zero_does_not_pass_the_trial_for_good(steps, reasons):
+    import peft
+
+    settings = {"task_type": "CAUSAL_LM", "target_modules": ["q_proj", "o_proj"]}
+    model = wrap(peft.get_peft_model(llama(), peft.LoraConfig(**settings, lora_dropout=0.1))).train()
+    model.generate(**batch(4), max_new_tokens=2)
+    assert not steps and "has dropout" in reasons()
+    model = wrap(peft.get_peft_model(llama(), peft.LilyConfig(**settings))).eval()  # whose router mixes the tokens
+    assert_as_plain(model, steps, batch(4, 9), max_new_tokens=2)
+    for weight in [each for each in model.parameters() if each.requires_grad]:
+        weight.data.normal_()
+    steps.clear()
+    model.generate(**batch(4, 9), max_new_tokens=2)
+    assert not steps and "other logits" in reasons()
+
+
+def test_prompts_of_floats_are_an_error():
+    with pytest.raises(RuntimeError, match="indices"):
+        wrap(llama()).generate(torch.tensor([[5.7, 9.2]], device=DEVICE), max_new_tokens=1)
