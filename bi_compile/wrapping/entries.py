@@ -216,6 +216,7 @@ class Generation(Loop):
         from bi_compile.wrapping.generation.routing import routed  # which needs NumPy, as transformers does
 
         registries.register()
+        padded_prompts.check_min_length(self.module, kwargs)
         kwargs = routed(self, args, kwargs, _loop_mixes_adapters.get())
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))
 

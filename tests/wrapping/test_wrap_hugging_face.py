@@ -247,6 +247,9 @@ def test_what_counts_the_padding_is_corrected_or_named(only_dynamo):
     assert (result.scores[0] != result.logits[0])[0].nonzero()[:, 0].tolist() == sorted(set(prompts[0].tolist()))
     with pytest.warns(InvarianceWarning, match="forced_bos_token_id counts the padding"):
         generate(model, prompts, steps=1, forced_bos_token_id=2)
+    ids, mask = (padded(prompts)[name] for name in ("input_ids", "attention_mask"))
+    with pytest.warns(InvarianceWarning, match="min_length counts the padding"):
+        model.generate(inputs_embeds=model.model.embed_tokens(ids), attention_mask=mask, min_length=5, max_new_tokens=1)
     sizes = {"num_key_value_heads": 2, "num_local_experts": 2, "intermediate_size_mlp": 32, "no_rope_layers": [0]}
     with pytest.warns(InvarianceWarning, match="attn_temperature_tuning.*8192"):
         wrap(build("llama4_text", **TEXT, **sizes))

@@ -42,9 +42,22 @@ def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) 
         counting = {"forced_bos_token_id": config.forced_bos_token_id is not None}
         counting["bad_words_ids or sequence_bias"] = longest > int(mask.sum(1).min())
         for name in filter(counting.get, counting):
-            message = f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch."
-            warn_once(message, model)
+            _warn_of(name, model)
     return processors
+
+
+def check_min_length(model: Any, given: dict[str, Any]) -> None:
+    """For `generate`'s keywords. transformers drops a `min_length` that a padded prompt of embeddings has reached."""
+    if given.get("inputs_embeds") is None or not isinstance(mask := given.get("attention_mask"), Tensor):
+        return
+    configs = given.get("generation_config"), getattr(model, "generation_config", None)
+    least = next(filter(None, [given.get("min_length"), *(getattr(each, "min_length", 0) for each in configs)]), 0)
+    if least and not model.config.is_encoder_decoder and int(mask.sum(-1).min()) < least <= mask.shape[-1]:
+        _warn_of("min_length", model)
+
+
+def _warn_of(name: str, model: Any) -> None:
+    warn_once(f"generate's {name} counts the padding of a prompt, so a row's tokens may depend on its batch.", model)
 
 
 def _of_rows(is_pad: Tensor, prompts: Any) -> Tensor | None:
