@@ -15,6 +15,8 @@ from bi_compile.wrapping.regions import Region
 
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_hidden_layers": 1}
 TEXT = SIZES | {"vocab_size": 500, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
+GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 2}
+WINDOWED = GROUPED | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 TEXTS = [" ".join(str(3 + word * 37 % 400) for word in range(length)) for length in (4, 70, 21)]
 
 

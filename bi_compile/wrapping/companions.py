@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -27,6 +28,7 @@ from bi_compile.wrapping.entries import (
 from bi_compile.wrapping.hugging_face import seeding, support
 
 RECORD = "_bi_compile_wrapping"
+_DROP_THEIR_CACHE = {f"transformers.models.{name}.modeling_{name}" for name in ("phi3", "phimoe", "phi4_multimodal")}
 
 
 def add_companions(entry: Compiled) -> None:
@@ -40,6 +42,9 @@ def add_companions(entry: Compiled) -> None:
         kinds |= {"init_continuous_batching": ContinuousBatching, "generate_batch": BatchGeneration}
     if hasattr(type(entry.module), "_get_candidate_generator"):
         kinds |= {"_get_candidate_generator": Candidates, "_extract_generation_mode_kwargs": LoopArguments}
+    prepare = getattr(type(entry.module), "prepare_inputs_for_generation", None)
+    if other_libraries.home(other_libraries.innermost(prepare, entry.module)) in _DROP_THEIR_CACHE:
+        kinds["prepare_inputs_for_generation"] = StepInputs
     for name, kind in kinds.items():
         if vars(entry.module).get(name) is None:
             vars(entry.module)[name] = kind(entry.module, name, None, entry.compiler)
@@ -76,6 +81,17 @@ class Candidates(Companion):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return seeding.with_exact_drafts(self.method(*args, **kwargs))
+
+
+class StepInputs(Companion):
+    """Phi drops its cache when the padded batch outgrows its short RoPE, and under transformers 5.17 its context too.
+
+    A wrapped model's RoPE does not change, so its cache stays valid.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        named = dict(zip(inspect.signature(self.method).parameters, args, strict=False)) | kwargs
+        return sys.modules["transformers"].GenerationMixin.prepare_inputs_for_generation(self.module, **named)
 
 
 class Watch(Companion):

@@ -103,7 +103,7 @@ class Chooser:
 
     @functools.cached_property
     def _ends(self) -> Callable[[int], Tensor]:
-        ends, device = self.transcript.ends, self.device
+        ends, device = torch.as_tensor(self.config.eos_token_id).tolist(), self.device
         return functools.cache(lambda size: uploaded(np.isin(np.arange(size), ends), device))
 
     def _with_history(self, processor: Any, places: Places, scores: Tensor) -> Tensor:

@@ -7,61 +7,105 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.attention.paged_op import Requests
+from bi_compile.kernels.runtime.private.core import tree_map_only
 from bi_compile.wrapping.generation.pages import PADDING
 from bi_compile.wrapping.generation.scheduler import Chunk
 from bi_compile.wrapping.hugging_face.paged import PagedMask
+from bi_compile.wrapping.hugging_face.tiles import Tiles
+
+HEIGHTS = 1 << np.arange(8)  # of a tile
+GATHERING = 16  # to gather a tile's keys costs about as much as so many more queries
+LEAST_KEYS = 64  # of a padded step's tiles
 
 
 class Sizes(NamedTuple):
-    """With padding. The last request has the tokens that are padding."""
+    """With padding. The last request has the tokens that are padding. Only written-out attention has tiles."""
 
     tokens: int
     logits: int
     requests: int
-    width: int  # of the table
+    width: int  # of a table
+    pools: int
+    tiles: int = 0
+    height: int = 0
+    keys: int = 0
 
     @classmethod
-    def of(cls, chunks: list[Chunk], width: int) -> "Sizes":
-        tokens, logits = sum(each.stop - each.start for each in chunks), sum(each.stop - each.wanted for each in chunks)
-        return cls(tokens, max(logits, 1), len(chunks) + 1, width)
+    def of(cls, chunks: list[Chunk], width: int, pools: int, has_tiles: bool) -> "Sizes":
+        counts, logits = [each.stop - each.start for each in chunks], sum(each.stop - each.wanted for each in chunks)
+        sizes = cls(sum(counts), max(logits, 1), len(chunks) + 1, width, pools)
+        if not has_tiles:
+            return sizes
+        tiles = (-(-np.array(counts) // HEIGHTS[:, None])).sum(1)
+        best = (tiles * (HEIGHTS + GATHERING)).argmin()
+        return sizes._replace(tiles=int(tiles[best]), height=int(HEIGHTS[best]), keys=max(each.stop for each in chunks))
 
-    def sections(self, buffer: Any) -> list[Any]:
-        """Tokens, positions, slots, the places of the logits, and Requests. Each begins at a multiple of 16 bytes."""
-        sizes = self._counts()
-        offsets = itertools.accumulate((size + size % 2 for size in sizes), initial=0)
-        parts = [buffer[offset : offset + size] for offset, size in zip(offsets, sizes, strict=False)]
-        return [*parts[:4], parts[4].reshape(self.requests, self.width), *parts[5:]]
+    def padded(self) -> "Sizes":
+        """To one of a few."""
+        sizes = self.tokens, self.logits, self.requests - 1, self.tiles, self.keys and max(self.keys, LEAST_KEYS)
+        tokens, logits, requests, tiles, keys = (size and 1 << (size - 1).bit_length() for size in sizes)
+        return self._replace(tokens=tokens, logits=max(logits, requests), requests=requests + 1, tiles=tiles, keys=keys)
+
+    def sections(self, buffer: Any) -> "Sections":
+        """Each begins at a multiple of 16 bytes."""
+        counts = self._counts()
+        offsets = itertools.accumulate((count + count % 2 for count in counts), initial=0)
+        parts = [buffer[offset : offset + count] for offset, count in zip(offsets, counts, strict=False)]
+        tables = [each.reshape(self.requests, self.width) for each in parts[6::2][: self.pools]]
+        tiles = (parts[-3].reshape(self.tiles, self.height), *parts[-2:]) if self.tiles else None
+        return Sections(*parts[:5], list(zip(parts[5::2], tables, strict=False)), tiles)  # type: ignore[call-arg]
 
     @property
     def total(self) -> int:
-        return sum(size + size % 2 for size in self._counts())
+        return sum(count + count % 2 for count in self._counts())
 
     def _counts(self) -> list[int]:
-        return [*[self.tokens] * 3, self.logits, self.requests * self.width, self.requests + 1, self.requests]
+        pools = [self.tokens, self.requests * self.width] * self.pools
+        tiles = [self.tiles * self.height, self.tiles, self.tokens] if self.tiles else []
+        return [self.tokens, self.tokens, self.logits, self.requests + 1, self.requests, *pools, *tiles]
+
+
+class Sections(NamedTuple):
+    """Of an array on the host, or of a tensor."""
+
+    tokens: Any
+    positions: Any
+    kept: Any  # the places of the logits
+    starts: Any
+    lengths: Any
+    pools: list[tuple[Any, Any]]  # the slots and the table
+    tiles: tuple[Any, ...] | None  # the first three fields of Tiles
 
 
 def packed(chunks: list[Chunk], sizes: Sizes, page: int) -> np.ndarray:
     buffer = np.zeros(sizes.total, np.int64)
-    tokens, positions, slots, kept, table, starts, lengths = sizes.sections(buffer)
+    tokens, positions, kept, starts, lengths, pools, tiles = sizes.sections(buffer)
     first, wanted, stop = np.array([each[1:] for each in chunks]).T
     count, ends = len(chunks), np.cumsum(stop - first)
     owner, real = np.repeat(np.arange(count), stop - first), slice(ends[-1])
     starts[1 : count + 1], starts[count + 1 :], starts[-1], lengths[:count] = ends, ends[-1], sizes.tokens, stop
-    for row, chunk in zip(table, chunks, strict=False):
-        row[: len(chunk.request.pages)] = chunk.request.pages
     tokens[real] = np.concatenate([each.request.tokens[each.start : each.stop] for each in chunks])
     positions[real] = places = np.arange(ends[-1]) + (stop - ends)[owner]
-    slots[real], slots[ends[-1] :] = table[owner, places // page] * page + places % page, PADDING * page
+    for pool, (slots, table) in enumerate(pools):
+        for row, chunk in zip(table, chunks, strict=False):
+            row[: len(chunk.request.pages[pool])] = chunk.request.pages[pool]
+        slots[real], slots[ends[-1] :] = table[owner, places // page] * page + places % page, PADDING * page
     (found,) = np.nonzero(places >= wanted[owner])
     kept[: len(found)] = found
+    if tiles:  # one that is padding repeats the step's first token
+        (queries, owners, results), rows = tiles, (places - first[owner]) % sizes.height
+        (tops,) = np.nonzero(rows == 0)
+        owners[: len(tops)], results[real] = owner[tops], (np.cumsum(rows == 0) - 1) * sizes.height + rows
+        queries[: len(tops)] = np.minimum(tops[:, None] + np.arange(sizes.height), ends[owner[tops], None] - 1)
     return buffer
 
 
-def arguments(buffer: Tensor, sizes: Sizes, layers: list[Any], kind: type[PagedMask] = PagedMask) -> dict[str, Any]:
+def arguments(buffer: Tensor, sizes: Sizes, page: int, layers: list[Any], kind: type[PagedMask]) -> dict[str, Any]:
     """For the model's `forward`."""
-    tokens, positions, slots, kept, *requests = map(Tensor.detach, sizes.sections(buffer))
-    mask = kind(layers, slots, Requests(*requests))
+    tokens, positions, kept, starts, lengths, pools, tiles = tree_map_only(
+        Tensor, Tensor.detach, sizes.sections(buffer)
+    )
+    mask = kind(layers, pools, starts, lengths, tiles and Tiles._make((*tiles, positions, sizes.keys, page)))
     given = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask, "logits_to_keep": kept}
     return given | {"use_cache": False, "return_dict": True}
 

@@ -13,7 +13,7 @@ from bi_compile.wrapping.generation.drafting import Drafter
 from bi_compile.wrapping.generation.scheduler import Request
 from bi_compile.wrapping.generation.served import Engine
 from bi_compile.wrapping.generation.stepping import Draws, stepping
-from bi_compile.wrapping.generation.transcript import Transcript
+from bi_compile.wrapping.generation.stopping import Stops
 
 FIRST_ROUND, GROWTH = 2048, 4  # tokens of each answer. The limit of a call says little about the room that it needs
 LEAST_SHARE = 2**-9  # of the usual memory
@@ -25,16 +25,15 @@ on_finish: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar
 class Loop:
     """Works in rounds, each with a cache of its own. A round starts from the transcript alone, so none is lost."""
 
-    def __init__(
-        self, engine: Engine, transcript: Transcript, chooser: Chooser, streamer: Any, drafter: Drafter | None
-    ):
-        self.engine, self.transcript, self.chooser = engine, transcript, chooser
-        self.streamer, self.streamed, self.drafter, self.share = streamer, 0, drafter, 1.0
+    def __init__(self, engine: Engine, chooser: Chooser, stops: Stops, streamer: Any, drafter: Drafter | None) -> None:
+        self.engine, self.transcript, self.chooser, self.stops = engine, chooser.transcript, chooser, stops
+        self.streamer, self.shown, self.drafter, self.share = streamer, 0, drafter, 1.0
+        self.requests: dict[int, Request] = {}  # of this round, by their rows
 
     def run(self) -> None:
         transcript, steps = self.transcript, max(FIRST_ROUND, self.transcript.width)
         while not transcript.is_over.all():
-            transcript.make_room(steps := min(steps, transcript.most))
+            transcript.make_room(steps := min(steps, self.stops.most))
             self._until_it_fits(self._answers, steps, self._settle_and_stop)
             steps *= GROWTH
         if transcript.pad is None:
@@ -65,26 +64,33 @@ class Loop:
                 self.share /= 2
 
     def _round(self, requests: list[Request], settle: Callable[[Draws], Any]) -> None:
+        self.requests = {each.row: each for each in requests}
         with contextlib.ExitStack() as stack:
-            stepper = stack.enter_context(stepping(self.engine, requests, self.chooser, self.share, keeps=True))
+            stepper = stack.enter_context(stepping(self.engine, requests, self.chooser, self.share))
             draft = self.drafter and stack.enter_context(self.drafter(first := requests[0], self.chooser, self.share))
             runs_ahead, unread = self.engine.model.device.type in RUNS_AHEAD and not draft, None
             while (draws := stepper.launch(unread)) or unread:
                 ready, unread = (unread, draws) if runs_ahead else (draws, None)
                 if ready:
                     settle(ready)
-                    self._stream()
+                    self._show()
                 if draft and not first.is_stopped and first.computed + 1 == first.known < first.end:
                     draft()
 
     def _settle_and_stop(self, draws: Draws) -> None:
         settled = self._settle(draws)
         rows, steps = draws.places.rows[settled], draws.places.steps[settled]
-        for place in np.nonzero(self.transcript.stops(rows, steps))[0].tolist():
-            if not (request := draws.requests[settled[place]]).is_stopped:
-                request.is_stopped = self.transcript.is_over[request.row] = True
-                self.transcript.counts[request.row] = steps[place] + 1
-                on_finish.get()()
+        for place in np.nonzero(self.stops.at_tokens(self.transcript, rows, steps))[0].tolist():
+            self._stop(rows[place], steps[place])
+
+    def _stop(self, row: int, step: int) -> None:
+        """The row may have run on since that step, or have stopped before it."""
+        self.transcript.counts[row] = min(self.transcript.counts[row], step + 1)
+        if row in self.requests:
+            self.requests[row].is_stopped = True
+        if not self.transcript.is_over[row]:
+            self.transcript.is_over[row] = True
+            on_finish.get()()
 
     def _settle(self, draws: Draws) -> list[int]:
         """Writes down the tokens that count, and returns their places. Those after a stop or a wrong guess do not."""
@@ -98,7 +104,12 @@ class Loop:
                 settled.append(place)
         return settled
 
-    def _stream(self) -> None:
-        while self.streamer is not None and self.transcript.has_column(self.streamed):
-            self.streamer.put(torch.from_numpy(self.transcript.column(self.streamed)))
-            self.streamed += 1
+    def _show(self) -> None:
+        """Gives the caller's code each step that all rows have reached."""
+        while (self.streamer is not None or self.stops.others) and self.transcript.has_column(self.shown):
+            column = self.transcript.column(self.shown)
+            for row in self.stops.at_column(column) if self.stops.others else ():
+                self._stop(row, self.shown)
+            self.shown += 1
+            if self.streamer is not None:
+                self.streamer.put(torch.from_numpy(column))

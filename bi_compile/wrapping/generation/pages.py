@@ -14,10 +14,26 @@ class Prefix(NamedTuple):
     tokens: bytes
 
 
+class Pool(NamedTuple):
+    """The pages of some layers, whose queries see at most `window` keys."""
+
+    pages: int  # with that of the padding
+    window: int
+
+    def first_seen(self, position: int, page: int) -> int:
+        """The place, among a request's pages, of the first that a query at this position or a later one reads."""
+        return max(position - self.window + 1, 0) // page
+
+    def most_held(self, tokens: int, page: int) -> int:
+        """By one request, in a step in which it has so many tokens."""
+        return (self.window + tokens) // page + 2
+
+
 class Pages:
     """A page that no request holds keeps its prefix until it is needed for something else."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, pool: Pool) -> None:
+        self.pool, count = pool, pool.pages
         self.free = list(range(count - 1, PADDING, -1))
         self.holders = [0] * count
         self.idle: OrderedDict[int, None] = OrderedDict()  # with a prefix, from the longest unused
@@ -38,12 +54,16 @@ class Pages:
         self.holders[page] = 1
         return page
 
-    def share(self, page: int) -> None:
-        self.holders[page] += 1
-        self.idle.pop(page, None)
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self.holders[page] += page != PADDING
+            self.idle.pop(page, None)
 
-    def release(self, pages: list[int]) -> None:
-        for page in reversed(pages):  # so that a prefix is shortened from its end
+    def release(self, pages: list[int], count: int) -> None:
+        """Turns the first so many into padding, from the last, so that a prefix is shortened from its end."""
+        while count and (page := pages[count - 1]) != PADDING:
+            count -= 1
+            pages[count] = PADDING
             self.holders[page] -= 1
             if not self.holders[page]:
                 if page in self.prefixes:

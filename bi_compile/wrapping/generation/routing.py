@@ -18,7 +18,8 @@ from bi_compile.wrapping.generation import drafting
 from bi_compile.wrapping.generation.choosing import Chooser
 from bi_compile.wrapping.generation.deferred_cache import deferred
 from bi_compile.wrapping.generation.loop import Loop
-from bi_compile.wrapping.generation.served import LIBRARY, Engine, engine_for, samples_of, settings_of
+from bi_compile.wrapping.generation.served import LIBRARY, Engine, engine_for, marks_images, samples_of, settings_of
+from bi_compile.wrapping.generation.stopping import Stops
 from bi_compile.wrapping.generation.transcript import Transcript
 from bi_compile.wrapping.generation.trial import Unserved
 from bi_compile.wrapping.hugging_face import seeding
@@ -26,11 +27,12 @@ from bi_compile.wrapping.hugging_face.caches import cache_parameter, given_cache
 from bi_compile.wrapping.other_libraries import home, innermost
 
 _MODES = "greedy_search", "sample", "assisted_generation"
-_ARGUMENTS = "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "custom_generate"
-_SETTINGS = "disable_compile", "max_time", "output_attentions", "output_hidden_states", "is_assistant"
+_ARGUMENTS = "logits_processor", "prefix_allowed_tokens_fn", "custom_generate"
+_SETTINGS = "disable_compile", "output_attentions", "output_hidden_states", "is_assistant"
 _OTHER_DRAFTS = "assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type"
 _INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache", "past_key_values"}
 _INPUTS |= {"synced_gpus", "tokenizer", "assistant_model"}  # which are no inputs, and have been seen to
+_TOKEN_TYPES = "token_type_ids", "mm_token_type_ids"
 _log = logging.getLogger(__name__)
 
 
@@ -117,9 +119,11 @@ class _Call:
         streamer: Any = None,
         **inputs: Any,
     ) -> Any:
-        config, criteria = generation_config, stopping_criteria
-        if name := next((name for name in inputs.keys() - _INPUTS if _is_given(inputs[name])), None):
-            raise Unserved(f"the call gives the model {name}=")
+        config = generation_config
+        for name in inputs.keys() - _INPUTS:
+            marks_nothing = name in _TOKEN_TYPES and marks_images(self.engine.model) and _is_zero(inputs[name])
+            if _is_given(inputs[name]) and not marks_nothing:
+                raise Unserved(f"the call gives the model {name}=")
         if not input_ids.numel() or (self.drafter and len(input_ids) > 1):
             raise Unserved("the call has no prompt, or drafts for several")
         if input_ids.dtype not in (torch.int32, torch.int64):
@@ -128,11 +132,11 @@ class _Call:
             prompts, pads = input_ids.long().cpu().numpy(), _pads(input_ids, inputs)
         if not 0 <= prompts.min() <= prompts.max() < self.engine.model.get_input_embeddings().weight.shape[0]:
             raise Unserved("a prompt has a token outside the vocabulary")
-        pad = int(config._pad_token_tensor) if any(hasattr(each, "eos_token_id") for each in criteria) else None
-        transcript = Transcript(prompts, pads, max(config.max_length - prompts.shape[1], 1), pad, criteria)
+        stops = Stops(stopping_criteria, config, input_ids)
+        transcript = Transcript(prompts, pads, stops.pad)
         chooser = Chooser(logits_processor, config, transcript, self.engine.model.device)
         try:
-            Loop(self.engine, transcript, chooser, streamer, self.drafter).run()
+            Loop(self.engine, chooser, stops, streamer, self.drafter).run()
         except torch.OutOfMemoryError:
             if transcript.steps:
                 raise
@@ -153,6 +157,10 @@ class _Call:
 
 def _is_given(value: Any) -> bool:
     return bool(value) if type(value) is dict else value is not None
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.any()
 
 
 def _pads(input_ids: Tensor, inputs: dict[str, Any]) -> np.ndarray:

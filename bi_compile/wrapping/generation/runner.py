@@ -14,12 +14,14 @@ from bi_compile.wrapping.capture import Graph, captured
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
 from bi_compile.wrapping.generation.inputs import Sizes
+from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Chunk
 from bi_compile.wrapping.generation.trial import Findings
 from bi_compile.wrapping.hugging_face.paged import DecodeMask, LayerPages, PagedMask
 
 MOST_CAPTURED = 1024  # tokens. A longer step keeps the GPU busy for as long as the host needs to launch it
 MOST_KEPT = 64  # tokens. The memory of a larger graph is given back at the end of a call
+MOST_KEYS_KEPT = 8192  # the same, for the keys that written-out attention gathers
 ASKS_AFTER = 2.0  # seconds of replaying eager work, before a step asks again whether compiling pays
 
 
@@ -42,15 +44,15 @@ class Runner:
         self.is_eager, self.unasked = False, 0.0
 
     @contextlib.contextmanager
-    def holding(self, pages: int, page: int, width: int, weights: Hashable) -> Iterator[None]:
+    def holding(self, pools: list[Pool], page: int, width: int, weights: Hashable) -> Iterator[None]:
         """`width` is the most pages of one request. `weights` tells where the model's tensors lie."""
         try:
-            self.layers = self.findings.allocate(pages, page, self.device)
-            self.page, self.width, self.clock = page, width, time.perf_counter()
+            self.layers = self.findings.allocate(pools, page, self.device)
+            self.pools, self.page, self.width, self.clock = len(pools), page, width, time.perf_counter()
             self.may_capture = self.findings.can_be_captured and self.compiler.allows_replays()
             addresses = [x.data_ptr() for each in self.layers if each for x in (each.keys, each.values)]
             stream = torch.cuda.current_stream(self.device) if self.may_capture else None
-            if (places := (weights, stream, pages, page, *addresses)) != self.places:
+            if (places := (weights, stream, *pools, page, *addresses)) != self.places:
                 self.places, self.records = places, {}
             yield
         except BaseException:
@@ -58,16 +60,15 @@ class Runner:
             raise
         finally:
             self.layers.clear()
-            if any(sizes.tokens > MOST_KEPT for sizes in self.records):
+            if any(each.tokens > MOST_KEPT or each.tiles * each.keys > MOST_KEYS_KEPT for each in self.records):
                 self.records = {}
 
     def logits(self, chunks: list[Chunk], drawn: Tensor | None) -> Tensor:
         """Those that `chunks` want, then padding. The next step may overwrite them. `drawn` is from the last step."""
-        sizes = Sizes.of(chunks, self.width)
-        is_decode, may_capture = sizes.tokens == len(chunks), self.may_capture and sizes.tokens <= MOST_CAPTURED
-        if may_capture:
-            tokens, rows, requests = (1 << (size - 1).bit_length() for size in (*sizes[:2], len(chunks)))
-            sizes = Sizes(tokens, max(rows, requests), requests + 1, self.width)
+        sizes = Sizes.of(chunks, self.width, self.pools, self.findings.has_tiles)
+        is_decode = sizes.tokens == len(chunks)
+        if may_capture := self.may_capture and sizes.tokens <= MOST_CAPTURED and (is_decode or not sizes.tiles):
+            sizes = sizes.padded()
         record = self.records.get(sizes) if may_capture else None
         with state.suspended():
             numbers = inputs.staged(inputs.packed(chunks, sizes, self.page), self.device)
@@ -79,7 +80,7 @@ class Runner:
             record.graph.replay()
             return record.logits
         kind = DecodeMask if is_decode and self.device.type == "cpu" else PagedMask
-        given = inputs.arguments(buffer, sizes, self.layers, kind)
+        given = inputs.arguments(buffer, sizes, self.page, self.layers, kind)
         logits = self._run(given)
         if may_capture and sizes not in self.records:
             if is_decode or sizes in self.seen:  # the run before has built whatever it needs

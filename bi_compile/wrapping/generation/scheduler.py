@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bi_compile.wrapping.generation.pages import Pages, Prefix
+from bi_compile.wrapping.generation.pages import PADDING, Pages, Pool, Prefix
 
 
 class Limits(NamedTuple):
@@ -29,7 +29,7 @@ class Request:
     wanted: int  # the first whose logits are still to come
     end: int  # those that will be computed, unless it is stopped
     computed: int = 0
-    pages: list[int] = dataclasses.field(default_factory=list)
+    pages: list[list[int]] = dataclasses.field(default_factory=list)  # in each pool
     serial: int = 0  # of the prefix in its last shareable page
     is_stopped: bool = False
 
@@ -46,44 +46,56 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. `pages` includes that of the padding, and holds any one request to its end.
+    """First come, first served. Each pool holds any one request. The first has no window, and a second may have one.
 
     A step writes all its keys before it reads any. So a page can be shared in the very step that fills it.
     """
 
-    def __init__(self, limits: Limits, pages: int) -> None:
-        self.limits, self.pages = limits, Pages(pages)
+    def __init__(self, limits: Limits, pools: list[Pool]) -> None:
+        self.limits, self.pools = limits, [*map(Pages, pools)]
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
     def next_step(self) -> list[Chunk]:
         """Empty when all is done. Each running request's last known token may be one that the last step draws."""
+        (tokens, rows, page), has_preempted, last = self.limits, False, self.pools[-1]
         for request in self.running:
             if request.is_stopped or request.computed == request.end:
-                self.pages.release(request.pages)
-        self.running = [each for each in self.running if not (each.is_stopped or each.computed == each.end)]
+                self._release(request)
+            elif request.computed >= last.pool.window:
+                last.release(request.pages[-1], last.pool.first_seen(request.computed, page))
+        self.running = [each for each in self.running if each.pages]
         chunks: list[Chunk] = []
-        (tokens, rows, _), has_preempted = self.limits, False
         while tokens and rows:
             if len(chunks) == len(self.running) and (has_preempted or not self._admit()):
                 break
             request = self.running[len(chunks)]
-            if len(request.pages) * self.limits.page < min(request.known, request.end):
-                if self.pages.available:
-                    request.pages.append(self.pages.take())
-                else:
-                    self._preempt(self.running.pop())
-                    has_preempted = True
+            stop = min(request.known, request.end, request.computed + tokens, request.wanted + rows)
+            if len(request.pages[-1]) * page < stop and not self._grow(request, stop):
+                self._preempt(self.running.pop())
+                has_preempted = True
                 continue
-            chunks.append(chunk := self._advance(request, min(request.computed + tokens, request.wanted + rows)))
+            chunks.append(chunk := self._advance(request, stop))
             tokens, rows = tokens - (chunk.stop - chunk.start), rows - max(chunk.stop - chunk.wanted, 1)
         return chunks
 
-    def _advance(self, request: Request, most: int) -> Chunk:
-        start, stop, size = request.computed, min(request.known, request.end, most), self.limits.page
+    def _grow(self, request: Request, stop: int) -> bool:
+        for pages, held in zip(self.pools, request.pages, strict=True):
+            while len(held) * self.limits.page < stop:
+                if not pages.available:
+                    return False
+                held.append(pages.take())
+        return True
+
+    def _advance(self, request: Request, stop: int) -> Chunk:
+        start, size = request.computed, self.limits.page
         if start < request.prompt:
             for place in range(start // size, min(stop, request.prompt) // size):
-                request.serial = self.pages.publish(self._prefix(request, place, request.serial), request.pages[place])
+                prefix, pairs = (
+                    self._prefix(request, place, request.serial),
+                    zip(self.pools, request.pages, strict=True),
+                )
+                request.serial, *_ = [pages.publish(prefix, held[place]) for pages, held in pairs]
         chunk = Chunk(request, start, min(request.wanted, stop), stop)
         request.computed, request.wanted = stop, max(request.wanted, stop)
         return chunk
@@ -93,28 +105,46 @@ class Scheduler:
             self.waiting.popleft()
         if not self.waiting or len(self.running) == self.limits.rows:
             return False
-        request, size, serial = self.waiting[0], self.limits.page, 0
-        shared: list[int] = []
-        for place in range(min(request.wanted, request.prompt) // size):
-            if (found := self.pages.by_prefix.get(self._prefix(request, place, serial))) is None:
-                break
-            shared.append(found[0])
-            serial = found[1]
-        own = -(-min(request.known, request.end) // size) - len(shared)
-        # Each running request is left a page to grow into, or the new one would soon be preempted.
-        if own + sum(page in self.pages.idle for page in shared) + len(self.running) > self.pages.available:
-            return False
-        for page in shared:
-            self.pages.share(page)
-        request.pages = shared + [self.pages.take() for _ in range(own)]
-        request.computed, request.serial = len(shared) * size, serial
+        request, (tokens, _, size), tables = self.waiting[0], self.limits, []
+        prefixes = self._shareable(request)
+        for pages in self.pools:
+            first = pages.pool.first_seen(len(prefixes) * size, size)
+            shared = [pages.by_prefix[each][0] for each in prefixes[first:]]
+            needed = min(-(-min(request.known, request.end) // size) - first, pages.pool.most_held(tokens, size))
+            # Each running request is left a page to grow into, or the new one would soon be preempted.
+            if needed - sum(page not in pages.idle for page in shared) + len(self.running) > pages.available:
+                return False
+            tables.append([PADDING] * first + shared)
+        for pages, table in zip(self.pools, tables, strict=True):
+            pages.share(table)
+        request.pages, request.computed = tables, len(prefixes) * size
+        request.serial = self.pools[0].by_prefix[prefixes[-1]][1] if prefixes else 0
         self.running.append(self.waiting.popleft())
         return True
 
+    def _shareable(self, request: Request) -> list[Prefix]:
+        """Up to the longest of which all keys that a later query reads are still there."""
+        whole, last, size = self.pools[0], self.pools[-1], self.limits.page
+        prefixes: list[Prefix] = []
+        serial = lost = count = 0
+        for place in range(min(request.wanted, request.prompt) // size):
+            if (prefix := self._prefix(request, place, serial)) not in whole.by_prefix:
+                break
+            prefixes.append(prefix)
+            serial, lost = whole.by_prefix[prefix][1], lost if prefix in last.by_prefix else len(prefixes)
+            if lost <= last.pool.first_seen(len(prefixes) * size, size):
+                count = len(prefixes)
+        return prefixes[:count]
+
     def _preempt(self, request: Request) -> None:
         """Its keys are computed again when it comes back."""
-        self.pages.release(request.pages)
+        self._release(request)
         self.waiting.appendleft(request)
+
+    def _release(self, request: Request) -> None:
+        for pages, held in zip(self.pools, request.pages, strict=True):
+            pages.release(held, len(held))
+        request.pages = []
 
     def _prefix(self, request: Request, place: int, before: int) -> Prefix:
         return Prefix(before, request.tokens[place * self.limits.page : (place + 1) * self.limits.page].tobytes())

@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.options import CHOICES
+from bi_compile.wrapping.companions import StepInputs
 from bi_compile.wrapping.compiler import Compiler
+from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.runner import Runner
 from bi_compile.wrapping.generation.scheduler import Limits
 from bi_compile.wrapping.generation.trial import Findings, Unserved, try_out
@@ -23,6 +25,8 @@ from bi_compile.wrapping.other_libraries import home, innermost
 LIMITS = {"cuda": Limits(tokens=8192, rows=512, page=16), "cpu": Limits(tokens=1024, rows=128, page=32)}
 LIBRARY = "transformers.generation.utils"
 _PARTS_OF_THE_LOOP = ["_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"]
+# Their own way to prepare a step only drops the token types, which mark images.
+_MARKING_IMAGES = {f"transformers.models.{name}.modeling_{name}" for name in ("gemma3", "gemma4")}
 _PASSIVE_HOOKS = "transformers.utils.output_capturing", "bi_compile.wrapping.hugging_face.hooks"
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
@@ -86,14 +90,14 @@ class Engine:
     limits: Limits
 
     @contextlib.contextmanager
-    def running(self, pages: int, width: int) -> Iterator[Runner]:
+    def running(self, pools: list[Pool], width: int) -> Iterator[Runner]:
         """A call that finds the model's runner in use makes one of its own."""
         try:
             runner = self.served.idle.pop()
         except IndexError:
             runner = Runner(self.model, self.compiler, self.findings)
         try:
-            with runner.holding(pages, self.limits.page, width, self.weights):
+            with runner.holding(pools, self.limits.page, width, self.weights):
                 yield runner
         finally:
             self.served.idle[:] = [runner]
@@ -127,16 +131,26 @@ def _check_code(model: Any) -> None:
     """A step is one row of many requests' tokens, and a replay runs no Python. The user's code would notice both."""
     if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
         raise Unserved("the model has an encoder or a recurrent state")
-    if model.config._attn_implementation != "sdpa" or not registries.has_stock_attention():
-        raise Unserved("the model's attention is not transformers' \"sdpa\"")
+    if not registries.has_stock_attention(model.config.get_text_config()._attn_implementation):
+        raise Unserved('the attention is neither transformers\' "sdpa" nor its "eager"')
     for name in _PARTS_OF_THE_LOOP:
-        if home(innermost(method := getattr(model, name), model)) != LIBRARY and not _is_peft_passing_on(method, model):
+        if not _does_as_the_library(model, name):
             raise Unserved(f"the model has its own {name}")
     hooks = [hook for part in model.modules() for hook in eager.call_hooks(part)]
     if eager.has_global_hooks() or any(home(hook) not in _PASSIVE_HOOKS for hook in hooks):
         raise Unserved("the model has hooks")
     if not decoding.has_known_layers(model):
         raise Unserved("the model has layers from outside PyTorch, transformers and PEFT")
+
+
+def marks_images(model: Any) -> bool:
+    return home(innermost(model.prepare_inputs_for_generation, model)) in _MARKING_IMAGES
+
+
+def _does_as_the_library(model: Any, name: str) -> bool:
+    if home(innermost(method := getattr(model, name), model)) == LIBRARY or type(method) is StepInputs:
+        return True
+    return _is_peft_passing_on(method, model) or (name == "prepare_inputs_for_generation" and marks_images(model))
 
 
 def _is_peft_passing_on(method: Any, model: Any) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bi_compile.wrapping.generation import memory
 from bi_compile.wrapping.generation.choosing import Chooser, Places
 from bi_compile.wrapping.generation.runner import Runner
 from bi_compile.wrapping.generation.scheduler import Limits, Request, Scheduler
 from bi_compile.wrapping.generation.served import Engine
-
-MEMORY_SHARE = 0.7  # of what is free, for the pages
-ROUNDED_BYTES = 2**30  # a smaller cache has one of a few sizes, so that a later call can use the same CUDA graphs
 
 
 class Draws(NamedTuple):
@@ -35,6 +32,8 @@ class Draws(NamedTuple):
 
 
 class Stepper:
+    """`keeps` is whether its logits are those that the call may return."""
+
     def __init__(self, runner: Runner, scheduler: Scheduler, chooser: Chooser, keeps: bool) -> None:
         self.runner, self.scheduler, self.chooser, self.keeps = runner, scheduler, chooser, keeps
 
@@ -62,38 +61,14 @@ class Stepper:
 
 
 @contextlib.contextmanager
-def stepping(engine: Engine, requests: list[Request], chooser: Chooser, share: float, keeps: bool) -> Iterator[Stepper]:
-    """`share` is the part of its usual memory that it may take. `keeps` is whether the logits are the call's own."""
-    pages, width = _sizes(engine, requests, share)
-    with engine.running(pages, width) as runner:
-        tokens, rows, page = engine.limits
-        scheduler = Scheduler(Limits(math.ceil(tokens * share), math.ceil(rows * share), page), pages)
+def stepping(
+    engine: Engine, requests: list[Request], chooser: Chooser, share: float, guesses: int = 0
+) -> Iterator[Stepper]:
+    """`share` is the part of its usual memory that it may take. An assistant makes up to `guesses` in a row."""
+    tokens, rows, page = engine.limits
+    limits = Limits(math.ceil(tokens * share), math.ceil(rows * share), page)
+    pools = memory.pools_for(engine, requests, limits, share, guesses)
+    with engine.running(pools, memory.width_for(engine, requests)) as runner:
+        scheduler = Scheduler(limits, pools)
         scheduler.waiting.extend(requests)
-        yield Stepper(runner, scheduler, chooser, keeps)
-
-
-def _sizes(engine: Engine, requests: list[Request], share: float) -> tuple[int, int]:
-    """The pages of the cache, which holds a full step of average requests, and those of the longest request."""
-    page, device = engine.limits.page, engine.model.device
-    needs, page_bytes = [-(-each.end // page) for each in requests], engine.findings.token_bytes * page
-    shared = {each.tokens[: each.prompt].tobytes(): (each.prompt - 1) // page for each in requests}
-    total = sum(needs) - sum((each.prompt - 1) // page for each in requests) + sum(shared.values())
-    running = min(len(requests), engine.limits.rows)
-    pages, width = total * running // len(requests) + running + 1, max(*needs, 2)  # a graph would keep a size of 1
-    if device.type == "cuda":
-        width = _rounded(width)
-        pages = _rounded(pages) if _rounded(pages) * page_bytes <= ROUNDED_BYTES else pages
-    if pages * page_bytes > ROUNDED_BYTES or share < 1:
-        pages = int(min(pages, free_bytes(device) * MEMORY_SHARE / page_bytes) * share)
-    return max(pages, max(needs) + 1), width
-
-
-def _rounded(count: int) -> int:
-    return max(1 << (count - 1).bit_length(), 16)
-
-
-def free_bytes(device: torch.device) -> int:
-    """A CPU's memory is taken only when it is written, and its file cache gives way."""
-    if device.type != "cuda":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        yield Stepper(runner, scheduler, chooser, keeps=not guesses)

@@ -1,12 +1,7 @@
-"""The prompts of one call with their answers so far, and when each row stops."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The prompts of one call with their answers so far."""
 
 import numpy as np
-import torch
 
-from bi_compile.eager import state
 from bi_compile.wrapping.generation.scheduler import Request
 
 
@@ -16,14 +11,10 @@ class Transcript:
     Either lasts until the last row has stopped.
     """
 
-    def __init__(self, prompts: np.ndarray, pads: np.ndarray, most: int, pad: int | None, criteria: Sequence[Any]):
-        self.tokens, self.width, self.pads, self.most, self.pad = prompts, prompts.shape[1], pads, most, pad
+    def __init__(self, prompts: np.ndarray, pads: np.ndarray, pad: int | None) -> None:
+        self.tokens, self.width, self.pads, self.pad = prompts, prompts.shape[1], pads, pad
         self.counts = np.zeros(len(prompts), np.int64)  # of each answer
         self.is_over = np.zeros(len(prompts), bool)
-        self.ends = [
-            token for each in criteria if hasattr(each, "eos_token_id") for token in each.eos_token_id.tolist()
-        ]
-        self.strings = [each for each in criteria if hasattr(each, "stop_strings")]
 
     @property
     def steps(self) -> int:
@@ -41,18 +32,6 @@ class Transcript:
     def steps_of(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
         """The places in the answers of the tokens that follow these positions."""
         return positions + 1 + self.pads[rows] - self.width
-
-    def stops(self, rows: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Whether each of these tokens is its row's last."""
-        found = (steps + 1 >= self.most) | np.isin(self.tokens[rows, self.width + steps], self.ends)
-        for strings in self.strings:
-            lengths = np.minimum(self.width - self.pads[rows] + steps + 1, strings.maximum_token_len)
-            for length in set(lengths.tolist()):
-                (chosen,) = np.nonzero(lengths == length)
-                columns = self.width + steps[chosen, None] + np.arange(1 - length, 1)
-                with state.suspended():
-                    found[chosen] |= strings(torch.from_numpy(self.tokens[rows[chosen, None], columns]), None).numpy()
-        return found
 
     def has_column(self, step: int) -> bool:
         return step < self.steps and bool(((self.counts > step) | (self.is_over & (self.pad is not None))).all())

@@ -18,9 +18,10 @@ from bi_compile.kernels.attention.paged_op import NO_WINDOW
 from bi_compile.wrapping.capture import HostWatch
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
+from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Chunk, Request
 from bi_compile.wrapping.hugging_face.caches import cache_parameter
-from bi_compile.wrapping.hugging_face.paged import LayerPages, PagedMask
+from bi_compile.wrapping.hugging_face.paged import LayerPages, PagedMask, pool_of
 
 LENGTH, CUT = 5, 3  # of the trial's prompt, and of its first chunk
 FAR = 1_000_003  # past any length at which a model changes its ways
@@ -31,16 +32,28 @@ class Unserved(Exception):
     """Says why a call takes transformers' own loop."""
 
 
+class Layer(NamedTuple):
+    k: Tensor  # like one token's key, on the meta device
+    v: Tensor
+    window: int
+
+
 class Findings(NamedTuple):
-    tokens: list[tuple[Tensor, Tensor] | None]  # for each layer, like one token's key and value, on the meta device
+    layers: list[Layer | None]
+    has_tiles: bool
     can_be_captured: bool
 
     @property
-    def token_bytes(self) -> int:
-        return sum(x.nbytes for pair in self.tokens for x in pair or ())
+    def window(self) -> int:
+        """The widest that a layer has."""
+        return max((each.window for each in self.layers if each and each.window < NO_WINDOW), default=NO_WINDOW)
 
-    def allocate(self, pages: int, page: int, device: torch.device) -> list[LayerPages | None]:
-        return [pair and _pages_like(*pair, pages, page, device) for pair in self.tokens]
+    def bytes_of(self, pools: list[Pool], page: int) -> int:
+        layers = filter(None, self.layers)
+        return sum((k.nbytes + v.nbytes) * pools[pool_of(window)].pages * page for k, v, window in layers)
+
+    def allocate(self, pools: list[Pool], page: int, device: torch.device) -> list[LayerPages | None]:
+        return [x and _pages_like(x.k, x.v, pools[pool_of(x.window)].pages, page, device) for x in self.layers]
 
 
 def _pages_like(k: Tensor, v: Tensor, pages: int, page: int, device: torch.device) -> LayerPages:
@@ -60,12 +73,14 @@ def try_out(model: Any, compiler: Compiler, page: int) -> Findings:
 
 def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
     layers: list[Any] = []
+    found: dict[int, Layer] = {}
+    has_tiles = model.config.get_text_config()._attn_implementation == "eager"
     pages, width, kept = 1 + 2 * LENGTH, LENGTH, _windows_of_the_usual_cache(model)
 
     class Allocating(PagedMask):
-        def of_kind(self, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> PagedMask:
-            mask: Any = super().of_kind(mask_function, local_size)
-            mask.function = mask_function  # a model may make one that no layer uses
+        def of_kind(self, *args: Any, **named: Any) -> PagedMask:
+            mask: Any = super().of_kind(*args, **named)
+            mask.function = named["mask_function"]  # a model may make one that no layer uses
             return mask
 
         def pages_for(self, number: int, k: Tensor, v: Tensor) -> LayerPages:
@@ -73,6 +88,8 @@ def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
                 _check_mask(vars(self)["function"], self.window)
             if kept.get(number, NO_WINDOW) < self.window:
                 raise Unserved("the model's cache drops keys that its mask shows")
+            if found.setdefault(number, Layer(k[0].to("meta"), v[0].to("meta"), self.window)).window != self.window:
+                raise Unserved("a layer of the model has two windows")
             layers.extend([None] * (number + 1 - len(layers)))
             layers[number] = layers[number] or _pages_like(k[0], v[0], pages, page, k.device)
             return layers[number]
@@ -81,13 +98,14 @@ def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
         return compiler.run_without_graphs(model, (), given).logits[0]
 
     def step(chunks: list[Chunk], kind: type[PagedMask], context: Any, **others: Any) -> Tensor:
-        sizes = inputs.Sizes.of(chunks, width)
-        given = inputs.arguments(inputs.uploaded(inputs.packed(chunks, sizes, page), model.device), sizes, layers, kind)
+        sizes = inputs.Sizes.of(chunks, width, 1, has_tiles)
+        buffer = inputs.uploaded(inputs.packed(chunks, sizes, page), model.device)
+        given = inputs.arguments(buffer, sizes, page, layers, kind)
         with context:
             return run(**given | others)
 
     tokens = np.arange(7, 7 + 2 * LENGTH).reshape(2, -1) % model.get_input_embeddings().weight.shape[0]
-    other, own = (Request(0, tokens[row], 0, 0, 0, 0, pages=[*range(1 + row, pages, 2)]) for row in range(2))
+    other, own = (Request(0, tokens[row], 0, 0, 0, 0, pages=[[*range(1 + row, pages, 2)]]) for row in range(2))
     want = run(input_ids=inputs.uploaded(tokens[1:], model.device), use_cache=False, return_dict=True)
     misleading = {cache_parameter(model): _misleading_cache(), "use_cache": True}
     first = step([Chunk(other, 0, 2, 2), Chunk(own, 0, 0, CUT)], Allocating, contextlib.nullcontext(), **misleading)
@@ -96,8 +114,9 @@ def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
         raise Unserved("the model has dropout, or draws other random numbers")
     if not any(layers) or not torch.equal(*(x.flatten().view(torch.uint8) for x in (torch.cat([first, second]), want))):
         raise Unserved("the model gives other logits in a packed step than in a plain call")
-    found = [each and (each.keys[0, 0].to("meta"), each.values[0, 0].to("meta")) for each in layers]
-    return Findings(found, model.device.type == "cuda" and not watch.needs_host)
+    return Findings(
+        [*map(found.get, range(len(layers)))], has_tiles, model.device.type == "cuda" and not watch.needs_host
+    )
 
 
 class _Watch(HostWatch):

@@ -14,6 +14,7 @@ from bi_compile.wrapping.hugging_face import windows
 from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.other_libraries import home
 
+_STOCK_SDPA = "transformers.integrations.sdpa_attention"
 _SKIPS = "allow_is_causal_skip", "allow_is_bidirectional_skip"
 _LOSSES = "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM"  # which read the logits of a whole vocabulary
 
@@ -26,16 +27,20 @@ def register() -> None:
             masks.register(name, _keeping_masks(masks[name]))  # type: ignore[union-attr]
     if (attentions := _attentions()) and not _is_ours(attentions["sdpa"]):
         attentions.register("sdpa", _with_our_caches(attentions["sdpa"]))
+    if hasattr(attentions, "get_interface") and not _is_ours(attentions.get_interface):
+        attentions.get_interface = _with_pages_for_eager(attentions.get_interface)
     losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
     for name in _LOSSES:
         if name in losses and not _is_ours(losses[name]):
             losses[name] = _as_a_graph(losses[name])
 
 
-def has_stock_attention() -> bool:
+def has_stock_attention(name: str) -> bool:
     """Whether our entry is in place, with transformers' own function behind it."""
-    attention = _attentions()["sdpa"]
-    return _is_ours(attention) and home(attention.__wrapped__) == "transformers.integrations.sdpa_attention"
+    attentions = _attentions()
+    if name == "eager":
+        return _is_ours(getattr(attentions, "get_interface", None)) and name not in attentions
+    return name == "sdpa" and _is_ours(attentions[name]) and home(attentions[name].__wrapped__) == _STOCK_SDPA
 
 
 def _attentions() -> Any:
@@ -54,6 +59,23 @@ def _with_our_caches(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(module, query, key, value, attention_mask, *rest, **named)
 
     return attend
+
+
+def _with_pages_for_eager(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """The table has no entry for "eager". Each model brings its own function as the default."""
+
+    def get_interface(attn_implementation: str, default: Any) -> Any:
+        function = stock(attn_implementation, default)
+        return functools.partial(_attend_eagerly, function) if attn_implementation == "eager" else function
+
+    return get_interface
+
+
+def _attend_eagerly(function: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    if isinstance(mask := args[4] if len(args) > 4 else named.get("attention_mask"), PagedMask):
+        named.pop("attention_mask", None)
+        return mask.attend_by(function, *args[:4], *args[5:], **named)
+    return function(*args, **named)
 
 
 def _is_ours(function: object) -> bool:

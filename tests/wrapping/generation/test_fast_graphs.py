@@ -1,21 +1,27 @@
 """The fast loop's compiled blocks and CUDA graphs."""
 
 import gc
+import types
 
 import pytest
 import torch
 from support import DEVICE, assert_same_bits, slow
-from tiny_models import llama, padded, prompt, wrap
+from tiny_models import WINDOWED, build, llama, padded, prompt, wrap
 from torch._dynamo.utils import counters
 
 from bi_compile.wrapping import budget
-from bi_compile.wrapping.generation import runner
+from bi_compile.wrapping.generation import runner, served
+from bi_compile.wrapping.generation.scheduler import Limits
 
 
 def logits(model, lengths, steps=6, **settings):
     torch.manual_seed(1)
     inputs = padded([prompt(length) for length in lengths]) | {"return_dict_in_generate": True, "output_logits": True}
     return model.generate(**inputs, max_new_tokens=steps, **settings).logits
+
+
+def gemma(attention):
+    return build("gemma3_text", torch.bfloat16, **WINDOWED, attn_implementation=attention)
 
 
 @pytest.fixture
@@ -35,6 +41,40 @@ def test_one_graph_serves_all_layers_and_sizes(request, order):
     wrap(model)
     assert_same_bits([logits(model, each) for each in sizes], want)
     assert counters["stats"]["unique_graphs"] == (2 if DEVICE == "cpu" else 1)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_the_graphs_of_layers_with_two_pools(request, monkeypatch, attention):
+    if DEVICE == "cpu":
+        request.getfixturevalue("with_our_pointwise")
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(40, 8, 4))
+    model, sizes = gemma(attention), [(130, 9), (5,), (70, 3, 200)]
+    want = [logits(wrap(model, compile=False), each, disable_compile=True) for each in sizes]
+    counters.clear()
+    wrap(model)
+    assert_same_bits([logits(model, each) for each in sizes], want)
+    assert 0 < counters["stats"]["unique_graphs"] <= (2 if attention == "sdpa" else 4)  # a single tile has its own
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_replays_of_padded_steps(monkeypatch, request, attention):
+    """Without a GPU, a replay is another call with the arguments that were captured."""
+
+    def captured(call, *_):
+        result = call()
+        return types.SimpleNamespace(replay=lambda: result.copy_(call()), pool=None), result
+
+    if DEVICE == "cpu":
+        monkeypatch.setattr(runner, "captured", captured)
+        monkeypatch.setattr(
+            served, "try_out", lambda *x, stock=served.try_out: stock(*x)._replace(can_be_captured=True)
+        )
+        for name in ("current_stream", "graph_pool_handle"):
+            monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    captures, model = request.getfixturevalue("captures"), wrap(gemma(attention), compile=False)
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(24, 8, 4))
+    assert_same_bits(logits(model, (120, 3, 50), 20), logits(model, (120, 3, 50), 20, disable_compile=True))
+    assert 1 < len(captures) < 10
 
 
 @pytest.mark.gpu

@@ -11,30 +11,40 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, assert_same_bits, slow
-from tiny_models import TEXT, build, llama, padded, prompt, said, tokenizer
+from tiny_models import GROUPED, SIZES, TEXT, WINDOWED, build, llama, padded, prompt, said, tokenizer
 
 from bi_compile import unwrap, wrap
-from bi_compile.wrapping.generation import loop, served, stepping, trial
+from bi_compile.kernels.attention.paged_op import NO_WINDOW
+from bi_compile.wrapping.generation import loop, memory, served, trial
+from bi_compile.wrapping.generation.choosing import Chooser
+from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.runner import Runner
 from bi_compile.wrapping.generation.scheduler import Limits, Scheduler
 
 KEPT = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True, "pad_token_id": 0}
 SAMPLING = {"do_sample": True, "temperature": 0.9, "top_k": 50, "top_p": 0.9}
 OFTEN = list(range(3, 60))  # stop tokens
-GROUPED = TEXT | {"num_key_value_heads": 2, "head_dim": 32, "num_hidden_layers": 2}
-WINDOWED = GROUPED | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+SINKS = WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64}
+CAPPED = WINDOWED | {"attn_implementation": "eager", "attn_logit_softcapping": 0.05}
 LATENT = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32}
 
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The number of tokens in each step of the fast loop."""
+    """The number of tokens in each step of the fast loop. Its pages hold NaN until they are written."""
     found, logits = [], Runner.logits
 
     def counting(self, chunks, drawn):
         found.append(sum(each.stop - each.start for each in chunks))
         return logits(self, chunks, drawn)
 
+    def poisoned(*arguments, allocate=trial._pages_like):
+        pages = allocate(*arguments)
+        for each in (pages.keys, pages.values):
+            each.fill_(torch.nan)
+        return pages
+
+    monkeypatch.setattr(trial, "_pages_like", poisoned)
     monkeypatch.setattr(Runner, "logits", counting)
     monkeypatch.setattr(loop, "RUNS_AHEAD", {DEVICE})
     return found
@@ -82,6 +92,8 @@ def test_settings(steps, settings):
 
 @pytest.mark.parametrize("kind, config", [
     ("gemma3_text", WINDOWED),
+    ("gpt_oss", SINKS),
+    ("gemma2", CAPPED),
     ("gpt2", {"vocab_size": 500, "n_embd": 128, "n_layer": 2, "n_head": 4, "n_positions": 78, "eos_token_id": None}),
     slow("qwen2_moe", GROUPED | {"num_experts": 4, "moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}),
     slow("qwen3_moe", GROUPED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}),
@@ -97,14 +109,15 @@ def test_models(steps, kind, config):
 @pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 40))])
 def test_any_arrivals_lengths_pages_and_memory(monkeypatch, steps, seed):
     """Requests arrive when the limits let them in."""
-    draw, model, shared = random.Random(seed), wrap(llama(torch.bfloat16, num_hidden_layers=2)), prompt(40)
+    kind, config = [("llama", GROUPED), ("gemma3_text", WINDOWED), ("gemma2", CAPPED)][seed % 3]
+    draw, model, shared = random.Random(seed), wrap(build(kind, torch.bfloat16, **config)), prompt(40)
     limits = Limits(draw.choice([5, 33, 500]), draw.choice([1, 3, 9]), draw.choice([1, 7, 16] if seed % 4 else [16]))
     monkeypatch.setitem(served.LIMITS, DEVICE, limits)
     monkeypatch.setattr(loop, "FIRST_ROUND", draw.choice([1, 100]))
     monkeypatch.setattr(loop, "RUNS_AHEAD", draw.choice([{DEVICE}, {DEVICE}, set()]))
-    monkeypatch.setattr(stepping, "ROUNDED_BYTES", 0)
+    monkeypatch.setattr(memory, "ROUNDED_BYTES", 0)
     room = draw.choice([0, 150, 10_000]) * 512  # the bytes of so many tokens
-    monkeypatch.setattr(stepping, "free_bytes", lambda _: room)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: room)
     prompts = [torch.cat([shared[: draw.randrange(40)], prompt(draw.randint(1, 9))]) for _ in range(draw.randint(4, 9))]
     settings = KEPT | SAMPLING | {"max_new_tokens": draw.randint(1, 60), "eos_token_id": OFTEN[: draw.randint(1, 40)]}
     settings["repetition_penalty"] = draw.choice([1.0, 1.3])
@@ -117,10 +130,37 @@ def test_any_arrivals_lengths_pages_and_memory(monkeypatch, steps, seed):
         assert_same_bits([each[row] for each in got.logits[:count]], [each[0] for each in alone.logits])
 
 
+@pytest.mark.parametrize("kind, config", [
+    ("gemma3_text", WINDOWED), ("gpt_oss", SINKS), slow("mistral", GROUPED | {"sliding_window": 20})
+])  # fmt: skip
+def test_a_sliding_layer_keeps_only_its_window(monkeypatch, steps, kind, config):
+    sizes, allocate = [], trial._pages_like
+    monkeypatch.setattr(trial, "_pages_like", lambda *x: sizes.append(x[2] * x[3]) or allocate(*x))
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(32, 8, 4))
+    model, system = wrap(build(kind, torch.bfloat16, **config)), prompt(200)
+    inputs = padded([torch.cat([system, prompt(length)]) for length in (1, 70)])
+    assert_as_plain(model, steps, inputs, max_new_tokens=25)
+    assert sizes[-2] <= 128 and (kind == "mistral" or sizes[-1] > 295)
+    assert sum(steps) == 2 * (200 + 1 + 70 + 2 * 24)
+
+
+def test_an_assistant_with_a_window_can_take_its_guesses_back(monkeypatch, steps):
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(8, 8, 1))
+    settings = WINDOWED | {"sliding_window": 4, "tie_word_embeddings": False}
+    model, assistant = (wrap(build("gemma3_text", torch.bfloat16, **settings)) for _ in "ab")
+    inputs, drawn, choose = batch(70) | KEPT | {"max_new_tokens": 12}, [], Chooser.choose
+    monkeypatch.setattr(Chooser, "choose", lambda self, x, *rest: drawn.append(x.clone()) or choose(self, x, *rest))
+    assistant.generation_config.num_assistant_tokens = 5
+    assert_same_outputs(
+        model.generate(**inputs, assistant_model=assistant), model.generate(**inputs, disable_compile=True)
+    )
+    assert len(drawn) > 20 and not any(each.isnan().any() for each in drawn)
+
+
 def test_a_preempted_request_loses_nothing(monkeypatch, steps):
     preempted, preempt = [], Scheduler._preempt
     monkeypatch.setattr(Scheduler, "_preempt", lambda self, request: preempted.append(1) or preempt(self, request))
-    monkeypatch.setattr(stepping, "_sizes", lambda engine, *_: (1 + 128 // engine.limits.page, 16))
+    monkeypatch.setattr(memory, "pools_for", lambda engine, *_: [Pool(1 + 128 // engine.limits.page, NO_WINDOW)])
     assert_as_plain(wrap(llama(torch.bfloat16)), steps, batch(5, 30), **SAMPLING, seed=[1, 2], max_new_tokens=70)
     assert preempted
 
@@ -172,6 +212,41 @@ def test_stop_strings_and_a_streamer(steps, end):
     for streamer, is_plain in zip(streamers, (False, True), strict=True):
         model.generate(**inputs, **settings, streamer=streamer, disable_compile=is_plain)
     assert streamers[0].calls == streamers[1].calls
+
+
+class Noting(transformers.StoppingCriteria):
+    def __init__(self, stops):
+        self.stops, self.calls = stops, []
+
+    def __call__(self, input_ids, scores, **_):
+        self.calls.append((input_ids.tolist(), input_ids.device, scores))
+        return self.stops(input_ids)
+
+
+@pytest.mark.parametrize("limits", [Limits(500, 9, 16), Limits(9, 2, 16)], ids=["together", "in turns"])
+@pytest.mark.parametrize("stops", [lambda ids: ids[:, -1] % 5 == 1, lambda ids: ids.shape[1] > 17], ids=["rows", "all"])
+def test_the_callers_stopping_criteria_see_what_they_see_in_the_plain_loop(monkeypatch, steps, limits, stops):
+    monkeypatch.setitem(served.LIMITS, DEVICE, limits)
+    model, settings = wrap(llama(torch.bfloat16)), batch(3, 12, 5, 8) | KEPT | SAMPLING | {"seed": [1, 2, 3, 4]}
+    settings |= {"eos_token_id": OFTEN[:30], "max_new_tokens": 40, "output_scores": False}
+    criteria, streamers = [Noting(stops), Noting(stops)], [Columns(), Columns()]
+    got, want = (
+        model.generate(**settings, stopping_criteria=[each], streamer=streamer, disable_compile=is_plain)
+        for each, streamer, is_plain in zip(criteria, streamers, (False, True), strict=True)
+    )
+    assert steps and 3 < len(got.logits) < 40
+    assert_same_outputs(got, want)
+    assert criteria[0].calls == criteria[1].calls and streamers[0].calls == streamers[1].calls
+
+
+def test_criteria_of_transformers_take_the_place_of_the_settings(steps):
+    model, inputs = wrap(llama(torch.bfloat16)), batch(3, 12)
+    criteria = [transformers.MaxLengthCriteria(23), transformers.EosTokenCriteria(OFTEN[:9])]
+    got = assert_as_plain(model, steps, inputs, stopping_criteria=criteria[:1])
+    assert len(got.logits) == 11
+    criteria[1] = transformers.EosTokenCriteria(got.sequences[:, 13])
+    got = assert_as_plain(model, steps, inputs, stopping_criteria=criteria, eos_token_id=2, min_new_tokens=5)
+    assert len(got.logits) == 2
 
 
 def test_a_static_cache_is_served_and_returned(steps):
@@ -313,6 +388,9 @@ def test_generate_batch(steps):
     ({"bad_words_ids": [[7]], "streamer": Columns()}, "NoBadWordsLogitsProcessor"),
     ({"attention_mask": torch.tensor([[1, 0, 1, 1]], device=DEVICE)}, "elsewhere than on its left"),
     ({"position_ids": torch.arange(5, 9, device=DEVICE)[None]}, "from 0"),
+    ({"stopping_criteria": [Noting(lambda _: False)]}, "no eos_token_id"),
+    ({"stopping_criteria": [Noting(lambda _: False)], "eos_token_id": 2}, "may read its scores"),
+    ({"max_time": 999}, "max_time"),
     ({"output_hidden_states": True}, "output_hidden_states="),
 ])  # fmt: skip
 def test_a_call_that_is_not_served_says_why(steps, reasons, settings, reason):
@@ -320,6 +398,25 @@ def test_a_call_that_is_not_served_says_why(steps, reasons, settings, reason):
     got = model.generate(**settings)
     assert not steps and reason in reasons()
     assert_same_outputs(got, model.generate(**settings, disable_compile=True))
+
+
+@pytest.mark.parametrize("kind", ["phi3", slow("phimoe")])
+def test_phi_keeps_its_context_when_the_padding_outgrows_its_short_rope(steps, kind):
+    model, short = wrap(build(kind, **GROUPED, original_max_position_embeddings=20)), prompt(3)
+    got = assert_as_plain(model, steps, padded([short, prompt(17)]))
+    alone = model.generate(short[None], **KEPT, max_new_tokens=8, disable_compile=True)
+    assert_same_bits([each[:1] for each in got.logits], list(alone.logits))
+
+
+def test_text_for_a_gemma_with_a_vision_tower(steps, reasons):
+    vision = SIZES | {"image_size": 16, "patch_size": 8}
+    model = wrap(build("gemma3", torch.bfloat16, text_config=WINDOWED, vision_config=vision, mm_tokens_per_image=4))
+    types = torch.zeros_like((inputs := batch(3, 30))["input_ids"])
+    assert_as_plain(model, steps, inputs | {"token_type_ids": types})
+    steps.clear()
+    model.generate(**inputs, token_type_ids=types + 1, max_new_tokens=1)
+    wrap(build("gpt2", n_embd=128, n_layer=1, n_head=4)).generate(**inputs, token_type_ids=types, max_new_tokens=1)
+    assert not steps and reasons().count("token_type_ids=") == 2
 
 
 def hooked():

@@ -1,11 +1,14 @@
 """The scheduler, with a stand-in for the model in which a key is its request's tokens up to there."""
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bi_compile.kernels.attention.paged_op import NO_WINDOW
 from bi_compile.wrapping.generation.inputs import Sizes, packed
-from bi_compile.wrapping.generation.scheduler import Limits, Request, Scheduler
+from bi_compile.wrapping.generation.pages import Pool
+from bi_compile.wrapping.generation.scheduler import Chunk, Limits, Request, Scheduler
 
 prompts = st.lists(st.integers(0, 1), min_size=1, max_size=30)  # which often begin alike
 
@@ -17,21 +20,23 @@ def request(row, prompt, steps):
 
 def run(scheduler, arrivals):
     """Returns the number of tokens that it has computed."""
-    cache, page, computed = {}, scheduler.limits.page, 0
+    caches, page, computed = {each.pool: {} for each in scheduler.pools}, scheduler.limits.page, 0
     while (chunks := scheduler.next_step()) or arrivals:
         scheduler.waiting.extend(arrivals.pop(0) if arrivals else ())
         if not chunks:
             continue
-        sizes = Sizes.of(chunks, 50)
+        sizes = Sizes.of(chunks, 50, len(caches), has_tiles=False)
         assert sizes.tokens <= scheduler.limits.tokens and max(sizes.logits, len(chunks)) <= scheduler.limits.rows
-        tokens, positions, slots, kept, table, starts, lengths = sizes.sections(packed(chunks, sizes, page))
+        tokens, positions, kept, starts, lengths, pools, _ = sizes.sections(packed(chunks, sizes, page))
         owners = np.repeat(np.arange(sizes.requests), np.diff(starts))
         histories = [chunks[r].request.tokens[: at + 1].tolist() for r, at in zip(owners, positions, strict=True)]
-        assert [each[-1] for each in histories] == tokens.tolist() and len(set(slots)) == len(slots)
-        cache |= dict(zip(slots, histories, strict=True))
-        for chunk, pages, length in zip(chunks, table, lengths, strict=False):
-            for at in range(length):
-                assert cache[pages[at // page] * page + at % page] == chunk.request.tokens[: at + 1].tolist()
+        assert [each[-1] for each in histories] == tokens.tolist()
+        for (pool, cache), (slots, table) in zip(caches.items(), pools, strict=True):
+            assert len(set(slots)) == len(slots) and page <= min(slots) <= max(slots) < pool.pages * page
+            cache.update(zip(slots, histories, strict=True))
+            for chunk, pages, length in zip(chunks, table, lengths, strict=False):
+                for at in range(max(chunk.start - pool.window + 1, 0), length):
+                    assert cache[pages[at // page] * page + at % page] == chunk.request.tokens[: at + 1].tolist()
         for place in kept[: sum(each.stop - each.wanted for each in chunks)]:
             own = chunks[owners[place]].request
             assert positions[place] + 1 == own.known
@@ -43,19 +48,42 @@ def run(scheduler, arrivals):
 @given(
     st.lists(st.lists(st.tuples(prompts, st.integers(1, 20)), max_size=4), max_size=8),
     st.builds(Limits, st.integers(1, 40), st.integers(1, 9), st.integers(1, 9)),
-    st.integers(0, 20),
+    st.lists(st.integers(0, 20), min_size=1, max_size=2),
+    st.integers(1, 20),
 )
-def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spare):
+def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, window):
     rows = iter(range(99))
     arrivals = [[request(next(rows), *each) for each in step] for step in arrivals]
     requests = [each for step in arrivals for each in step]
-    pages = max((-(-each.end // limits.page) for each in requests), default=0) + 1 + spare
-    run(scheduler := Scheduler(limits, pages), arrivals)
+    longest = max((-(-each.end // limits.page) for each in requests), default=0)
+    pools = [
+        Pool(min(longest, Pool(0, seen).most_held(limits.tokens, limits.page)) + 1 + spare, seen)
+        for spare, seen in zip(spares, (NO_WINDOW, window), strict=False)
+    ]
+    run(scheduler := Scheduler(limits, pools), arrivals)
     assert all(each.known == len(each.tokens) for each in requests)
-    assert scheduler.pages.available == pages - 1
+    assert [each.available for each in scheduler.pools] == [each.pages - 1 for each in pools]
 
 
-def test_a_shared_prefix_is_computed_once_even_by_requests_that_never_meet():
-    for rows in (1, 8):
-        requests = [request(row, [1] * 32 + [row], 1) for row in range(8)]
-        assert run(Scheduler(Limits(100, rows, 8), 40), [requests]) == 32 + 8
+@pytest.mark.parametrize("pools", [[], [Pool(24, 9)]], ids=["whole", "sliding"])
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_shared_prefix_is_computed_once_even_by_requests_that_never_meet(pools, rows):
+    requests = [request(row, [1] * 32 + [row], 1) for row in range(8)]
+    assert run(Scheduler(Limits(100, rows, 8), [Pool(40, NO_WINDOW), *pools]), [requests]) == 32 + 8
+
+
+def test_a_prefix_whose_last_window_is_gone_is_computed_again():
+    requests = [request(0, [1] * 8 + [0] * 30, 1), request(1, [1] * 9, 1)]
+    assert run(Scheduler(Limits(4, 1, 2), [Pool(40, NO_WINDOW), Pool(7, 4)]), [requests]) == 38 + 9
+
+
+@given(st.lists(st.tuples(st.integers(0, 50), st.integers(1, 300)), min_size=1, max_size=9))
+def test_each_token_is_a_query_in_a_tile_of_its_own_request(spans):
+    chunks = [Chunk(request(0, [0] * 350, 1), start, start, start + count) for start, count in spans]
+    for chunk in chunks:
+        chunk.request.pages = [[1]]
+    sizes = Sizes.of(chunks, 2, 1, has_tiles=True)
+    sections = sizes.sections(packed(chunks, sizes, 400))
+    (queries, owners, places), tokens = sections.tiles, np.arange(sizes.tokens)
+    assert (queries.flatten()[places] == tokens).all() and (np.diff(queries) >= 0).all()
+    assert (np.searchsorted(sections.starts, queries, "right") - 1 == owners[:, None]).all()
