@@ -26,7 +26,7 @@ LIMITS = {"cuda": Limits(tokens=8192, rows=512, page=16), "cpu": Limits(tokens=1
 LIBRARY = "transformers.generation.utils"
 _PARTS_OF_THE_LOOP = ["_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"]
 # Their own way to prepare a step only drops the token types, which mark images.
-_MARKING_IMAGES = {f"transformers.models.{name}.modeling_{name}" for name in ("gemma3", "gemma4")}
+_MARKING_IMAGES = {f"transformers.models.{name}.modeling_{name}" for name in ("gemma3", "gemma4", "gemma4_unified")}
 _PASSIVE_HOOKS = "transformers.utils.output_capturing", "bi_compile.wrapping.hugging_face.hooks"
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
