@@ -118,11 +118,12 @@ class Graphs:
 
 
 def _single_batch(call: Call) -> int | None:
-    """A packed step always has one row, and its tokens are its batch."""
+    """A packed step always has one row, and its tokens are its batch. A single tile has a graph of its own."""
     leaves = tree_leaves(call)
     sizes = next((x.shape for x in leaves if isinstance(x, Tensor) and x.ndim), ())
-    batch = int(any(isinstance(each, PagedMask) for each in leaves))
-    return batch if sizes[batch : batch + 1] == (1,) else None
+    paged = next((each for each in leaves if isinstance(each, PagedMask)), None)
+    batch, has_tiles = (0, False) if paged is None else (1, paged.tiles is not None)
+    return batch if sizes[batch : batch + 1] == (1,) and not has_tiles else None
 
 
 def _may_be_a_check(error: Exception) -> bool:

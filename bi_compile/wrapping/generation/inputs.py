@@ -38,7 +38,8 @@ class Sizes(NamedTuple):
             return sizes
         tiles = (-(-np.array(counts) // HEIGHTS[:, None])).sum(1)
         best = (tiles * (HEIGHTS + GATHERING)).argmin()
-        return sizes._replace(tiles=int(tiles[best]), height=int(HEIGHTS[best]), keys=max(each.stop for each in chunks))
+        keys = max(2, *(each.stop for each in chunks))  # a graph would keep a size of 1
+        return sizes._replace(tiles=int(tiles[best]), height=int(HEIGHTS[best]), keys=keys)
 
     def padded(self) -> "Sizes":
         """To one of a few."""
@@ -105,6 +106,7 @@ def arguments(buffer: Tensor, sizes: Sizes, page: int, layers: list[Any], kind: 
     tokens, positions, kept, starts, lengths, pools, tiles = tree_map_only(
         Tensor, Tensor.detach, sizes.sections(buffer)
     )
+    pools = [(slots[None], table) for slots, table in pools]  # a graph finds the tokens in dimension 1 of each input
     mask = kind(layers, pools, starts, lengths, tiles and Tiles._make((*tiles, positions, sizes.keys, page)))
     given = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask, "logits_to_keep": kept}
     return given | {"use_cache": False, "return_dict": True}

@@ -18,7 +18,7 @@ class LayerPages:
 class PagedMask:
     """For one row that holds the tokens of many requests. A model that computes with its mask fails on it.
 
-    `pools` has the slots and the block table of each. Layers with a window use the last, and the others the first.
+    `pools` has the slots [1, T] and the block table of each. Layers with a window use the last, and others the first.
     """
 
     ndim = 4
@@ -30,7 +30,7 @@ class PagedMask:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((1, self.slots.shape[0]))
+        return self.slots.shape
 
     def of_kind(self, dtype: torch.dtype, local_size: int | None = None, **_: Any) -> "PagedMask":
         """For the arguments of transformers' mask functions."""
@@ -61,7 +61,7 @@ class PagedMask:
             raise NotImplementedError("paged attention has no dropout and no position bias")
         q, k, v = (x[0].transpose(0, 1) for x in heads)
         pages = self.pages_for(module.layer_idx, k, v)
-        write_pages(pages.keys, pages.values, k, v, self.slots)
+        write_pages(pages.keys, pages.values, k, v, self.slots[0])
         return [q, pages.keys, pages.values]
 
 

@@ -44,15 +44,17 @@ def test_one_graph_serves_all_layers_and_sizes(request, order):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_the_graphs_of_layers_with_two_pools(request, monkeypatch, attention):
+def test_the_graphs_of_layers_with_two_pools(request, monkeypatch, caplog, attention):
     if DEVICE == "cpu":
         request.getfixturevalue("with_our_pointwise")
     monkeypatch.setitem(served.LIMITS, DEVICE, Limits(40, 8, 4))
-    model, sizes = gemma(attention), [(130, 9), (5,), (70, 3, 200)]
+    model, sizes = gemma(attention), [(1,), (130, 9), (5,), (70, 3, 200)]
     want = [logits(wrap(model, compile=False), each, disable_compile=True) for each in sizes]
     counters.clear()
     wrap(model)
-    assert_same_bits([logits(model, each) for each in sizes], want)
+    with caplog.at_level("INFO", "bi_compile"):
+        assert_same_bits([logits(model, each) for each in sizes], want)
+    assert "without compiling" not in caplog.text
     assert 0 < counters["stats"]["unique_graphs"] <= (2 if attention == "sdpa" else 4)  # a single tile has its own
 
 
