@@ -51,10 +51,11 @@ class Sizes(NamedTuple):
         """Each begins at a multiple of 16 bytes."""
         counts = self._counts()
         offsets = itertools.accumulate((count + count % 2 for count in counts), initial=0)
-        parts = [buffer[offset : offset + count] for offset, count in zip(offsets, counts, strict=False)]
-        tables = [each.reshape(self.requests, self.width) for each in parts[6::2][: self.pools]]
-        tiles = (parts[-3].reshape(self.tiles, self.height), *parts[-2:]) if self.tiles else None
-        return Sections(*parts[:5], list(zip(parts[5::2], tables, strict=False)), tiles)  # type: ignore[call-arg]
+        parts = (buffer[offset : offset + count] for offset, count in zip(offsets, counts, strict=False))
+        tokens, positions, kept, starts, lengths = itertools.islice(parts, 5)
+        pools = [(next(parts), next(parts).reshape(self.requests, self.width)) for _ in range(self.pools)]
+        tiles = (next(parts).reshape(self.tiles, self.height), *parts) if self.tiles else None
+        return Sections(tokens, positions, kept, starts, lengths, pools, tiles)
 
     @property
     def total(self) -> int:

@@ -65,10 +65,12 @@ class Loop:
 
     def _round(self, requests: list[Request], settle: Callable[[Draws], Any]) -> None:
         self.requests = {each.row: each for each in requests}
+        # The caller's criteria see whole steps, and may be all that keeps a row within the model's positions.
+        in_step = bool(self.stops.others) and not self.transcript.is_over.all()
         with contextlib.ExitStack() as stack:
-            stepper = stack.enter_context(stepping(self.engine, requests, self.chooser, self.share))
+            stepper = stack.enter_context(stepping(self.engine, requests, self.chooser, self.share, in_step=in_step))
             draft = self.drafter and stack.enter_context(self.drafter(first := requests[0], self.chooser, self.share))
-            runs_ahead, unread = self.engine.model.device.type in RUNS_AHEAD and not draft, None
+            runs_ahead, unread = self.engine.model.device.type in RUNS_AHEAD and not (draft or in_step), None
             while (draws := stepper.launch(unread)) or unread:
                 ready, unread = (unread, draws) if runs_ahead else (draws, None)
                 if ready:

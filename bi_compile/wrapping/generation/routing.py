@@ -132,7 +132,7 @@ class _Call:
             prompts, pads = input_ids.long().cpu().numpy(), _pads(input_ids, inputs)
         if not 0 <= prompts.min() <= prompts.max() < self.engine.model.get_input_embeddings().weight.shape[0]:
             raise Unserved("a prompt has a token outside the vocabulary")
-        stops = Stops(stopping_criteria, config, input_ids)
+        stops = Stops(stopping_criteria, config, input_ids, self.engine.limits.rows)
         transcript = Transcript(prompts, pads, stops.pad)
         chooser = Chooser(logits_processor, config, transcript, self.engine.model.device)
         try:

@@ -4,6 +4,7 @@ No choice here reaches a bit: a token's result ignores its step, its neighbours 
 """
 
 import dataclasses
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -33,6 +34,11 @@ class Request:
     serial: int = 0  # of the prefix in its last shareable page
     is_stopped: bool = False
 
+    @property
+    def answered(self) -> int:
+        """The tokens that have been drawn for it."""
+        return self.wanted + 1 - self.prompt
+
     def rewind(self, known: int) -> None:
         """The last of so many tokens is new, and whatever was computed from there on is void."""
         self.known, self.wanted, self.computed = known, known - 1, min(self.computed, known - 1)
@@ -49,27 +55,38 @@ class Scheduler:
     """First come, first served. Each pool holds any one request. The first has no window, and a second may have one.
 
     A step writes all its keys before it reads any. So a page can be shared in the very step that fills it.
+    With `in_step`, no answer grows while a shorter one can.
     """
 
-    def __init__(self, limits: Limits, pools: list[Pool]) -> None:
-        self.limits, self.pools = limits, [*map(Pages, pools)]
+    def __init__(self, limits: Limits, pools: list[Pool], in_step: bool = False) -> None:
+        self.limits, self.pools, self.in_step = limits, [*map(Pages, pools)], in_step
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
     def next_step(self) -> list[Chunk]:
         """Empty when all is done. Each running request's last known token may be one that the last step draws."""
-        (tokens, rows, page), has_preempted, last = self.limits, False, self.pools[-1]
+        last = self.pools[-1]
         for request in self.running:
             if request.is_stopped or request.computed == request.end:
                 self._release(request)
             elif request.computed >= last.pool.window:
-                last.release(request.pages[-1], last.pool.first_seen(request.computed, page))
+                last.release(request.pages[-1], last.pool.first_seen(request.computed, self.limits.page))
         self.running = [each for each in self.running if each.pages]
+        if self.in_step:
+            answers = (each.answered for each in (*self.running, *self.waiting) if not each.is_stopped)
+            if chunks := self._chunks(min(answers, default=0)):
+                return chunks
+        return self._chunks(math.inf)
+
+    def _chunks(self, most_answered: float) -> list[Chunk]:
+        (tokens, rows, page), has_preempted, place = self.limits, False, 0
         chunks: list[Chunk] = []
         while tokens and rows:
-            if len(chunks) == len(self.running) and (has_preempted or not self._admit()):
+            if place == len(self.running) and (has_preempted or not self._admit()):
                 break
-            request = self.running[len(chunks)]
+            if (request := self.running[place]).answered > most_answered:
+                place += 1
+                continue
             stop = min(request.known, request.end, request.computed + tokens, request.wanted + rows)
             if len(request.pages[-1]) * page < stop and not self._grow(request, stop):
                 self._preempt(self.running.pop())
@@ -77,6 +94,7 @@ class Scheduler:
                 continue
             chunks.append(chunk := self._advance(request, stop))
             tokens, rows = tokens - (chunk.stop - chunk.start), rows - max(chunk.stop - chunk.wanted, 1)
+            place += 1
         return chunks
 
     def _grow(self, request: Request, stop: int) -> bool:
@@ -91,10 +109,8 @@ class Scheduler:
         start, size = request.computed, self.limits.page
         if start < request.prompt:
             for place in range(start // size, min(stop, request.prompt) // size):
-                prefix, pairs = (
-                    self._prefix(request, place, request.serial),
-                    zip(self.pools, request.pages, strict=True),
-                )
+                prefix = self._prefix(request, place, request.serial)
+                pairs = zip(self.pools, request.pages, strict=True)
                 request.serial, *_ = [pages.publish(prefix, held[place]) for pages, held in pairs]
         chunk = Chunk(request, start, min(request.wanted, stop), stop)
         request.computed, request.wanted = stop, max(request.wanted, stop)

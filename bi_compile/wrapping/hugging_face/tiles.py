@@ -26,9 +26,7 @@ class Gathering:
         self.queries, self.places, page = tiles.queries, tiles.places, tiles.page
         at, count = tiles.positions[tiles.queries], min(tiles.keys, window + tiles.queries.shape[1] - 1)
         keys = (at[:, :1] - (window - 1)).clamp(min=0) + torch.arange(count, device=at.device)
-        read = keys.minimum(
-            at[:, -1:]
-        )  # a slot that was never written may hold a NaN, which a weight of 0 lets through
+        read = keys.minimum(at[:, -1:])  # an unwritten slot may hold a NaN, which a weight of 0 lets through
         self.slots = table[tiles.owners[:, None], read // page] * page + read % page
         distances = at[:, None, :, None] - keys[:, None, None]
         is_hidden = (distances < 0) | (distances >= window)

@@ -223,10 +223,11 @@ class Noting(transformers.StoppingCriteria):
         return self.stops(input_ids)
 
 
-@pytest.mark.parametrize("limits", [Limits(500, 9, 16), Limits(9, 2, 16)], ids=["together", "in turns"])
+@pytest.mark.parametrize("pages", [20, 5], ids=["together", "in turns"])
 @pytest.mark.parametrize("stops", [lambda ids: ids[:, -1] % 5 == 1, lambda ids: ids.shape[1] > 17], ids=["rows", "all"])
-def test_the_callers_stopping_criteria_see_what_they_see_in_the_plain_loop(monkeypatch, steps, limits, stops):
-    monkeypatch.setitem(served.LIMITS, DEVICE, limits)
+def test_the_callers_stopping_criteria_see_what_they_see_in_the_plain_loop(monkeypatch, steps, pages, stops):
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(9, 4, 16))
+    monkeypatch.setattr(memory, "pools_for", lambda *_: [Pool(pages, NO_WINDOW)])
     model, settings = wrap(llama(torch.bfloat16)), batch(3, 12, 5, 8) | KEPT | SAMPLING | {"seed": [1, 2, 3, 4]}
     settings |= {"eos_token_id": OFTEN[:30], "max_new_tokens": 40, "output_scores": False}
     criteria, streamers = [Noting(stops), Noting(stops)], [Columns(), Columns()]
@@ -239,10 +240,25 @@ def test_the_callers_stopping_criteria_see_what_they_see_in_the_plain_loop(monke
     assert criteria[0].calls == criteria[1].calls and streamers[0].calls == streamers[1].calls
 
 
+def test_no_row_passes_the_callers_stop_at_the_last_position(monkeypatch, steps, reasons):
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(9, 4, 16))
+    model = wrap(build("gpt2", n_embd=128, n_layer=1, n_head=4, n_positions=24))
+    settings = {"stopping_criteria": [Noting(lambda ids: ids.shape[1] > 24)], "max_new_tokens": 99, "pad_token_id": 0}
+    assert model.generate(**batch(20, 20, 20, 20), **settings).shape == (4, 25) and sum(steps) == 4 * 24
+    assert model.generate(**batch(*[20] * 5), **settings).shape == (5, 25) and "more than the 4 rows" in reasons()
+
+
+def test_equal_prompts_share_their_window_wherever_they_stand(monkeypatch, steps):
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(16, 2, 4))
+    model, prompts = wrap(build("gemma3_text", torch.bfloat16, **WINDOWED)), [prompt(121) for _ in range(3)]
+    model.generate(**padded(prompts * 2), max_new_tokens=1)
+    assert sum(steps) == 3 * 121 + 3
+
+
 def test_criteria_of_transformers_take_the_place_of_the_settings(steps):
     model, inputs = wrap(llama(torch.bfloat16)), batch(3, 12)
-    criteria = [transformers.MaxLengthCriteria(23), transformers.EosTokenCriteria(OFTEN[:9])]
-    got = assert_as_plain(model, steps, inputs, stopping_criteria=criteria[:1])
+    criteria = [transformers.MaxLengthCriteria(23), transformers.EosTokenCriteria(torch.tensor(2))]
+    got = assert_as_plain(model, steps, inputs, stopping_criteria=criteria)
     assert len(got.logits) == 11
     criteria[1] = transformers.EosTokenCriteria(got.sequences[:, 13])
     got = assert_as_plain(model, steps, inputs, stopping_criteria=criteria, eos_token_id=2, min_new_tokens=5)

@@ -50,8 +50,9 @@ def run(scheduler, arrivals):
     st.builds(Limits, st.integers(1, 40), st.integers(1, 9), st.integers(1, 9)),
     st.lists(st.integers(0, 20), min_size=1, max_size=2),
     st.integers(1, 20),
+    st.booleans(),
 )
-def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, window):
+def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, window, in_step):
     rows = iter(range(99))
     arrivals = [[request(next(rows), *each) for each in step] for step in arrivals]
     requests = [each for step in arrivals for each in step]
@@ -60,7 +61,7 @@ def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, win
         Pool(min(longest, Pool(0, seen).most_held(limits.tokens, limits.page)) + 1 + spare, seen)
         for spare, seen in zip(spares, (NO_WINDOW, window), strict=False)
     ]
-    run(scheduler := Scheduler(limits, pools), arrivals)
+    run(scheduler := Scheduler(limits, pools, in_step), arrivals)
     assert all(each.known == len(each.tokens) for each in requests)
     assert [each.available for each in scheduler.pools] == [each.pages - 1 for each in pools]
 
