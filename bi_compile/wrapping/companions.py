@@ -42,12 +42,16 @@ def add_companions(entry: Compiled) -> None:
         kinds |= {"init_continuous_batching": ContinuousBatching, "generate_batch": BatchGeneration}
     if hasattr(type(entry.module), "_get_candidate_generator"):
         kinds |= {"_get_candidate_generator": Candidates, "_extract_generation_mode_kwargs": LoopArguments}
-    prepare = getattr(type(entry.module), "prepare_inputs_for_generation", None)
-    if other_libraries.home(other_libraries.innermost(prepare, entry.module)) in _DROP_THEIR_CACHE:
-        kinds["prepare_inputs_for_generation"] = StepInputs
     for name, kind in kinds.items():
         if vars(entry.module).get(name) is None:
             vars(entry.module)[name] = kind(entry.module, name, None, entry.compiler)
+
+
+def add_step_inputs(entry: Entry) -> None:
+    """At each `generate`, since PEFT puts back the method that it found, perhaps before `wrap`."""
+    method = getattr(entry.module, name := "prepare_inputs_for_generation", None)
+    if other_libraries.home(other_libraries.innermost(method, entry.module)) in _DROP_THEIR_CACHE:
+        vars(entry.module)[name] = StepInputs(entry.module, name, None, entry.compiler)
 
 
 class Companion(Entry):

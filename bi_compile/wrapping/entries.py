@@ -213,9 +213,11 @@ class Generation(Loop):
 
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         """Whatever the mode, only decode steps are replayed: the cache and an encoder's results must outlast them."""
+        from bi_compile.wrapping.companions import add_step_inputs  # which imports this module
         from bi_compile.wrapping.generation.routing import routed  # which needs NumPy, as transformers does
 
         registries.register()
+        add_step_inputs(self)
         padded_prompts.check_min_length(self.module, kwargs)
         kwargs = routed(self, args, kwargs, _loop_mixes_adapters.get())
         return covered(functools.partial(super()._run, args, kwargs), lambda: setting(_cuda_graphs, False))

@@ -424,6 +424,21 @@ def test_phi_keeps_its_context_when_the_padding_outgrows_its_short_rope(steps, k
     assert_same_bits([each[:1] for each in got.logits], list(alone.logits))
 
 
+def test_phi_keeps_its_cache_after_peft_has_put_back_the_method_from_before_wrap():
+    import peft
+
+    phi, lengths = build("phi3", **GROUPED, original_max_position_embeddings=20), []
+    model = wrap(peft.get_peft_model(phi, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)).eval())
+    model.generate(**(inputs := padded([short := prompt(3), prompt(17)])), max_new_tokens=1)
+    phi.model.norm.register_forward_hook(lambda _, inputs, out: lengths.append(out.shape[1]))
+    with model.disable_adapter():
+        got, alone = (model.generate(**each, **KEPT, max_new_tokens=8).logits for each in (inputs, padded([short])))
+    assert_same_bits([each[:1] for each in got], list(alone))
+    assert lengths[:8] == [17, *[1] * 7]
+    unwrap(model)
+    assert phi.prepare_inputs_for_generation.__func__ is type(phi).prepare_inputs_for_generation
+
+
 def test_text_for_a_gemma_with_a_vision_tower(steps, reasons):
     vision = SIZES | {"image_size": 16, "patch_size": 8}
     model = wrap(build("gemma3", torch.bfloat16, text_config=WINDOWED, vision_config=vision, mm_tokens_per_image=4))
