@@ -20,7 +20,7 @@ for profile, examples in (("long", 3000), ("quick", 60)):
         suppress_health_check=list(hypothesis.HealthCheck),
     )
 hypothesis.settings.load_profile("quick")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "fast_loop")
 
 
 def pytest_addoption(parser):

@@ -52,7 +52,7 @@ def assisted_by(assistant: Engine, most: int) -> Drafter:
                 own.tokens[own.known - len(draws.requests) : own.known] = draws.read()
             request.known = own.known
 
-        with stepping(assistant, [own], chooser, share, guesses=max(most, 1)) as stepper:
+        with stepping(assistant, [own], chooser, share, guesses=most) as stepper:
             yield draft
 
     return drafting

@@ -62,14 +62,19 @@ class Stepper:
 
 @contextlib.contextmanager
 def stepping(
-    engine: Engine, requests: list[Request], chooser: Chooser, share: float, guesses: int = 0, in_step: bool = False
+    engine: Engine,
+    requests: list[Request],
+    chooser: Chooser,
+    share: float,
+    guesses: int | None = None,
+    in_step: bool = False,
 ) -> Iterator[Stepper]:
-    """`share` is the part of its usual memory that it may take. An assistant makes up to `guesses` in a row."""
+    """`share` is the part of its usual memory that it may take. Only an assistant has `guesses`, its most in a row."""
     tokens, rows, page = engine.limits
     limits = Limits(math.ceil(tokens * share), math.ceil(rows * share), page)
-    pools = memory.pools_for(engine, requests, limits, share, guesses)
+    pools = memory.pools_for(engine, requests, limits, share, guesses or 0)
     with engine.running(pools, memory.width_for(engine, requests)) as runner:
         scheduler = Scheduler(limits, pools, in_step)
         # Prompts that begin alike follow each other, or their pages might be gone before they are shared.
         scheduler.waiting.extend(sorted(requests, key=lambda each: each.tokens[: each.prompt].tobytes()))
-        yield Stepper(runner, scheduler, chooser, keeps=not guesses)
+        yield Stepper(runner, scheduler, chooser, keeps=guesses is None)
