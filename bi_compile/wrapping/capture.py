@@ -68,7 +68,7 @@ def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) ->
 
     Without a `pool`, it is that of this thread's last graph.
     """
-    with _one_at_a_time, torch.cuda.device(device), _without_cached_casts(), _without_collection():
+    with _one_at_a_time, torch.cuda.device(device), without_cached_casts(), _without_collection():
         graph, queue = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         before, stream = _last.graphs.get(queue) or (None, torch.cuda.Stream())
         with torch.cuda.stream(stream):
@@ -94,6 +94,15 @@ def _without_collection() -> Iterator[None]:
             gc.enable()
 
 
-def _without_cached_casts() -> torch.autocast:
-    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them."""
-    return torch.autocast("cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), False)
+@contextlib.contextmanager
+def without_cached_casts() -> Iterator[None]:
+    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them.
+
+    Dynamo guards on this switch, and a capture compiles nothing. So the run before a capture needs it too.
+    """
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(was_enabled and not torch.is_autocast_enabled("cuda"))
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,15 +24,24 @@ _OF_SCORES |= {f"{name}LogitsWarper" for name in ("Typical", "Epsilon", "Eta")}
 
 
 class Places(NamedTuple):
-    """Of the logits of one step. `drawn` is the last step's tokens, if the host has not read them."""
+    """Of the logits of one step."""
 
     rows: np.ndarray
     positions: np.ndarray
     steps: np.ndarray
-    drawn: Tensor | None
 
 
-Stage = Callable[[Places, Tensor], Tensor]
+class Step(NamedTuple):
+    """What a stage knows. All but the places is on the device."""
+
+    places: Places
+    drawn: Tensor  # the last step's tokens, which the host may not have read
+    seeds: Tensor
+    positions: Tensor  # of the draws
+    is_early: Tensor  # for a token that ends the row
+
+
+Stage = Callable[[Step, Tensor], Tensor]
 
 
 class Chooser:
@@ -48,31 +57,41 @@ class Chooser:
         before, after, self.last_filter = processors[:place], processors[place + 1 :], {}
         if config.do_sample and before and isinstance(before[-1], seeding.Filter) and "scores" not in self.keeps:
             self.last_filter = before.pop().settings  # which the draw applies by itself
-        self.before, self.after = ([self._stage(each) for each in part] for part in (before, after))
-        self.settings: Settings | None = None
+        self.before, self.after = ([*dict.fromkeys(map(self._stage, part))] for part in (before, after))
+        self.settings: dict[int, Settings] = {}  # for each number of rows
+        rows, each = len(transcript.pads), config.num_return_sequences or 1
+        self.seeds, self.offsets = np.zeros(rows, np.int64), np.arange(rows) % each * seeding.SEQUENCE_STEP + 1
         if config.do_sample:
-            rows, each = len(transcript.pads), config.num_return_sequences or 1
             seeds = request.seed if request else torch.randint(2**63 - 1, (rows // each,), device="cpu")
             self.seeds = np.repeat(for_each_row("seed", seeds, rows // each, torch.device("cpu")).tolist(), each)
-            self.offsets = np.arange(rows) % each * seeding.SEQUENCE_STEP + 1
+        pads = transcript.pads * (config.min_new_tokens is None)
+        self.first_ends = (config.min_length or 0) + pads - transcript.width  # the first step that may end each row
+        self.ends = torch.as_tensor(config.eos_token_id).view(-1).tolist() if any(map(_is_minimum, before)) else []
+        self.key: Hashable = None  # equal for equal choices, if they read nothing but their logits and their numbers
+        if not self.keeps and all(map(_is_minimum, before)):
+            self.key = bool(config.do_sample), *((name, float(x)) for name, x in self.last_filter.items()), *self.ends
 
-    def choose(self, logits: Tensor, places: Places, keeps: bool) -> Tensor:
-        scores = logits = logits.float() if self.before or self.keeps else logits
+    def numbers_for(self, places: Places) -> list[np.ndarray]:
+        """The last fields of `Step`."""
+        rows, positions, steps = places
+        return [self.seeds[rows], self.offsets[rows] + positions, steps < self.first_ends[rows]]
+
+    def choose(self, logits: Tensor, numbers: list[Tensor], drawn: Tensor, places: Places, keeps: bool) -> Tensor:
+        step = Step(places, drawn, *numbers)
+        scores = logits = logits.float() if self.key is None else logits
         for stage in self.before:
-            scores = stage(places, scores)
-        tokens = self._draw(places, scores) if self.config.do_sample else scores.argmax(1)
+            scores = stage(step, scores)
+        tokens = self._draw(step, scores) if self.config.do_sample else scores.argmax(1)
         for name, kept in self.keeps.items() if keeps else ():
             for stage in self.after if name == "scores" else ():
-                scores = stage(places, scores)
+                scores = stage(step, scores)
             self._keep(kept, places, scores if name == "scores" else logits)
         return tokens
 
-    def _draw(self, places: Places, scores: Tensor) -> Tensor:
-        if self.settings is None or len(self.settings.seed) != len(scores):
-            self.settings = settings_for(scores, **self.last_filter)
-        keys = np.zeros((2, len(scores) + len(scores) % 2), np.int64)  # an aligned tensor needs no kernel of its own
-        keys[:, : len(scores)] = self.seeds[places.rows], self.offsets[places.rows] + places.positions
-        return draw(scores, *uploaded(keys, self.device)[:, : len(scores)], *self.settings[2:])[0]
+    def _draw(self, step: Step, scores: Tensor) -> Tensor:
+        if len(scores) not in self.settings:
+            self.settings[len(scores)] = settings_for(scores, **self.last_filter)
+        return draw(scores, step.seeds, step.positions, *self.settings[len(scores)][2:])[0]
 
     def _keep(self, kept: list[Tensor], places: Places, values: Tensor) -> None:
         """Each step's tensor has all rows, on the device of the prompts."""
@@ -85,36 +104,42 @@ class Chooser:
                 kept[step].index_copy_(0, rows[part], values[part])
 
     def _stage(self, processor: Any) -> Stage:
-        name, config = type(getattr(processor, "processor", processor)).__name__, self.config
+        name, config = _name_of(processor), self.config
         if name in _OF_SCORES:
             return lambda _, scores: processor(None, scores)
-        if name in ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor"):  # the second comes with the first
-            pads = self.transcript.pads * (config.min_new_tokens is None)
-            return functools.partial(self._without_end, config.min_length + pads - self.transcript.width)
+        if _is_minimum(processor):
+            return self._without_end
         setting = {"RepetitionPenalty": config.repetition_penalty, "NoRepeatNGram": config.no_repeat_ngram_size}
         if (value := setting.get(name.removesuffix("LogitsProcessor"))) is not None:
             return functools.partial(self._with_history, getattr(sys.modules["transformers"], name)(value))
         raise Unserved(f"the call has a {name}")
 
-    def _without_end(self, first_steps: np.ndarray, places: Places, scores: Tensor) -> Tensor:
-        if not (is_early := places.steps < first_steps[places.rows]).any():
-            return scores
-        return scores.masked_fill(uploaded(is_early, self.device)[:, None] & self._ends(scores.shape[1]), -torch.inf)
+    def _without_end(self, step: Step, scores: Tensor) -> Tensor:
+        return scores.masked_fill(step.is_early[:, None].bool() & self._is_end(scores.shape[1]), -torch.inf)
 
     @functools.cached_property
-    def _ends(self) -> Callable[[int], Tensor]:
-        ends, device = torch.as_tensor(self.config.eos_token_id).tolist(), self.device
+    def _is_end(self) -> Callable[[int], Tensor]:
+        ends, device = self.ends, self.device
         return functools.cache(lambda size: uploaded(np.isin(np.arange(size), ends), device))
 
-    def _with_history(self, processor: Any, places: Places, scores: Tensor) -> Tensor:
+    def _with_history(self, processor: Any, step: Step, scores: Tensor) -> Tensor:
+        places = step.places
         ends, longest = self.transcript.width + places.steps, int(places.positions.max()) + 1
         with state.suspended():
             tokens = uploaded(self.transcript.tokens[places.rows, : ends.max()], self.device)
             bounds = uploaded(np.stack([ends - longest, self.transcript.pads[places.rows]]), self.device)[:, :, None]
             columns = bounds[0] + torch.arange(longest, device=self.device)
-            tokens = tokens.gather(1, columns.clamp(min=0))
-            tokens = tokens if places.drawn is None else filled(tokens, places.drawn)
+            tokens = filled(tokens.gather(1, columns.clamp(min=0)), step.drawn)
         return padded_prompts.with_spare_token(processor, tokens, columns < bounds[1], scores)
+
+
+def _name_of(processor: Any) -> str:
+    return type(getattr(processor, "processor", processor)).__name__
+
+
+def _is_minimum(processor: Any) -> bool:
+    """The second comes with the first, and does the same."""
+    return _name_of(processor) in ("MinLengthLogitsProcessor", "MinNewTokensLengthLogitsProcessor")
 
 
 def _is_returned(config: Any, name: str) -> bool:

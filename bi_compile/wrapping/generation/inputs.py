@@ -1,6 +1,7 @@
 """One step's tokens, positions and block table, which reach the device in one copy."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from bi_compile.wrapping.hugging_face.tiles import Tiles
 HEIGHTS = 1 << np.arange(8)  # of a tile
 GATHERING = 16  # to gather a tile's keys costs about as much as so many more queries
 LEAST_KEYS = 64  # of a padded step's tiles
+CHOICE_NUMBERS = 3  # that the choice of one token needs
 
 
 class Sizes(NamedTuple):
@@ -53,9 +55,10 @@ class Sizes(NamedTuple):
         offsets = itertools.accumulate((count + count % 2 for count in counts), initial=0)
         parts = (buffer[offset : offset + count] for offset, count in zip(offsets, counts, strict=False))
         tokens, positions, kept, starts, lengths = itertools.islice(parts, 5)
+        for_choice = [*itertools.islice(parts, CHOICE_NUMBERS)]
         pools = [(next(parts), next(parts).reshape(self.requests, self.width)) for _ in range(self.pools)]
         tiles = (next(parts).reshape(self.tiles, self.height), *parts) if self.tiles else None
-        return Sections(tokens, positions, kept, starts, lengths, pools, tiles)
+        return Sections(tokens, positions, kept, starts, lengths, for_choice, pools, tiles)
 
     @property
     def total(self) -> int:
@@ -64,7 +67,8 @@ class Sizes(NamedTuple):
     def _counts(self) -> list[int]:
         pools = [self.tokens, self.requests * self.width] * self.pools
         tiles = [self.tiles * self.height, self.tiles, self.tokens] if self.tiles else []
-        return [self.tokens, self.tokens, self.logits, self.requests + 1, self.requests, *pools, *tiles]
+        for_choice = [self.logits] * CHOICE_NUMBERS
+        return [self.tokens, self.tokens, self.logits, self.requests + 1, self.requests, *for_choice, *pools, *tiles]
 
 
 class Sections(NamedTuple):
@@ -75,13 +79,16 @@ class Sections(NamedTuple):
     kept: Any  # the places of the logits
     starts: Any
     lengths: Any
+    for_choice: list[Any]  # each has a number for each of the logits
     pools: list[tuple[Any, Any]]  # the slots and the table
     tiles: tuple[Any, ...] | None  # the first three fields of Tiles
 
 
-def packed(chunks: list[Chunk], sizes: Sizes, page: int) -> np.ndarray:
+def packed(chunks: list[Chunk], sizes: Sizes, page: int, numbers: Sequence[np.ndarray] = ()) -> np.ndarray:
     buffer = np.zeros(sizes.total, np.int64)
-    tokens, positions, kept, starts, lengths, pools, tiles = sizes.sections(buffer)
+    tokens, positions, kept, starts, lengths, for_choice, pools, tiles = sizes.sections(buffer)
+    for section, values in zip(for_choice, numbers, strict=False):
+        section[: len(values)] = values
     first, wanted, stop = np.array([each[1:] for each in chunks]).T
     count, ends = len(chunks), np.cumsum(stop - first)
     owner, real = np.repeat(np.arange(count), stop - first), slice(ends[-1])
@@ -104,7 +111,7 @@ def packed(chunks: list[Chunk], sizes: Sizes, page: int) -> np.ndarray:
 
 def arguments(buffer: Tensor, sizes: Sizes, page: int, layers: list[Any], kind: type[PagedMask]) -> dict[str, Any]:
     """For the model's `forward`."""
-    tokens, positions, kept, starts, lengths, pools, tiles = tree_map_only(
+    tokens, positions, kept, starts, lengths, _, pools, tiles = tree_map_only(
         Tensor, Tensor.detach, sizes.sections(buffer)
     )
     pools = [(slots[None], table) for slots, table in pools]  # a graph finds the tokens in dimension 1 of each input
@@ -123,5 +130,5 @@ def uploaded(numbers: np.ndarray, device: torch.device) -> Tensor:
 
 
 def filled(tokens: Tensor, drawn: Tensor) -> Tensor:
-    """A negative token is one that the host has not read yet. It is an index, from the end, into the last step's."""
-    return torch.where(tokens < 0, drawn[tokens.clamp(max=-1)], tokens)
+    """A negative token is one that the host has not read yet. Its complement is its place in `drawn`."""
+    return torch.where(tokens < 0, drawn[~tokens.clamp(max=-1)], tokens)

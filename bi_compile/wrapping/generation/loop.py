@@ -71,7 +71,7 @@ class Loop:
             stepper = stack.enter_context(stepping(self.engine, requests, self.chooser, self.share, in_step=in_step))
             draft = self.drafter and stack.enter_context(self.drafter(first := requests[0], self.chooser, self.share))
             runs_ahead, unread = self.engine.model.device.type in RUNS_AHEAD and not (draft or in_step), None
-            while (draws := stepper.launch(unread)) or unread:
+            while (draws := stepper.launch()) or unread:
                 ready, unread = (unread, draws) if runs_ahead else (draws, None)
                 if ready:
                     settle(ready)

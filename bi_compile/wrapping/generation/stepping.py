@@ -1,6 +1,7 @@
 """Launches one model's steps for some requests, without waiting for their tokens."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -21,14 +22,13 @@ class Draws(NamedTuple):
 
     requests: list[Request]
     places: Places
-    tokens: Tensor | None
-    copy: Tensor | None = None  # on its way to the host
-    arrival: torch.cuda.Event | None = None
+    tokens: Tensor  # on their way to the host
+    arrival: torch.cuda.Event | None
 
     def read(self) -> list[int]:
         if self.arrival is not None:
             self.arrival.synchronize()
-        return [] if self.copy is None else self.copy.tolist()
+        return self.tokens.tolist()
 
 
 class Stepper:
@@ -37,27 +37,23 @@ class Stepper:
     def __init__(self, runner: Runner, scheduler: Scheduler, chooser: Chooser, keeps: bool) -> None:
         self.runner, self.scheduler, self.chooser, self.keeps = runner, scheduler, chooser, keeps
 
-    def launch(self, unread: Draws | None = None) -> Draws | None:
-        """None if no request has work left. A request's new token is negative until it is read."""
+    def launch(self) -> Draws | None:
+        """None if no request has work left. A new token is negative until it is read, before the step after next."""
         if not (chunks := self.scheduler.next_step()):
             return None
-        drawn = None if unread is None else unread.tokens
-        logits = self.runner.logits(chunks, drawn)
         requests = [each.request for each in chunks for _ in range(each.wanted, each.stop)]
         positions = [position for each in chunks for position in range(each.wanted, each.stop)]
         rows, at = np.array([[each.row for each in requests], positions], np.int64)
-        places = Places(rows, at, self.chooser.transcript.steps_of(rows, at), drawn)
-        if not requests:
-            return Draws(requests, places, None)
-        tokens = self.chooser.choose(logits[: len(requests)], places, self.keeps)
-        for index, (request, position) in enumerate(zip(requests, positions, strict=True), -len(requests)):
+        places = Places(rows, at, self.chooser.transcript.steps_of(rows, at))
+        choose = functools.partial(self.chooser.choose, places=places, keeps=self.keeps)
+        tokens = self.runner.tokens(chunks, self.chooser.numbers_for(places), choose)
+        for place, (request, position) in enumerate(zip(requests, positions, strict=True)):
             if position + 1 == request.known:
-                request.tokens[request.known] = index
+                request.tokens[request.known] = ~place
                 request.known += 1
-        if not tokens.is_cuda:
-            return Draws(requests, places, tokens, tokens)
-        copy = tokens.to("cpu", non_blocking=True)
-        return Draws(requests, places, tokens, copy, torch.cuda.current_stream(tokens.device).record_event())
+        copy = tokens.to("cpu", non_blocking=True, copy=True)
+        arrival = torch.cuda.current_stream(tokens.device).record_event() if tokens.is_cuda else None
+        return Draws(requests, places, copy, arrival)
 
 
 @contextlib.contextmanager
@@ -73,7 +69,7 @@ def stepping(
     tokens, rows, page = engine.limits
     limits = Limits(math.ceil(tokens * share), math.ceil(rows * share), page)
     pools = memory.pools_for(engine, requests, limits, share, guesses or 0)
-    with engine.running(pools, memory.width_for(engine, requests)) as runner:
+    with engine.running(pools, memory.width_for(engine, requests), chooser.key) as runner:
         scheduler = Scheduler(limits, pools, in_step)
         # Prompts that begin alike follow each other, or their pages might be gone before they are shared.
         scheduler.waiting.extend(sorted(requests, key=lambda each: each.tokens[: each.prompt].tobytes()))

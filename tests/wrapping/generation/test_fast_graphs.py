@@ -9,9 +9,10 @@ from support import DEVICE, assert_same_bits, slow
 from tiny_models import WINDOWED, build, llama, padded, prompt, wrap
 from torch._dynamo.utils import counters
 
-from bi_compile.wrapping import budget
-from bi_compile.wrapping.generation import runner, served
+from bi_compile.wrapping import budget, capture
+from bi_compile.wrapping.generation import loop, runner, served
 from bi_compile.wrapping.generation.scheduler import Limits
+from bi_compile.wrapping.regions import MISS, Region
 
 
 def logits(model, lengths, steps=6, **settings):
@@ -26,7 +27,20 @@ def gemma(attention):
 
 @pytest.fixture
 def captures(monkeypatch):
-    made, captured = [], runner.captured
+    """Without a GPU, a replay is another call with the arguments that were captured."""
+
+    def imitated(call, *_):
+        def replay():
+            result.data = call()
+
+        return types.SimpleNamespace(replay=replay, pool=None), (result := torch.empty(0))
+
+    if DEVICE == "cpu":
+        try_out = served.try_out
+        monkeypatch.setattr(served, "try_out", lambda *x: try_out(*x)._replace(can_be_captured=True))
+        for name in ("current_stream", "graph_pool_handle"):
+            monkeypatch.setattr(torch.cuda, name, lambda *_: None)
+    made, captured = [], imitated if DEVICE == "cpu" else runner.captured
     monkeypatch.setattr(runner, "captured", lambda *arguments: made.append(1) or captured(*arguments))
     return made
 
@@ -59,24 +73,47 @@ def test_the_graphs_of_layers_with_two_pools(request, monkeypatch, caplog, atten
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
-def test_replays_of_padded_steps(monkeypatch, request, attention):
-    """Without a GPU, a replay is another call with the arguments that were captured."""
-
-    def captured(call, *_):
-        result = call()
-        return types.SimpleNamespace(replay=lambda: result.copy_(call()), pool=None), result
-
-    if DEVICE == "cpu":
-        monkeypatch.setattr(runner, "captured", captured)
-        monkeypatch.setattr(
-            served, "try_out", lambda *x, stock=served.try_out: stock(*x)._replace(can_be_captured=True)
-        )
-        for name in ("current_stream", "graph_pool_handle"):
-            monkeypatch.setattr(torch.cuda, name, lambda *_: None)
-    captures, model = request.getfixturevalue("captures"), wrap(gemma(attention), compile=False)
+def test_replays_of_padded_steps(monkeypatch, captures, attention):
+    model = wrap(gemma(attention), compile=False)
     monkeypatch.setitem(served.LIMITS, DEVICE, Limits(24, 8, 4))
     assert_same_bits(logits(model, (120, 3, 50), 20), logits(model, (120, 3, 50), 20, disable_compile=True))
     assert 1 < len(captures) < 10
+
+
+def test_a_replay_chooses_as_its_own_call_asks(monkeypatch, captures):
+    monkeypatch.setattr(loop, "RUNS_AHEAD", {DEVICE})
+    model, inputs = wrap(llama(torch.bfloat16), compile=False), padded([prompt(size) for size in (9, 4, 2)])
+    sampling = {"do_sample": True, "seed": [1, 2, 3], "top_k": 0, "eos_token_id": [*range(20)], "min_new_tokens": 3}
+    changes = [{}, {"seed": [4, 5, 6]}, {"min_new_tokens": 9}, {"eos_token_id": [*range(30, 60)]}, {"top_k": 3}]
+    changes += [{"temperature": 0.1}, {"do_sample": False, "top_k": None}, {"repetition_penalty": 2.0}]
+    for change in changes:
+        given = inputs | sampling | change | {"max_new_tokens": 12}
+        assert torch.equal(model.generate(**given), model.generate(**given, disable_compile=True)), change
+    assert captures
+
+
+def test_a_capture_keeps_the_state_that_compiled_blocks_guard_on():
+    before = torch._C._dynamo.guards.GlobalStateGuard()
+    with capture.without_cached_casts():
+        assert before.check()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static", "output_hidden_states": True}])
+def test_a_capture_holds_the_compiled_blocks(monkeypatch, autocast, settings):
+    model, run, served_by_graphs = wrap(llama(torch.float32 if autocast else torch.bfloat16)), Region.run_existing, []
+
+    def watched(*call):
+        result = run(*call)
+        if torch.cuda.is_current_stream_capturing():
+            served_by_graphs.append(result is not MISS)
+        return result
+
+    monkeypatch.setattr(Region, "run_existing", watched)
+    with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
+        logits(model, (9, 4), **settings)
+    assert served_by_graphs and all(served_by_graphs)
 
 
 @pytest.mark.gpu

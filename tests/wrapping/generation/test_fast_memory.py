@@ -60,7 +60,7 @@ def test_an_assistant_with_a_window_can_take_its_guesses_back(monkeypatch, steps
     settings = WINDOWED | {"sliding_window": 4, "tie_word_embeddings": False}
     model, assistant = (wrap(build("gemma3_text", torch.bfloat16, **settings)) for _ in "ab")
     inputs, drawn, choose = batch(70) | KEPT | {"max_new_tokens": 12}, [], Chooser.choose
-    monkeypatch.setattr(Chooser, "choose", lambda self, x, *rest: drawn.append(x.clone()) or choose(self, x, *rest))
+    monkeypatch.setattr(Chooser, "choose", lambda *x, **named: drawn.append(x[1].clone()) or choose(*x, **named))
     assistant.generation_config.num_assistant_tokens = 5
     assert_same_outputs(
         model.generate(**inputs, assistant_model=assistant), model.generate(**inputs, disable_compile=True)
@@ -77,12 +77,12 @@ def test_a_preempted_request_loses_nothing(monkeypatch, steps):
 
 
 def test_too_little_memory_for_a_step_makes_the_steps_smaller(monkeypatch, steps, reasons):
-    def run(self, chunks, drawn, logits=Runner.logits):
+    def run(self, chunks, *rest, tokens=Runner.tokens):
         if len(chunks) > most:
             raise torch.OutOfMemoryError
-        return logits(self, chunks, drawn)
+        return tokens(self, chunks, *rest)
 
-    monkeypatch.setattr(Runner, "logits", run)
+    monkeypatch.setattr(Runner, "tokens", run)
     model, most = wrap(llama(torch.bfloat16)), 2
     want = assert_as_plain(model, steps, inputs := batch(4, 9, 2, 6), **SAMPLING, seed=1)
     most = 0

@@ -27,7 +27,7 @@ def run(scheduler, arrivals):
             continue
         sizes = Sizes.of(chunks, 50, len(caches), has_tiles=False)
         assert sizes.tokens <= scheduler.limits.tokens and max(sizes.logits, len(chunks)) <= scheduler.limits.rows
-        tokens, positions, kept, starts, lengths, pools, _ = sizes.sections(packed(chunks, sizes, page))
+        tokens, positions, kept, starts, lengths, _, pools, _ = sizes.sections(packed(chunks, sizes, page))
         owners = np.repeat(np.arange(sizes.requests), np.diff(starts))
         histories = [chunks[r].request.tokens[: at + 1].tolist() for r, at in zip(owners, positions, strict=True)]
         assert [each[-1] for each in histories] == tokens.tolist()
