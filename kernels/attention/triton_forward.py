@@ -15,7 +15,7 @@ import triton.language as tl
 
 from bi_compile.kernels.attention import triton_softmax as softmax
 from bi_compile.kernels.attention.triton_rows import NEVER, locate, survey, survey_unmasked, visible
-from bi_compile.kernels.runtime.launch import wait_for_operands
+from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
 
@@ -142,6 +142,7 @@ def merge_segments(  # type: ignore[no-untyped-def]
     VALUE_DIM: tl.constexpr, ROWS: tl.constexpr, VALUE_BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """The merges and the division that `attend` leaves out when each segment has its own program."""
+    let_next_start(EARLY)
     wait_for_operands(EARLY)
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * VALUE_BLOCK + tl.arange(0, VALUE_BLOCK)[None, :]

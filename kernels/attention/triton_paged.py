@@ -6,7 +6,7 @@ import triton.language as tl
 from bi_compile.kernels.attention import triton_softmax as softmax
 from bi_compile.kernels.attention.triton_forward import store_rows
 from bi_compile.kernels.attention.triton_rows import survey
-from bi_compile.kernels.runtime.launch import wait_for_operands
+from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 SEARCHED = tl.constexpr(128)  # requests at a time
 
@@ -24,6 +24,7 @@ def write_tokens(  # type: ignore[no-untyped-def]
     key_pages, value_pages, k, v, slots, capacity, k_strides, v_strides,
     HEADS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    let_next_start(EARLY)
     wait_for_operands(EARLY)
     slot = tl.load(slots + tl.program_id(0))
     is_kept = (slot >= 0) & (slot < capacity)
@@ -47,6 +48,7 @@ def attend_pages(  # type: ignore[no-untyped-def]
 
     Request r has the tiles from starts[r] * GROUP // ROWS + r on, which leaves room for its last, partial one.
     """
+    let_next_start(EARLY)
     wait_for_operands(EARLY)
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
     BLOCKS: tl.constexpr = softmax.Blocks(DIM, KEYS, SEGMENT, SPLIT, PRECISION, PAGE)

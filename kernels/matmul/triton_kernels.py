@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from bi_compile.kernels.matmul.k_loop import k_loop, load_by_tma, strided_product
-from bi_compile.kernels.runtime.launch import wait_for_operands
+from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
 
@@ -42,9 +42,8 @@ def _one_tile(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """SWAPPED computes the transpose, which puts a few rows on the tensor core's short side."""
     row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
+    let_next_start(EARLY)
     wait_for_operands(EARLY)
-    if EARLY:  # these programs are small enough for the next kernel's to wait beside them
-        tl.extra.cuda.gdc_launch_dependents()
     m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     m, n = (m[None, :], n[:, None]) if SWAPPED else (m[:, None], n[None, :])

@@ -64,3 +64,13 @@ def starting(early: bool) -> dict[str, Any]:
 def wait_for_operands(EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
     if EARLY:
         tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def let_next_start(EARLY: tl.constexpr):  # type: ignore[no-untyped-def]
+    """For programs that are small enough for the next kernel's to wait beside them.
+
+    It may come before `wait_for_operands`. The next kernel waits for this one's end, and so for all that came earlier.
+    """
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()

@@ -1,6 +1,7 @@
 """The fast loop's compiled blocks and CUDA graphs."""
 
 import gc
+import re
 import types
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from support import DEVICE, assert_same_bits, slow
 from tiny_models import WINDOWED, build, llama, padded, prompt, wrap
 from torch._dynamo.utils import counters
+from torch._inductor.utils import run_and_get_code
 
 from bi_compile.wrapping import budget, capture
 from bi_compile.wrapping.generation import loop, runner, served
@@ -102,7 +104,7 @@ def test_a_capture_keeps_the_state_that_compiled_blocks_guard_on():
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static", "output_hidden_states": True}])
 def test_a_capture_holds_the_compiled_blocks(monkeypatch, autocast, settings):
-    model, run, served_by_graphs = wrap(llama(torch.float32 if autocast else torch.bfloat16)), Region.run_existing, []
+    model, run, served_by_graphs = wrap(llama(torch.bfloat16)), Region.run_existing, []
 
     def watched(*call):
         result = run(*call)
@@ -114,6 +116,15 @@ def test_a_capture_holds_the_compiled_blocks(monkeypatch, autocast, settings):
     with torch.autocast(DEVICE, torch.bfloat16, enabled=autocast):
         logits(model, (9, 4), **settings)
     assert served_by_graphs and all(served_by_graphs)
+
+
+@pytest.mark.gpu
+def test_each_generated_kernel_of_a_step_starts_early_and_waits_first():
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("no dependent launch")
+    code = "".join(run_and_get_code(logits, wrap(llama(torch.bfloat16)), (9, 4))[1])
+    heads = re.findall(r"def triton_\w+\(.*\n.*gdc_launch_dependents.*\n.*gdc_wait", code)
+    assert len(heads) == code.count("'launch_pdl': True") == code.count("def triton_") > 0
 
 
 @pytest.mark.gpu
