@@ -15,7 +15,7 @@ from benchmarks.timing import Row, copy_bandwidth, wall_microseconds
 
 PROMPT, STEPS = 64, 256  # of the calls that give the time of a token
 STOCK_ROWS = 128  # in one call of stock `generate`, whose cache has the longest row's length for all
-DECODES = [("qwen3-1.7b", 1), ("qwen3-1.7b", 16), ("llama-8b", 1), ("llama-8b", 32)]
+DECODES = {"qwen3-1.7b": (1, 16), "llama-8b": (1, 32)}  # with their batch sizes
 
 
 class Job(NamedTuple):
@@ -31,7 +31,6 @@ JOBS = {
 }
 TENFOLD = Job(5120, (20, 1000), (10, 500))
 CPU_JOB = Job(32, (10, 200), (8, 64))
-WARM_UP = Job(4, (10, 40), (4, 4))
 
 
 def _decode(name: str, batch: int, who: str) -> Callable[[], Row]:
@@ -72,7 +71,9 @@ def _answer(model: Any, job: Job, who: str) -> int:
 
 def _job(name: str, device: str, job: Job, who: str) -> Callable[[], Row]:
     model = models.build(name, torch.bfloat16 if device == "cuda" else torch.float32, device)
-    _answer(bi_compile.wrap(model, compile=True) if who == "ours" else model, WARM_UP, who.removesuffix("_batch"))
+    warm_up = job._replace(prompts=min(job.prompts, 512) // 4, answers=(1, 16))
+    _answer(bi_compile.wrap(model, compile=True) if who == "ours" else model, warm_up, who.removesuffix("_batch"))
+    torch.cuda.empty_cache()
 
     def measure() -> Row:
         start = time.perf_counter()
@@ -108,7 +109,9 @@ def _with_gains(rows: list[dict[str, Any]], rivals: list[str]) -> list[Row]:
 
 
 def tokens() -> list[Row]:
-    rows = _rows(_decode, {f"{name}, batch {batch}": (name, batch) for name, batch in DECODES}, ["stock"])
+    """One model at a time, so that 80 GB are enough."""
+    cases = ({f"{name}, batch {batch}": (name, batch) for batch in batches} for name, batches in DECODES.items())
+    rows = [row for each in cases for row in _rows(_decode, each, ["stock"])]
     return [row | {"ratio": row["ours, µs"] / row["stock, µs"]} for row in rows]
 
 
