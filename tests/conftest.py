@@ -118,9 +118,7 @@ def install_flashinfer(monkeypatch):
 
     def forget():
         engine.package.cache_clear()
-        engine._self_check.cache_clear()
-        engine._plans.clear()
-        engine._captured.clear()
+        engine._checked.clear()
 
     def obstacle(q, v, stock=flashinfer_attention.obstacle):
         return stock(types.SimpleNamespace(is_cuda=True, dtype=q.dtype, shape=q.shape), v)

@@ -140,9 +140,8 @@ class Compiler:
             step.end()
 
     def allows_replays(self) -> bool:
-        """Of decode steps, under a CUDA graph of our own. FlashInfer plans its calls on the host."""
-        is_ours = self.options["attention"] == CHOICES["attention"][0] and self.options.get(_CUDA_GRAPHS, True)
-        return is_ours and not (fallbacks.eager_switch() or executors.is_eager_asked_for())
+        """Of decode steps, under a CUDA graph of our own."""
+        return self.options.get(_CUDA_GRAPHS, True) and not (fallbacks.eager_switch() or executors.is_eager_asked_for())
 
     def _has_no_use_for_graphs(self) -> bool:
         # A graph has no guard on global hooks, and would run without one that is newer than itself.

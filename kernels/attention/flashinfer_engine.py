@@ -1,24 +1,25 @@
-"""All contact with FlashInfer, whose names move between releases. It is imported only on request."""
+"""Calls FlashInfer's paged FA2 kernel, whose names move between releases."""
 
 import contextlib
-import functools
-import re
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from bi_compile.kernels.attention.flashinfer_op import EngineError, page_table
+from bi_compile.kernels.attention.flashinfer_package import package
+from bi_compile.kernels.attention.flashinfer_plan import SPLIT, TILE, Plan, Sizes, plan
 from bi_compile.kernels.attention.op import attention
-from bi_compile.kernels.runtime.caches import fault_of
+from bi_compile.kernels.attention.paged_op import Requests
+from bi_compile.kernels.runtime.launch import ceil_div
 
-OLDEST, FIRST_UNKNOWN = (0, 7, 8), (0, 8)
-IDLE_PLANS = 32
-# A plan does not depend on these, but there is no argument by which a run could be given others.
-_TABLE = ("_paged_kv_indptr_buf", "_paged_kv_indices_buf", "_custom_mask_buf", "_mask_indptr_buf")
+WORKSPACE = 2**28  # bytes, for the parts of one pass's rows. A call that needs more takes several passes
+_UNMASKED, _CAUSAL, _MASKED = range(3)
+_UNUSED = "lse", "alibi_slopes", "prefix_len_ptr", "token_pos_in_items_ptr", "max_item_len_ptr"
+_SETTINGS: dict[str, Any] = dict.fromkeys([*(f"maybe_{name}" for name in _UNUSED), "scale_q", "scale_k", "scale_v"])
+_SETTINGS |= {"layout": 0, "window_left": -1, "enable_pdl": False, "logits_soft_cap": 0.0}  # 0 is [page, heads, size]
+_SETTINGS |= {"rope_scale": 1.0, "rope_theta": 1e4, "token_pos_in_items_len": 0, "workspace_size": 0}
 
 
 class Heads(NamedTuple):
@@ -29,173 +30,130 @@ class Heads(NamedTuple):
     size: int
 
 
-class Shape(NamedTuple):
-    """What a plan depends on. With no split of the keys, their number is not part of it."""
+class Call(NamedTuple):
+    """As for `paged_attention`. With `bits`, a request's mask, all requests have the same number of queries."""
 
-    heads: Heads
-    batch: int
-    queries: int
+    q: Tensor
+    key_pages: Tensor
+    value_pages: Tensor
+    requests: Requests
+    bits: Tensor | None
     causal: bool
     scale: float | None
 
 
-_lock = threading.Lock()
-_plans: dict[Shape, Any] = {}  # the least recently used first
-_captured: dict[Shape, Any] = {}  # CUDA graphs read their buffers for good
+_checked: set[Heads] = set()
 
 
-@functools.cache
-def package() -> Any:
-    remedy = f"pip install 'flashinfer-python>={_dotted(OLDEST)},<{_dotted(FIRST_UNKNOWN)}'"
-    try:
-        import flashinfer
-    except Exception as error:
-        raise EngineError(f"FlashInfer could not be imported ({error}). Run {remedy}.") from None
-    version = str(getattr(flashinfer, "__version__", "of no version"))
-    if not OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:3])) < FIRST_UNKNOWN:
-        raise EngineError(f"FlashInfer {version} is not supported. Run {remedy}.")
-    _require_private(flashinfer.jit.env.FLASHINFER_JIT_DIR, flashinfer.jit.env.FLASHINFER_GEN_SRC_DIR)
-    return flashinfer
+def dense_call(q: Tensor, k: Tensor, v: Tensor, table: list[Tensor], causal: bool, scale: float | None) -> Call:
+    """Each key is a page. `table` is from `page_table`."""
+    (batch, heads, keys, size), bits = k.shape, table[3] if len(table) > 3 else None
+    pages = (batch * heads * keys - (heads - 1) * keys, 1, heads, size), (size, size, keys * size, 1)
+    k, v = (_dense(x).as_strided(*pages) for x in (k, v))
+    return Call(q.transpose(1, 2).flatten(0, 1), k, v, Requests(*table[:3]), bits, causal and bits is None, scale)
 
 
-def _require_private(*caches: Path) -> None:
-    """FlashInfer fixes its folders on import, and keeps each kernel in a subfolder."""
-    for cache in caches:
-        if fault := fault_of(cache) or next(filter(None, map(fault_of, filter(Path.is_dir, cache.iterdir()))), None):
-            raise EngineError(
-                f"FlashInfer keeps compiled code in {cache}, but {fault}. "
-                "Set FLASHINFER_WORKSPACE_BASE to a folder of your own."
-            )
-
-
-def _dotted(version: tuple[int, ...]) -> str:
-    return ".".join(map(str, version))
-
-
-def attention_into(
-    out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: list[Tensor], causal: bool, scale: float | None
-) -> None:
-    if scale is not None and scale <= 0:  # it masks a score before it scales it
-        raise EngineError(f"FlashInfer takes only a positive scale, not {scale}.")
-    heads = Heads(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[3])
-    shape = Shape(heads, len(q), q.shape[2], causal and len(table) == 2, scale)
-    capturing = q.is_cuda and torch.cuda.is_current_stream_capturing()
-    with _lock:
-        plan = _plans.pop(shape, None) or _captured.get(shape)
-        if plan is None and capturing:
-            raise EngineError(
-                "FlashInfer cannot plan inside a CUDA graph. Call the model once before the capture, "
-                f"with fewer than {IDLE_PLANS // 2} other shapes in between."
-            )
-        if plan is None:
-            # On this thread, a warm-up for CUDA graphs would put the plan's lasting buffers into their pool.
-            with ThreadPoolExecutor(1) as elsewhere:
-                plan = elsewhere.submit(_checked_plan, shape).result()
-        (_captured if capturing else _plans)[shape] = plan
-        _run(plan, out, q, k, v, table)
-
-
-def _checked_plan(shape: Shape) -> Any:
-    package()
-    device = shape.heads.device
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        try:
-            _self_check(shape.heads)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            failure = f"{type(error).__name__}: {error}"
-            raise EngineError(f"FlashInfer {package().__version__} failed its self-check. {failure}") from None
-        if len(_plans) >= IDLE_PLANS:
-            for old in list(_plans)[: IDLE_PLANS // 2]:
-                _wait_for(old.heads.device)  # a kernel may still be reading the plan
-                del _plans[old]
-        plan = _plan(shape)
-        _wait_for(device)
-        return plan
-
-
-def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def _plan(shape: Shape) -> Any:
-    heads, rows = shape.heads, torch.arange(shape.batch + 1, dtype=torch.int32)
-    layout = {
-        "qo_indptr": rows * shape.queries,
-        "paged_kv_indptr": rows * shape.queries,
-        "paged_kv_indices": rows.new_zeros(shape.batch * shape.queries),
-        "paged_kv_last_page_len": rows.new_ones(shape.batch),
-    }
-    wrapper = package().BatchPrefillWithPagedKVCacheWrapper(
-        float_workspace_buffer=torch.empty(16, dtype=torch.uint8, device=heads.device),
-        kv_layout="HND",
-        backend="fa2",
-        # Its query tile follows the longest query that these allow, and is the largest one past 64.
-        use_cuda_graph=True,
-        max_total_num_rows=shape.batch * shape.queries + 64,
-        **{f"{name}_buf": values.to(heads.device, copy=True) for name, values in layout.items()},
-    )
-    arguments = layout | {
-        "num_qo_heads": heads.of_queries,
-        "num_kv_heads": heads.of_keys,
-        "head_dim_qk": heads.size,
-        "page_size": 1,
-        "causal": shape.causal,
-        "sm_scale": shape.scale,
-        "q_data_type": heads.dtype,
-        "disable_split_kv": True,
-    }
-    needs = wrapper.workspace_size(**arguments)
-    floats, integers = (torch.empty(max(need, 16), dtype=torch.uint8, device=heads.device) for need in needs)
-    wrapper.reset_workspace_buffer(float_workspace_buffer=floats, int_workspace_buffer=integers)
-    wrapper.plan(**arguments)
-    return wrapper
-
-
-def _run(plan: Any, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: list[Tensor]) -> None:
-    batch, heads, keys, size = k.shape
-    if max(batch * heads * keys, q.numel() // 2, *(part.numel() for part in table)) >= 2**31:
+def attention_into(out: Tensor, call: Call) -> None:
+    """`out` is contiguous, and has the shape of the queries."""
+    if call.scale is not None and call.scale <= 0:  # it masks a score before it scales it
+        raise EngineError(f"FlashInfer takes only a positive scale, not {call.scale}.")
+    (pages, page, key_heads, _), bits = call.key_pages.shape, 0 if call.bits is None else call.bits.numel()
+    if max(pages, call.requests.table.numel() * page, len(out), bits) >= 2**31:
         raise EngineError("FlashInfer's 32-bit tables cannot hold this many keys or queries, or this large a mask.")
-    pages = (batch * heads * keys - (heads - 1) * keys, heads, 1, size), (size, keys * size, size, 1)
-    vars(plan).update(zip(_TABLE, (part.contiguous() for part in table), strict=False))
+    with torch.cuda.device(out.device) if out.is_cuda else contextlib.nullcontext():
+        if (heads := Heads(out.device, out.dtype, out.shape[1], key_heads, out.shape[2])) not in _checked:
+            _check_once(heads)
+        _run(out, call)
+
+
+def _check_once(heads: Heads) -> None:
+    package()
+    if heads.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise EngineError("FlashInfer cannot be checked inside a CUDA graph. Call the model once before the capture.")
     try:
-        plan.run(
-            q=_dense(q.transpose(1, 2)).flatten(0, 1),
-            paged_kv_cache=(_dense(k).as_strided(*pages), _dense(v).as_strided(*pages)),
-            out=out.flatten(0, 1),
-            enable_pdl=False,
+        _self_check(heads)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+        raise EngineError(f"FlashInfer {package().__version__} failed its self-check. {failure}") from None
+    _checked.add(heads)
+
+
+def _run(out: Tensor, call: Call) -> None:
+    (_, heads, size), (pages, page, key_heads, _) = out.shape, call.key_pages.shape
+    q, requests = _dense(call.q), Requests._make(map(_dense, call.requests))
+    bits = None if call.bits is None else _dense(call.bits)
+    kinds = *[q.dtype] * 3, torch.int32, size, size, 0, *[False] * 4  # no positions, window, soft cap or scales
+    kernels = package().prefill.get_batch_prefill_module("fa2", *kinds)
+    sizes = Sizes(heads // key_heads, pages, page, 0 if bits is None else bits.shape[1])
+    parts = ceil_div(requests.table.shape[1] * page, SPLIT) * heads  # of one row, each with a float32 beside it
+    most = min(max(WORKSPACE // (parts * size * q.itemsize) // 8, 1) * 8, len(q))
+    values = most * parts * size * q.itemsize
+    workspace = q.new_empty(values + 4 * most * parts, dtype=torch.uint8)
+    for rows in _passes(len(q), most, 1 if bits is None else len(q) // len(bits)):
+        integers, planned, planning = plan(requests, rows, sizes, call.causal)
+        planning.run(q.device)
+        kernels.paged_run(
+            float_workspace_buffer=workspace,
+            int_workspace_buffer=integers,
+            plan_info_vec=_plan_info(planned, len(rows), values),
+            q=q[rows.start : rows.stop],
+            paged_k_cache=call.key_pages,
+            paged_v_cache=call.value_pages,
+            qo_indptr=planned.qo_indptr,
+            paged_kv_indptr=planned.paged_kv_indptr,
+            paged_kv_indices=planned.paged_kv_indices,
+            paged_kv_last_page_len=planned.paged_kv_last_page_len,
+            o=out[rows.start : rows.stop],
+            mask_mode=_CAUSAL if call.causal else _UNMASKED if bits is None else _MASKED,
+            maybe_custom_mask=None if bits is None else bits.flatten(),
+            maybe_mask_indptr=None if bits is None else planned.mask_indptr,
+            sm_scale=size**-0.5 if call.scale is None else call.scale,
+            **_SETTINGS,
         )
-    finally:
-        vars(plan).update(dict.fromkeys(_TABLE))
+    out.add_(0.0)  # a single part is copied with its -0, which a merge turns into 0
+
+
+def _passes(count: int, most: int, unit: int) -> Iterator[range]:
+    """Each begins a multiple of `most` rows after one of `unit`, where a request's mask has a whole byte."""
+    step = max(most // unit, 1) * unit
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        yield from (range(low, min(low + most, stop)) for low in range(start, stop, most))
+
+
+def _plan_info(planned: Plan, rows: int, values: int) -> list[int]:
+    """FlashInfer's `PrefillPlanInfo`, for a CUDA graph and with splits. Its workspace begins with `values` bytes."""
+    at = Plan._make(4 * each.storage_offset() for each in planned)
+    head = len(planned.request_indices), rows, at.total_num_rows, TILE
+    indices = at.request_indices, at.qo_tile_indices, at.kv_tile_indices, at.merge_indptr, at.o_indptr
+    return [*head, *indices, at.kv_chunk_size, 0, values, at.block_valid_mask, 1, 1]
 
 
 def _dense(x: Tensor) -> Tensor:
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
-@functools.cache
 def _self_check(heads: Heads) -> None:
-    """The way we use a plan is not documented, so it is tried on each kind of heads."""
+    """The layout of a plan is not documented, so it is tried on each kind of heads."""
 
     def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         out = q.new_empty(q.transpose(1, 2).shape)
-        plan = _plan(Shape(heads, len(q), q.shape[2], causal, None))
-        _run(plan, out, q, k, v, page_table(q, k, mask, causal))
+        _run(out.flatten(0, 1), dense_call(q, k, v, page_table(q, k, mask, causal), causal, None))
         return out.cpu()
 
-    generator, length, pads = torch.Generator().manual_seed(0), 200, 37
+    generator, length, pads = torch.Generator().manual_seed(0), 2 * SPLIT + 50, 37
     q, k, v = (
-        torch.randn(2, count, length, heads.size, generator=generator).to(heads.device, heads.dtype)
+        torch.randn(2, count, length, heads.size, generator=generator, device="cpu").to(heads.device, heads.dtype)
         for count in (heads.of_queries, heads.of_keys, heads.of_keys)
     )
     mask = torch.ones(2, 1, length, length, dtype=torch.bool, device=heads.device).tril()
     mask[1, ..., :pads] = False
-    padded = run(q, k, v, mask)
+    padded, steps = run(q, k, v, mask), [slice(at, at + 1) for at in (pads + 1, SPLIT + pads + 1, length - 1)]
     alone = run(q[1:, :, pads:], k[1:, :, pads:], v[1:, :, pads:], causal=True)
-    decoded = run(q[:, :, -9:-8], k, v, mask[:, :, -9:-8])
+    decoded = (torch.equal(run(q[:, :, at], k, v, mask[:, :, at]), padded[:, at]) for at in steps)
     if not torch.allclose(padded, attention(q, k, v, mask, None, False, None).cpu(), rtol=0.03, atol=0.03):
         raise ArithmeticError("its results are wrong.")
-    if not torch.equal(alone[0], padded[1, pads:]) or not torch.equal(decoded, padded[:, -9:-8]):
+    if not (torch.equal(alone[0], padded[1, pads:]) and all(decoded)):
         raise ArithmeticError("its bits follow the batch, the padding or the phase.")

@@ -31,7 +31,7 @@ def _check_pages(x: Tensor, key_pages: Tensor, value_pages: Tensor, *indices: Te
     shaped("key_pages", key_pages, *value_pages.shape[:3], x.shape[2])
 
 
-def _require_dense(*pages: Tensor) -> None:
+def require_dense(*pages: Tensor) -> None:
     if not all(each.is_contiguous() for each in pages):
         raise RuntimeError("bi_compile's paged attention expected contiguous pages")
 
@@ -54,7 +54,7 @@ def write_pages(key_pages: Tensor, value_pages: Tensor, k: Tensor, v: Tensor, sl
 
     A slot that is named twice holds either token, or a mix. Padding should be given one that nothing reads.
     """
-    _require_dense(key_pages, value_pages)
+    require_dense(key_pages, value_pages)
     if not on_gpu(k):
         for pages, x in ((key_pages, k), (value_pages, v)):
             pages.flatten(0, 1).index_copy_(0, slots, x)
@@ -64,7 +64,9 @@ def write_pages(key_pages: Tensor, value_pages: Tensor, k: Tensor, v: Tensor, sl
         paged_gpu.write((key_pages, value_pages, k, v, slots.contiguous()))
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, table: Tensor, starts: Tensor, lengths: Tensor, *rest: Any) -> None:
+def check_attention(
+    q: Tensor, k: Tensor, v: Tensor, table: Tensor, starts: Tensor, lengths: Tensor, *rest: Any
+) -> None:
     _check_pages(q, k, v, table, starts, lengths)
     require(q.shape[1] % k.shape[2] == 0, "the number of heads in the pages to divide that in q")
     require(table.ndim == 2 and all(table.shape), "a table of shape [requests, pages] that is not empty")
@@ -73,16 +75,17 @@ def _check(q: Tensor, k: Tensor, v: Tensor, table: Tensor, starts: Tensor, lengt
     require(0 < rest[0] <= NO_WINDOW, "a window of 1 to 2**30 keys")
 
 
-def _empty_result(q: Tensor, key_pages: Tensor, value_pages: Tensor, *_: object) -> Tensor:
+def empty_result(q: Tensor, key_pages: Tensor, value_pages: Tensor, *_: object) -> Tensor:
     return q.new_empty(*q.shape[:2], value_pages.shape[3])
 
 
-@define(
+SCHEMA = (
     f"(Tensor q, Tensor key_pages, Tensor value_pages, Tensor {', Tensor '.join(Requests._fields)}, SymInt window, "
-    "float? scale) -> Tensor",
-    _empty_result,
-    _check,
+    "float? scale) -> Tensor"
 )
+
+
+@define(SCHEMA, empty_result, check_attention)
 def paged_attention(
     q: Tensor,
     key_pages: Tensor,
@@ -98,8 +101,8 @@ def paged_attention(
     A request of length 0 is padding, and its queries give zeros.
     Order: that of `attention` over the whole request, whatever the page size, the pages and the other requests.
     """
-    _require_dense(key_pages, value_pages)
-    out, requests = _empty_result(q, key_pages, value_pages), [x.contiguous() for x in (table, starts, lengths)]
+    require_dense(key_pages, value_pages)
+    out, requests = empty_result(q, key_pages, value_pages), [x.contiguous() for x in (table, starts, lengths)]
     q, k, v = (x.transpose(1, 2) for x in (q[None], key_pages, value_pages))
     call = Call.of(Operands(q, k, v, None, None, True, scale))
     if out.numel() and on_gpu(q):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.attention import flashinfer_op
+from bi_compile.kernels.attention.flashinfer_package import package
 
 ENGINES = ("triton", "flashinfer")
 _engine = contextvars.ContextVar("engine", default=ENGINES[0])
@@ -19,9 +20,7 @@ _log = logging.getLogger(__name__)
 @contextlib.contextmanager
 def tracing_for(engine: str) -> Iterator[None]:
     if engine == "flashinfer":
-        from bi_compile.kernels.attention import flashinfer_engine
-
-        flashinfer_engine.package()
+        package()
     token = _engine.set(engine)
     try:
         yield

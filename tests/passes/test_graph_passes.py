@@ -191,6 +191,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         substitute: (x[0], x[1, :, :, :5], False),
         write_pages: (x.clone(), x.clone(), x[0], x[1], ids),
         paged_attention: (x[0], x, x, ids[None, :2], ids.new_tensor([0, 4]), ids.new_tensor([7]), 3, None),
+        paged.flashinfer_paged_attention: (x[0], x, x, ids[None, :2], ids[:2] * 4, ids[:1] + 7, 2**30, None),
         attention_in_window: (x, x[:, :2], x[:, 2:], mask, ids.new_full((1, 5), 9), 5, 0.3),
     }
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bi_compile::")}

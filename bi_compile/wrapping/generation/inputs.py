@@ -109,13 +109,15 @@ def packed(chunks: list[Chunk], sizes: Sizes, page: int, numbers: Sequence[np.nd
     return buffer
 
 
-def arguments(buffer: Tensor, sizes: Sizes, page: int, layers: list[Any], kind: type[PagedMask]) -> dict[str, Any]:
+def arguments(
+    buffer: Tensor, sizes: Sizes, page: int, layers: list[Any], kind: type[PagedMask], engine: str
+) -> dict[str, Any]:
     """For the model's `forward`."""
     tokens, positions, kept, starts, lengths, _, pools, tiles = tree_map_only(
         Tensor, Tensor.detach, sizes.sections(buffer)
     )
     pools = [(slots[None], table) for slots, table in pools]  # a graph finds the tokens in dimension 1 of each input
-    mask = kind(layers, pools, starts, lengths, tiles and Tiles._make((*tiles, positions, sizes.keys, page)))
+    mask = kind(layers, pools, starts, lengths, tiles and Tiles._make((*tiles, positions, sizes.keys, page)), engine)
     given = {"input_ids": tokens[None], "position_ids": positions[None], "attention_mask": mask, "logits_to_keep": kept}
     return given | {"use_cache": False, "return_dict": True}
 

@@ -99,10 +99,11 @@ class Runner:
     def _step(self, buffer: Tensor, sizes: Sizes, is_decode: bool, choose: Choose | None) -> Callable[[], Tensor]:
         """It gives the tokens, or without `choose` the logits."""
         kind = DecodeMask if is_decode and self.device.type == "cpu" else PagedMask
+        engine = self.compiler.options["attention"]
 
         def step() -> Tensor:
             with state.suspended():
-                given = inputs.arguments(buffer, sizes, self.page, self.layers, kind)
+                given = inputs.arguments(buffer, sizes, self.page, self.layers, kind, engine)
                 given["input_ids"] = inputs.filled(given["input_ids"], self.drawn)
             logits = self.model(**given).logits[0]
             return self._chosen(choose, logits, sizes.sections(buffer)) if choose else logits

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import eager
-from bi_compile.options import CHOICES
 from bi_compile.wrapping.companions import StepInputs
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation.pages import Pool
@@ -106,8 +105,6 @@ class Engine:
 def engine_for(entry: Any) -> Engine:
     """For the `generate` of a wrapped model."""
     model, compiler, tensors = entry.module, entry.compiler, tensors_of(entry.module)
-    if compiler.options["attention"] != CHOICES["attention"][0]:
-        raise Unserved("the attention engine has no paged form")
     _check_code(model)
     if any(type(x) not in (Tensor, nn.Parameter) or x.layout is not torch.strided for x in tensors):
         raise Unserved("the model has weights of a tensor subclass")

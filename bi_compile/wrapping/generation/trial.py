@@ -100,7 +100,7 @@ def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
     def step(chunks: list[Chunk], kind: type[PagedMask], context: Any, **others: Any) -> Tensor:
         sizes = inputs.Sizes.of(chunks, width, 1, has_tiles)
         buffer = inputs.uploaded(inputs.packed(chunks, sizes, page), model.device)
-        given = inputs.arguments(buffer, sizes, page, layers, kind)
+        given = inputs.arguments(buffer, sizes, page, layers, kind, compiler.options["attention"])
         with context:
             return run(**given | others)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.attention import flashinfer_op
 from bi_compile.kernels.attention.paged_op import NO_WINDOW, paged_attention, write_pages
 from bi_compile.wrapping.hugging_face.tiles import Gathering, Tiles
 
@@ -24,9 +25,11 @@ class PagedMask:
     ndim = 4
     gathering: Gathering  # of a mask of one kind, if there are tiles
 
-    def __init__(self, layers: list[Any], pools: list[Any], starts: Tensor, lengths: Tensor, tiles: Tiles | None):
+    def __init__(
+        self, layers: list[Any], pools: list[Any], starts: Tensor, lengths: Tensor, tiles: Tiles | None, engine: str
+    ) -> None:
         self.layers, self.pools, self.starts, self.lengths, self.tiles = layers, pools, starts, lengths, tiles
-        (self.slots, self.table), self.window = pools[0], NO_WINDOW
+        (self.slots, self.table), self.window, self.engine = pools[0], NO_WINDOW, engine
 
     @property
     def shape(self) -> torch.Size:
@@ -47,7 +50,9 @@ class PagedMask:
     def attend(self, module: Any, *heads: Tensor, dropout: float = 0.0, scaling: Any = None, **rest: Any) -> Any:
         """For the arguments of transformers' SDPA function."""
         q, *pages = self._written(module, as_autocast_gives_them(*heads), dropout, rest)
-        return paged_attention(q, *pages, self.table, self.starts, self.lengths, self.window, scaling)[None], None
+        is_foreign = self.engine == "flashinfer" and not flashinfer_op.obstacle(q, pages[1])
+        attend = flashinfer_op.flashinfer_paged_attention if is_foreign else paged_attention
+        return attend(q, *pages, self.table, self.starts, self.lengths, self.window, scaling)[None], None
 
     def attend_by(self, function: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
         """For a model's own attention function. Under autocast, k and v may come in two dtypes."""

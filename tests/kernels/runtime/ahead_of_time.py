@@ -10,8 +10,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bi_compile.kernels.attention import flashinfer_plan, mask_gpu, paged_gpu
 from bi_compile.kernels.attention import gpu as attention
-from bi_compile.kernels.attention import mask_gpu, paged_gpu
+from bi_compile.kernels.attention.paged_op import Requests
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
 from bi_compile.kernels.conv import gpu as convolution
 from bi_compile.kernels.matmul import anchored_gpu as anchored_matmul
@@ -115,6 +116,8 @@ def eager_kernels(chip, dtype):
 def each_kernel(chip):
     logits, tokens, x = torch.empty(2, 128256), torch.empty(2, dtype=torch.long), torch.empty(2, 256, 256)
     yield "sampling", sampling.plan(tokens, tokens, logits, settings_for(logits))
+    requests, sizes = Requests(tokens[None], tokens, tokens), flashinfer_plan.Sizes(4, 2, 16, 0)
+    yield "FlashInfer's plan", flashinfer_plan.plan(requests, range(9), sizes, True)[2:]
     yield "substitution", [scan.plan_substitution(x, x, unit=False)]
     yield from small_kernels(chip, torch.bfloat16)
     yield from eager_kernels(chip, torch.bfloat16)
