@@ -1,6 +1,7 @@
 """Records a call as one CUDA graph without Dynamo, whichever executor runs its parts."""
 
 import contextlib
+import contextvars
 import gc
 import threading
 import weakref
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.private.dispatcher import RecordingMode
+from bi_compile.wrapping.resuming import setting
 
 aten = torch.ops.aten
 _FOLLOW_THE_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
@@ -61,6 +63,7 @@ class _Last(threading.local):
 
 _last = _Last()
 _one_at_a_time = threading.Lock()  # as PyTorch asks
+_cached_casts_before: contextvars.ContextVar[bool | None] = contextvars.ContextVar("cached_casts", default=None)
 
 
 def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) -> tuple[Graph, Any]:
@@ -68,7 +71,7 @@ def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) ->
 
     Without a `pool`, it is that of this thread's last graph.
     """
-    with _one_at_a_time, torch.cuda.device(device), without_cached_casts(), _without_collection():
+    with _one_at_a_time, torch.cuda.device(device), _without_cached_casts(), _without_collection():
         graph, queue = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         before, stream = _last.graphs.get(queue) or (None, torch.cuda.Stream())
         with torch.cuda.stream(stream):
@@ -95,13 +98,22 @@ def _without_collection() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_cached_casts() -> Iterator[None]:
-    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them.
+def _without_cached_casts() -> Iterator[None]:
+    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them."""
+    with setting(_cached_casts_before, torch.is_autocast_cache_enabled()), _caching_casts(False):
+        yield
 
-    Dynamo guards on this switch, and a capture compiles nothing. So the run before a capture needs it too.
-    """
+
+def as_before_any_capture() -> contextlib.AbstractContextManager[None]:
+    """For a compiled call. It caches no casts, but Dynamo guards on that switch, and a capture compiles nothing."""
+    before = _cached_casts_before.get()
+    return contextlib.nullcontext() if before is None else _caching_casts(before)
+
+
+@contextlib.contextmanager
+def _caching_casts(enabled: bool) -> Iterator[None]:
     was_enabled = torch.is_autocast_cache_enabled()
-    torch.set_autocast_cache_enabled(was_enabled and not torch.is_autocast_enabled("cuda"))
+    torch.set_autocast_cache_enabled(enabled)
     try:
         yield
     finally:

@@ -19,6 +19,7 @@ from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.waits import waiting
 from bi_compile.wrapping.budget import Budget, Price
+from bi_compile.wrapping.capture import as_before_any_capture
 from bi_compile.wrapping.forms import Forms
 from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.regions import MISS, Call, Region, Trace
@@ -83,7 +84,8 @@ class Graphs:
     def _run_graph(self, site: Site, owner: object, prepared: Prepared) -> Any:
         first_node = eager.next_node_number()
         with setting(wrapped_model, owner), eager.without_function_modes(_MODES), state.suspended(), prepared as call:
-            result = site.region.run_existing(*call)
+            with as_before_any_capture():
+                result = site.region.run_existing(*call)
             if result is MISS and site.may_compile and site.form not in self.forms.given_up:
                 result = self._compile_and_run(site, call)
             if eager.next_node_number() != first_node:

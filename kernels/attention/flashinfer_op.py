@@ -83,6 +83,8 @@ def flashinfer_attention(
     from bi_compile.kernels.attention import flashinfer_engine
 
     out = empty_result(q, k, v)
+    if not k.numel():
+        return out.zero_()
     if out.numel():
         call = flashinfer_engine.dense_call(q, k, v, table or page_table(q, k, mask, causal), causal, scale)
         flashinfer_engine.attention_into(out.flatten(0, 1), call)

@@ -12,7 +12,14 @@ from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.matmul.triton_kernels import with_bias
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting, wait_for_operands
+from bi_compile.kernels.runtime.launch import (
+    Launch,
+    ceil_div,
+    dot_precision,
+    let_next_start,
+    starting,
+    wait_for_operands,
+)
 from bi_compile.kernels.runtime.launcher import Launcher
 
 MOST_TILES = tl.constexpr(16)  # side by side in one program, which searches their rows once
@@ -38,8 +45,7 @@ def realign_outputs(  # type: ignore[no-untyped-def]
     if bias is not None:
         bias += batch * bias_batch
     wait_for_operands(EARLY)
-    if EARLY:
-        tl.extra.cuda.gdc_launch_dependents()
+    let_next_start(EARLY)
 
     strip = left + tl.arange(0, MOST_TILES * COLUMNS)
     late_columns = tl.load(b + strip * b_n, strip < right, 1.0) == 0

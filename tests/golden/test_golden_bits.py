@@ -1,7 +1,7 @@
 """Stored hashes of results, for each version of the arithmetic. To change one is to change users' bits.
 
 `pytest tests/golden -m "" --record` adds the hashes that this machine lacks. It never replaces one: a change of bits
-needs a new `ARITHMETIC`, which starts with an empty folder.
+needs a new `ARITHMETIC`, which has a folder of its own.
 """
 
 import hashlib

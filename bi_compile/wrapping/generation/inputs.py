@@ -87,7 +87,7 @@ class Sections(NamedTuple):
 def packed(chunks: list[Chunk], sizes: Sizes, page: int, numbers: Sequence[np.ndarray] = ()) -> np.ndarray:
     buffer = np.zeros(sizes.total, np.int64)
     tokens, positions, kept, starts, lengths, for_choice, pools, tiles = sizes.sections(buffer)
-    for section, values in zip(for_choice, numbers, strict=False):
+    for section, values in zip(for_choice, numbers, strict=True) if numbers else ():
         section[: len(values)] = values
     first, wanted, stop = np.array([each[1:] for each in chunks]).T
     count, ends = len(chunks), np.cumsum(stop - first)

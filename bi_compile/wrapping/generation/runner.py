@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.eager import state
-from bi_compile.wrapping.capture import Graph, captured, without_cached_casts
+from bi_compile.wrapping.capture import Graph, captured
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
 from bi_compile.wrapping.generation.inputs import Sections, Sizes
@@ -22,6 +22,7 @@ from bi_compile.wrapping.hugging_face.paged import DecodeMask, LayerPages, Paged
 MOST_CAPTURED = 1024  # tokens. A longer step keeps the GPU busy for as long as the host needs to launch it
 MOST_KEPT = 64  # tokens. The memory of a larger graph is given back at the end of a call
 MOST_KEYS_KEPT = 8192  # the same, for the keys that written-out attention gathers
+MOST_GRAPHS_KEPT = 64  # each setting of the sampler has its own
 ASKS_AFTER = 2.0  # seconds of replaying eager work, before a step asks again whether compiling pays
 
 Choose = Callable[[Tensor, list[Tensor], Tensor], Tensor]  # from logits, their numbers and the last step's tokens
@@ -42,7 +43,7 @@ class Runner:
         self.layers: list[LayerPages | None] = []
         self.drawn = _lasting(2 * most_logits, self.device)  # the last step's tokens, with room for padding
         self.places: Hashable = None
-        self.records: dict[Sizes, _Record] = {}
+        self.records: dict[tuple[Sizes, Hashable], _Record] = {}  # by the choice too
         self.seen: set[Sizes] = set()
         self.is_eager, self.unasked = False, 0.0
 
@@ -56,10 +57,10 @@ class Runner:
             self.layers = self.findings.allocate(pools, page, self.device)
             self.pools, self.page, self.width, self.clock = len(pools), page, width, time.perf_counter()
             self.may_capture = self.findings.can_be_captured and self.compiler.allows_replays()
-            self.holds_choice = choice is not None
+            self.choice = choice
             addresses = [x.data_ptr() for each in self.layers if each for x in (each.keys, each.values)]
             stream = torch.cuda.current_stream(self.device) if self.may_capture else None
-            if (places := (weights, choice, stream, *pools, page, *addresses)) != self.places:
+            if (places := (weights, stream, *pools, page, *addresses)) != self.places:
                 self.places, self.records = places, {}
             yield
         except BaseException:
@@ -68,7 +69,7 @@ class Runner:
         finally:
             self.layers.clear()
             self.seen = {each for each in self.seen if _is_kept(each)}
-            if not all(map(_is_kept, self.records)):
+            if len(self.records) > MOST_GRAPHS_KEPT or not all(_is_kept(sizes) for sizes, _ in self.records):
                 self.records = {}
 
     def tokens(self, chunks: list[Chunk], numbers: list[np.ndarray], choose: Choose) -> Tensor:
@@ -77,7 +78,7 @@ class Runner:
         is_decode = sizes.tokens == len(chunks)
         if may_capture := self.may_capture and sizes.tokens <= MOST_CAPTURED and (is_decode or not sizes.tiles):
             sizes = sizes.padded()
-        record = self.records.get(sizes) if may_capture else None
+        record = self.records.get((sizes, self.choice)) if may_capture else None
         with state.suspended():
             buffer = record.buffer if record else _lasting(sizes.total, self.device)
             staged = inputs.staged(inputs.packed(chunks, sizes, self.page, numbers), self.device)
@@ -86,13 +87,13 @@ class Runner:
             record.graph.replay()
             result = record.result
         else:
-            held = choose if self.holds_choice else None
+            held = None if self.choice is None else choose
             result = self._run(step := self._step(buffer, sizes, is_decode, held))
-            if may_capture and sizes not in self.records:
+            if may_capture and (sizes, self.choice) not in self.records:
                 if is_decode or sizes in self.seen:  # the run before has built whatever it needs
-                    self.records[sizes] = _Record(*self._captured(step), buffer, held)
+                    self.records[sizes, self.choice] = _Record(*self._captured(step), buffer, held)
                 self.seen.add(sizes)
-        if self.holds_choice:
+        if self.choice is not None:
             return result[:count]
         return self._chosen(choose, result[:count], sizes.sections(buffer)) if count else self.drawn[:0]
 
@@ -117,8 +118,7 @@ class Runner:
 
     def _run(self, step: Callable[[], Tensor]) -> Tensor:
         budget = self.compiler.graphs.budget
-        with without_cached_casts() if self.may_capture else contextlib.nullcontext():
-            before, result = budget.seconds, step()
+        before, result = budget.seconds, step()
         if self.is_eager != (budget.seconds > before):  # so the blocks have been compiled, or no longer are
             self.is_eager, self.records = not self.is_eager, {}
         self.unasked, self.clock = 0.0, time.perf_counter()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.wrapping.budget import Budget
-from bi_compile.wrapping.capture import Graph, HostWatch, captured, without_cached_casts
+from bi_compile.wrapping.capture import Graph, HostWatch, captured
 from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
 from bi_compile.wrapping.other_libraries import home, innermost
 
@@ -70,7 +70,7 @@ class Replays:
         given = [x for x in tree_leaves(kwargs) if isinstance(x, Tensor)]
         shapes = *kwargs, *(x.shape[:2] for x in given)
         if shapes not in self.verdicts:
-            with HostWatch() as watch, without_cached_casts():
+            with HostWatch() as watch:
                 output = self.step(**kwargs)
             self.verdicts[shapes] = not watch.needs_host and isinstance(output, dict)
             return output
@@ -92,8 +92,7 @@ class Replays:
         with torch.inference_mode(False), torch.no_grad():  # so that the blocks can share a mask's summary
             self.inputs = tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), kwargs)
         self.layout, self.record, before = layout, None, self.budget.seconds
-        with without_cached_casts():
-            output = self.step(**self.inputs)
+        output = self.step(**self.inputs)
         self.paid_until = time.perf_counter() if self.budget.seconds > before else None
         return output
 

@@ -120,6 +120,10 @@ def test_other_heads_go_to_our_kernel_and_the_log_says_so(install_flashinfer, ca
     assert reason in caplog.text
 
 
+def test_no_keys_give_zeros():
+    assert not dense(*heads(1, 3, 0)).any()
+
+
 def test_a_cpu_goes_to_our_kernel():
     assert flashinfer_op.obstacle(*(x.cpu() for x in heads(1, 1, 1)[:2])) == "it is on the cpu"
 

@@ -88,16 +88,22 @@ def test_a_replay_chooses_as_its_own_call_asks(monkeypatch, captures):
     sampling = {"do_sample": True, "seed": [1, 2, 3], "top_k": 0, "eos_token_id": [*range(20)], "min_new_tokens": 3}
     changes = [{}, {"seed": [4, 5, 6]}, {"min_new_tokens": 9}, {"eos_token_id": [*range(30, 60)]}, {"top_k": 3}]
     changes += [{"temperature": 0.1}, {"do_sample": False, "top_k": None}, {"repetition_penalty": 2.0}]
-    for change in changes:
+    for change in changes * 2:
         given = inputs | sampling | change | {"max_new_tokens": 12}
         assert torch.equal(model.generate(**given), model.generate(**given, disable_compile=True)), change
     assert captures
 
 
-def test_a_capture_keeps_the_state_that_compiled_blocks_guard_on():
-    before = torch._C._dynamo.guards.GlobalStateGuard()
-    with capture.without_cached_casts():
-        assert before.check()
+def test_a_block_keeps_its_graph_in_the_state_of_a_capture(request):
+    if DEVICE == "cpu":
+        request.getfixturevalue("with_our_pointwise")
+    model = wrap(llama(torch.bfloat16))
+    want = logits(model, (9, 4))
+    counters.clear()
+    with capture._without_cached_casts():
+        assert not torch.is_autocast_cache_enabled()
+        assert_same_bits(logits(model, (9, 4)), want)
+    assert not counters["stats"]["unique_graphs"] and torch.is_autocast_cache_enabled()
 
 
 @pytest.mark.gpu
