@@ -10,12 +10,11 @@ from torch import Tensor
 
 from bi_compile.kernels.runtime.private.core import tree_map_only
 from bi_compile.wrapping.generation.pages import PADDING
-from bi_compile.wrapping.generation.scheduler import Chunk
+from bi_compile.wrapping.generation.scheduler import GATHERING, Chunk
 from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.hugging_face.tiles import Tiles
 
 HEIGHTS = 1 << np.arange(8)  # of a tile
-GATHERING = 16  # to gather a tile's keys costs about as much as so many more queries
 LEAST_KEYS = 64  # of a padded step's tiles
 CHOICE_NUMBERS = 3  # that the choice of one token needs
 

@@ -12,6 +12,9 @@ import numpy as np
 
 from bi_compile.wrapping.generation.pages import PADDING, Pages, Pool, Prefix
 
+GATHERING = 16  # to gather a tile's keys costs about as much as so many more queries
+MOST_PADDING, FREE_KEYS = 2, 2**14  # times a request's keys, and as many more as cost about a step
+
 
 class Limits(NamedTuple):
     tokens: int  # in one step
@@ -51,15 +54,32 @@ class Chunk(NamedTuple):
     stop: int
 
 
+@dataclasses.dataclass
+class _Gathered:
+    """The keys that written-out attention gathers in one step. It pads each request's to those of the longest."""
+
+    tiles: float = 0
+    longest: int = 0
+    allowed: float = 0
+
+    def take(self, tokens: int, keys: int) -> bool:
+        """False if this request had better wait for a step with others of its length."""
+        own = (tokens - 1) / GATHERING + 1
+        after = self.tiles + own, max(self.longest, keys), self.allowed + (own + MOST_PADDING) * keys
+        if fits := after[0] * after[1] <= after[2] + FREE_KEYS:
+            self.tiles, self.longest, self.allowed = after
+        return fits
+
+
 class Scheduler:
     """First come, first served. Each pool holds any one request. The first has no window, and a second may have one.
 
     A step writes all its keys before it reads any. So a page can be shared in the very step that fills it.
-    With `in_step`, no answer grows while a shorter one can.
+    With `in_step`, no answer grows while a shorter one can. With `gathers`, lengths that are far apart share no step.
     """
 
-    def __init__(self, limits: Limits, pools: list[Pool], in_step: bool = False) -> None:
-        self.limits, self.pools, self.in_step = limits, [*map(Pages, pools)], in_step
+    def __init__(self, limits: Limits, pools: list[Pool], in_step: bool = False, gathers: bool = False) -> None:
+        self.limits, self.pools, self.in_step, self.gathers = limits, [*map(Pages, pools)], in_step, gathers
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
 
@@ -81,17 +101,20 @@ class Scheduler:
     def _chunks(self, most_answered: float) -> list[Chunk]:
         (tokens, rows, page), has_preempted, place = self.limits, False, 0
         chunks: list[Chunk] = []
+        gathered = _Gathered() if self.gathers else None
         while tokens and rows:
             if place == len(self.running) and (has_preempted or not self._admit()):
                 break
-            if (request := self.running[place]).answered > most_answered:
+            request = self.running[place]
+            stop = min(request.known, request.end, request.computed + tokens, request.wanted + rows)
+            if request.answered > most_answered or (gathered and not gathered.take(stop - request.computed, stop)):
                 place += 1
                 continue
-            stop = min(request.known, request.end, request.computed + tokens, request.wanted + rows)
-            if len(request.pages[-1]) * page < stop and not self._grow(request, stop):
+            while len(request.pages[-1]) * page < stop and not self._grow(request, stop):
                 self._preempt(self.running.pop())
                 has_preempted = True
-                continue
+                if not request.pages:  # it was the last
+                    return chunks
             chunks.append(chunk := self._advance(request, stop))
             tokens, rows = tokens - (chunk.stop - chunk.start), rows - max(chunk.stop - chunk.wanted, 1)
             place += 1

@@ -70,7 +70,7 @@ def stepping(
     limits = Limits(math.ceil(tokens * share), math.ceil(rows * share), page)
     pools = memory.pools_for(engine, requests, limits, share, guesses or 0)
     with engine.running(pools, memory.width_for(engine, requests), chooser.key) as runner:
-        scheduler = Scheduler(limits, pools, in_step)
+        scheduler = Scheduler(limits, pools, in_step, engine.findings.has_tiles)
         # Prompts that begin alike follow each other, or their pages might be gone before they are shared.
         scheduler.waiting.extend(sorted(requests, key=lambda each: each.tokens[: each.prompt].tobytes()))
         yield Stepper(runner, scheduler, chooser, keeps=guesses is None)

@@ -1,11 +1,14 @@
 """The scheduler, with a stand-in for the model in which a key is its request's tokens up to there."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from bi_compile.kernels.attention.paged_op import NO_WINDOW
+from bi_compile.wrapping.generation import scheduler as scheduling
 from bi_compile.wrapping.generation.inputs import Sizes, packed
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Chunk, Limits, Request, Scheduler
@@ -51,8 +54,9 @@ def run(scheduler, arrivals):
     st.lists(st.integers(0, 20), min_size=1, max_size=2),
     st.integers(1, 20),
     st.booleans(),
+    st.booleans(),
 )
-def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, window, in_step):
+def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, window, in_step, gathers):
     rows = iter(range(99))
     arrivals = [[request(next(rows), *each) for each in step] for step in arrivals]
     requests = [each for step in arrivals for each in step]
@@ -61,7 +65,8 @@ def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, win
         Pool(min(longest, Pool(0, seen).most_held(limits.tokens, limits.page)) + 1 + spare, seen)
         for spare, seen in zip(spares, (NO_WINDOW, window), strict=False)
     ]
-    run(scheduler := Scheduler(limits, pools, in_step), arrivals)
+    with mock.patch.multiple(scheduling, MOST_PADDING=0.2, FREE_KEYS=0):
+        run(scheduler := Scheduler(limits, pools, in_step, gathers), arrivals)
     assert all(each.known == len(each.tokens) for each in requests)
     assert [each.available for each in scheduler.pools] == [each.pages - 1 for each in pools]
 
@@ -76,6 +81,23 @@ def test_a_shared_prefix_is_computed_once_even_by_requests_that_never_meet(pools
 def test_a_prefix_whose_last_window_is_gone_is_computed_again():
     requests = [request(0, [1] * 8 + [0] * 30, 1), request(1, [1] * 9, 1)]
     assert run(Scheduler(Limits(4, 1, 2), [Pool(40, NO_WINDOW), Pool(7, 4)]), [requests]) == 38 + 9
+
+
+@pytest.mark.parametrize("place", [0, 50, 100])
+def test_one_long_prompt_does_not_pad_the_gathered_keys_of_many_short_ones(place):
+    def gathered_and_steps(prompts):
+        scheduler, keys = Scheduler(Limits(1024, 128, 32), [Pool(999, NO_WINDOW)], gathers=True), []
+        scheduler.waiting.extend(request(row, each, 20) for row, each in enumerate(prompts))
+        while chunks := scheduler.next_step():
+            sizes = Sizes.of(chunks, 99, 1, has_tiles=True)
+            keys.append(sizes.tiles * (sizes.height + scheduling.GATHERING) * sizes.keys)
+            for each in chunks:
+                each.request.known += each.stop == each.request.known
+        return np.array([sum(keys), len(keys)])
+
+    short, long = [[row] * 10 for row in range(100)], [-1] * 3000
+    apart = gathered_and_steps(short) + gathered_and_steps([long])
+    assert (gathered_and_steps([*short[:place], long, *short[place:]]) <= [2, 1.1] * apart).all()
 
 
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(1, 300)), min_size=1, max_size=9))
