@@ -54,8 +54,8 @@ def _with_our_caches(stock: Callable[..., Any]) -> Callable[..., Any]:
     ) -> Any:
         if isinstance(attention_mask, PagedMask):
             return attention_mask.attend(module, query, key, value, *rest, **named)
-        if not rest and windows.may_have_slid(query, key, value, attention_mask, named):
-            return windows.attend(query, key, value, attention_mask, named)
+        if not rest and (window := windows.slid_window(module, query, key, value, attention_mask, named)):
+            return windows.attend(query, key, value, attention_mask, window, named)
         return stock(module, query, key, value, attention_mask, *rest, **named)
 
     return attend

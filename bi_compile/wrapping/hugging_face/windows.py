@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
+from bi_compile.errors import warn_once
 from bi_compile.kernels.attention.window_op import attention_in_window
 from bi_compile.options import CHOICES
 from bi_compile.wrapping.hugging_face.paged import as_autocast_gives_them
@@ -15,24 +17,32 @@ DEVICES = {"cuda"}
 traced_engine: contextvars.ContextVar[str | None] = contextvars.ContextVar("traced_engine", default=None)
 
 
-def may_have_slid(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, named: dict[str, Any]) -> bool:
-    """For the arguments of transformers' SDPA function. Without a cache, the mask's rows tell the kernel enough."""
-    window, positions = named.get("sliding_window"), named.get("position_ids")
-    if not isinstance(window, int) or q.device.type not in DEVICES or not _has_our_attention():
-        return False
-    if not isinstance(positions, Tensor) or positions.ndim != 2 or named.get("position_bias") is not None:
-        return False
+def slid_window(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, named: dict[str, Any]) -> int | None:
+    """The window, if the cache may have slid. Without a cache, the mask's rows tell the kernel enough.
+
+    It takes the arguments of transformers' SDPA function. Some models name their window only in their configuration.
+    That does no harm to their other layers, where a query sees so many keys only if none was dropped.
+    """
+    config = getattr(module, "config", None) if getattr(module, "is_causal", True) else None
+    window, positions = named.get("sliding_window", getattr(config, "sliding_window", None)), named.get("position_ids")
+    if not isinstance(window, int) or window < 1 or q.device.type not in DEVICES or not _has_our_attention():
+        return None
     if named.get("dropout") or q.requires_grad or k.requires_grad or v.requires_grad:
-        return False
-    return k.shape[2] >= window and k.shape[2] > q.shape[2] and (mask is not None or q.shape[2] == 1)
+        return None
+    if not (k.shape[2] >= window and k.shape[2] > q.shape[2] and (mask is not None or q.shape[2] == 1)):
+        return None
+    if isinstance(positions, Tensor) and positions.ndim == 2 and named.get("position_bias") is None:
+        return window
+    _warn(type(module).__name__)
+    return None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, named: dict[str, Any]) -> tuple[Tensor, None]:
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, window: int, named: dict[str, Any]) -> Any:
     q, k, v = as_autocast_gives_them(q, k, v)
     mask = q.new_zeros(1, 1, 1, k.shape[2]) if mask is None else mask
     mask = mask.to(q.dtype) if mask.is_floating_point() and torch.is_autocast_enabled(q.device.type) else mask
     positions = named["position_ids"].to(q.device)
-    return attention_in_window(q, k, v, mask, positions, named["sliding_window"], named.get("scaling")), None
+    return attention_in_window(q, k, v, mask, positions, window, named.get("scaling")), None
 
 
 @torch.compiler.assume_constant_result
@@ -41,3 +51,13 @@ def _has_our_attention() -> bool:
     settings = state.current()
     is_eager = settings is not None and settings.owner is not state.PROCESS
     return (settings.attention if settings and is_eager else traced_engine.get()) == CHOICES["attention"][0]
+
+
+@torch.compiler.assume_constant_result
+def _warn(attention: str) -> None:
+    settings = state.current()
+    warn_once(
+        f"{attention} has passed its sliding window, and gives its attention function a bias or no positions. "
+        "From here on, decode does not have the bits of prefill on a GPU.",
+        settings.owner if settings else wrapped_model.get() or state.PROCESS,
+    )
