@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.diagnostics.remarks import wrapped_model
 from bi_compile.eager import state
 from bi_compile.errors import warn_once
 from bi_compile.kernels.attention.window_op import attention_in_window
@@ -53,11 +52,10 @@ def _has_our_attention() -> bool:
     return (settings.attention if settings and is_eager else traced_engine.get()) == CHOICES["attention"][0]
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.disable(reason="each model is warned, and so this call is no graph that models share")
 def _warn(attention: str) -> None:
-    settings = state.current()
     warn_once(
         f"{attention} has passed its sliding window, and gives its attention function a bias or no positions. "
         "From here on, decode does not have the bits of prefill on a GPU.",
-        settings.owner if settings else wrapped_model.get() or state.PROCESS,
+        getattr(state.current(), "owner", state.PROCESS),
     )

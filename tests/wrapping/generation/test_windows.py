@@ -41,8 +41,9 @@ def test_a_model_that_withholds_its_positions_is_warned_of(monkeypatch, only_dyn
 
     monkeypatch.setattr(windows, "DEVICES", {DEVICE})
     monkeypatch.setattr(MistralAttention, "forward", forward)
-    model, inputs = wrap(build("mistral", **WINDOWED), compile), padded([prompt(30), prompt(3)])
-    with warnings.catch_warnings(action="error", category=InvarianceWarning):
-        model.generate(**inputs, max_new_tokens=4, disable_compile=True)
-    with pytest.warns(InvarianceWarning, match="MistralAttention has passed its sliding window"):
-        model.generate(**inputs, min_new_tokens=14, max_new_tokens=14, disable_compile=True)
+    inputs = padded([prompt(30), prompt(3)])
+    for model in [wrap(build("mistral", **WINDOWED), compile) for _ in "ab"]:  # which share their graphs
+        with warnings.catch_warnings(action="error", category=InvarianceWarning):
+            model.generate(**inputs, max_new_tokens=4, disable_compile=True)
+        with pytest.warns(InvarianceWarning, match="MistralAttention has passed its sliding window"):
+            model.generate(**inputs, min_new_tokens=14, max_new_tokens=14, disable_compile=True)
