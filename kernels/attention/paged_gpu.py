@@ -28,6 +28,11 @@ write = Launcher(lambda chip, *tensors: first_to_fit([[plan_write(chip, *tensors
 @Launcher
 def attend(chip: Chip, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor, *rest: Any) -> list[Launch]:
     (tokens, heads, _), (_, key_heads, page, _), (requests, width) = out.shape, k.shape, table.shape
+    if chip.runs_gluon and tokens <= requests:  # so that it costs no more than a decode step
+        from bi_compile.kernels.attention import gluon_launch
+
+        if gluon_launch.suits_tokens(q, k, v):
+            return first_to_fit([gluon_launch.plan_tokens(chip, out, q, k, v, table, *rest)], chip)
     rows = ceil_div(tokens * heads, key_heads * requests)
     schedule = scheduling.choose_schedule(chip, out.itemsize, requests * key_heads, rows, width * page)
     schedules = scheduling.fallbacks(chip, schedule._replace(overlapped=False))

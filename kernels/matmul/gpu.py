@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.matmul.first_use import Product, StandIns
-from bi_compile.kernels.matmul.schedule import Problem, Tile, choose_tile, reference_tile
+from bi_compile.kernels.matmul.schedule import FEW, Problem, Tile, choose_tile, reference_tile
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
 from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
@@ -26,12 +26,14 @@ def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bo
         _one((out, a, b, bias), tf32)
 
 
-def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
-    _siblings((a, *outs, *matrices, *biases, *[None] * (len(outs) - len(biases))), tf32)
+def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], *settings: bool) -> None:
+    _siblings((a, *outs, *matrices, *biases, *[None] * (len(outs) - len(biases))), *settings)
 
 
 @Launcher
 def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
+    if launches := _by_hand(chip, a, [(out, b, bias)], settled=False):
+        return launches
     tile = choose_tile(chip, describe(out, a, b, chip))
     return _on_a_tile(_plan_one, a, [(out, b, bias)], dot_precision(a.dtype, tf32), tile, chip)
 
@@ -39,15 +41,28 @@ def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf3
 @Launcher
 def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
     """With few rows, one narrow product leaves most of the chip idle. With many, there is nothing to gain."""
-    (*tensors, tf32), count = rest, len(rest) // 3
+    (*tensors, tf32, settled), count = rest, len(rest) // 3
     products: list[Any] = [tensors[index::count] for index in range(count)]
+    if launches := _by_hand(chip, a, products, settled):
+        return launches
     problems = [describe(out, a, b, chip) for out, b, _ in products]
     dense_biases = all(bias is None or bias.stride() == (1,) for *_, bias in products)
     alike = dense_biases and len({b.stride() for _, b, _ in products}) == 1
-    if len(a) > 32 or not alike or not all(problem.streams for problem in problems):
+    if count == 1 or len(a) > FEW or not alike or not all(problem.streams for problem in problems):
         return [launch for out, b, bias in products for launch in _one.plan(chip, out, a, b, bias, tf32)]
     tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)))
     return _on_a_tile(plan_siblings, a, products, dot_precision(a.dtype, tf32), tile, chip)
+
+
+def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> list[Launch] | None:
+    if not (chip.runs_gluon and a.ndim == 2 and len(a) <= FEW):
+        return None
+    from bi_compile.kernels.matmul import gluon_launch
+
+    if not (all(describe(out, a, b, chip).streams for out, b, _ in products) and gluon_launch.suits(a, products)):
+        return None
+    stream = gluon_launch.choose_stream(chip, len(a), [b.shape[1] for _, b, _ in products], a.shape[1])
+    return first_to_fit([[gluon_launch.plan(a, products, settled, stream)]], chip)
 
 
 def _on_a_tile(

@@ -29,9 +29,9 @@ def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dt
         broadcasts("bias", bias.shape, left)
 
 
-def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> None:
+def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], *_: bool) -> None:
     floats(a, *matrices, *biases)
-    require(2 <= len(matrices) <= 3, "two or three matrices")
+    require(1 <= len(matrices) <= 3, "one to three matrices")
     require(len(biases) in (0, len(matrices)), "all biases or none")
     depth = a.shape[1] if a.ndim == 2 else None
     for place, b in enumerate(matrices):
@@ -81,13 +81,19 @@ def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tenso
     return [a.new_empty((a.shape[0], b.shape[1])) for b in matrices]
 
 
-@define("(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32) -> Tensor[]", _empty_products, _check_products)
-def sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool) -> list[Tensor]:
-    """The `matmul` of a matrix with each of two or three, such as q, k and v. All have a vector as bias, or none."""
+_SIBLINGS = "(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32, bool settled) -> Tensor[]"
+
+
+@define(_SIBLINGS, _empty_products, _check_products)
+def sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool) -> list[Tensor]:
+    """The `matmul` of a matrix with each of up to three, such as q, k and v. All have a vector as bias, or none.
+
+    `settled` promises that no kernel which may still be running writes to the matrices.
+    """
     outs = _empty_products(a, matrices)
     if on_gpu(a) and not segment_of(a) and all(map(Tensor.numel, outs)):
         from bi_compile.kernels.matmul import gpu
 
-        gpu.siblings_into(outs, a, matrices, biases, tf32)
+        gpu.siblings_into(outs, a, matrices, biases, tf32, settled)
         return outs
     return [multiply(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]

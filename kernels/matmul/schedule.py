@@ -35,6 +35,7 @@ class Problem(NamedTuple):
     tma_store: bool  # and the result is 16 bits wide, with aligned rows
 
 
+FEW = 32  # rows, as in decode
 PAIRED = Tile(16, 16, 512, 2, 4)  # two of these share a processor at no cost
 FEW_ROWS = [
     Tile(16, 8, 512, 1, 5),
@@ -109,7 +110,7 @@ def _ladder(problem: Problem) -> list[Tile]:
         ladder = FLOAT32 if problem.itemsize == 4 else FLOAT64
     elif not problem.streams:
         ladder = ANY_LAYOUT
-    elif problem.M <= 32:
+    elif problem.M <= FEW:
         ladder = FEW_ROWS
     elif problem.tma:
         ladder = TMA + (STORED_BY_TMA if problem.tma_store else STORED_PLAINLY)

@@ -33,6 +33,11 @@ class Chip(NamedTuple):
     def proven(self) -> bool:
         return (self.capability, ".".join(triton.__version__.split(".")[:2])) in PROVEN
 
+    @property
+    def runs_gluon(self) -> bool:
+        """Whether it takes the kernels that are scheduled by hand. Gluon changes from release to release."""
+        return self.proven and self.overlaps_launches
+
 
 HOPPER = Chip((9, 0), 132, 232_448)  # the H100 and H200, on which the launch choices were measured
 

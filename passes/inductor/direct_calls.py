@@ -27,8 +27,8 @@ def _product(kernel: Function) -> Function:
 
 
 def _siblings(kernel: Function) -> Function:
-    replay = replaying(lambda args, _, count, tf32: kernel(args[0], args[1 : 1 + count], args[1 + count :], tf32))
-    return lambda a, matrices, biases, tf32: replay([a, *matrices, *biases], {}, len(matrices), tf32)
+    replay = replaying(lambda args, _, count, *rest: kernel(args[0], args[1 : 1 + count], args[1 + count :], *rest))
+    return lambda a, matrices, biases, *rest: replay([a, *matrices, *biases], {}, len(matrices), *rest)
 
 
 def _attention(kernel: Function) -> Function:

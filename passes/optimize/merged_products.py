@@ -7,31 +7,47 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from bi_compile.kernels.attention.paged_op import paged_attention
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.runtime.private.inductor import static_inputs
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, value
 
 
 def group_sibling_products(graph: Graph) -> None:
     """Before: x @ q, x @ k and x @ v. After: one operator for all, which needs no copy of the weights."""
     families: dict[Hashable, list[Node]] = {}
+    settled = _settled_inputs(graph)
     for node in calls(graph, matmul):
         a, b, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
         rows = value(a)
         fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > 32)
         if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
             families.setdefault((identity(a), bias is None, tf32), []).append(node)
-    groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family) - 1, 3)]
+    groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family), 3)]
     order = {node: place for place, node in enumerate(graph.nodes)}
     for group in groups:
         first, matrices = group[0], [named(node).b for node in group]
+        is_settled = all(_views_of_an_input(b)[0] in settled for b in matrices)
+        if len(group) == 1 and not is_settled:
+            continue
         biases = [named(node).bias for node in group if named(node).bias is not None]
         for view in (view for operand in (*matrices, *biases) for view in _views_of_an_input(operand)):
             if view.op != "placeholder" and order[view] > order[first]:
                 first.prepend(view)
                 order[view] = order[first]
-        products = call_before(first, sibling_matmul, named(first).a, matrices, biases, named(first).tf32)
+        products = call_before(first, sibling_matmul, named(first).a, matrices, biases, named(first).tf32, is_settled)
         for place, node in enumerate(group):
             node.replace_all_uses_with(call_before(first, operator.getitem, products, place))
+
+
+def _settled_inputs(graph: Graph) -> set[Node]:
+    """The model's own tensors that a paged step only reads. A product may fetch those before its other operands are there.
+
+    Such a step begins with a copy, which waits for all earlier work, and runs no code of the user's.
+    """
+    inputs = graph.find_nodes(op="placeholder")
+    own = [inputs[place] for place in static_inputs()] if calls(graph, paged_attention) else []
+    return {node for node in own if all(getattr(user.target, "is_view", False) for user in node.users)}
 
 
 def _is_row(bias: object, b: Tensor) -> bool:

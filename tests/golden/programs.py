@@ -34,7 +34,7 @@ def product_kernels(dtype, device):
     return {
         **{f"{rows} rows": matmul(make(rows, 704), weight, make(272), dtype, False) for rows in (1, 100, 8192)},
         "batched": matmul(make(3, 33, 701), make(3, 701, 50), make(33, 1), dtype, False),
-        "siblings": sibling_matmul(make(3, 704), [weight, weight[:, :64]], [], False),
+        "siblings": sibling_matmul(make(3, 704), [weight, weight[:, :64]], [], False, False),
         "grouped": grouped_matmul(make(150, 160), experts, ends, False),
         "gathered": gather_matmul(make(3, 160), experts, ends % 3, False),
         "ragged": ragged_matmul(make(150, 40).T, make(150, 72), ends, False),

@@ -6,6 +6,7 @@ import torch
 from support import DEVICE, assert_same_bits, compiled, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from bi_compile.kernels.attention import flashinfer_op as paged
 from bi_compile.kernels.attention.flex import merge_block_lists
@@ -24,13 +25,13 @@ from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.passes.inductor.inlining import inline_kernels
-from bi_compile.passes.nodes import value
+from bi_compile.passes.nodes import named, value
 from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
 from bi_compile.passes.numerics.experts import read_experts_in_place
 from bi_compile.passes.numerics.rounding import prevent_constant_folding
+from bi_compile.passes.optimize import merged_products
 from bi_compile.passes.optimize.attention_inputs import share_mask_summaries, undo_repeated_heads
 from bi_compile.passes.optimize.materialize import realize_costly_broadcasts
-from bi_compile.passes.optimize.merged_products import group_sibling_products
 from bi_compile.passes.pipeline import PostGrad, finish
 from bi_compile.sampling import settings_for
 
@@ -103,11 +104,28 @@ def test_products_of_one_input_with_weights_are_grouped():
 
     with FakeTensorMode():
         graph = fwd_only(layer, [torch.empty(shape, device="cuda") for shape in [(3, 1, 8), (4, 8, 8), (8,)]]).graph
-    group_sibling_products(graph)
+    merged_products.group_sibling_products(graph)
     graph.eliminate_dead_code()
     graph.lint()
     assert [len(node.args[1]) for node in calls(graph, sibling_matmul)] == [3]
     assert len(calls(graph, matmul)) == 3
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_only_weights_that_a_paged_step_leaves_alone_are_read_early(monkeypatch, is_paged):
+    def layer(weight, written, activation, x, pages, table):
+        x = paged_attention(x, pages, pages, table, table[0], table[1:, 0].expand(2), 9, None) if is_paged else x
+        matrices = weight, written, activation, weight.T.exp()
+        products = [matmul(x[:, place], b.T, None, x.dtype, False) for place, b in enumerate(matrices)]
+        return products, written.copy_(activation)
+
+    monkeypatch.setattr(merged_products, "static_inputs", lambda: [0, 1])
+    with FakeTensorMode(), torch.device("cuda"):
+        inputs = [*map(torch.empty, [(8, 8)] * 3 + [(2, 4, 8), (3, 16, 4, 8)]), torch.empty(2, 3, dtype=torch.long)]
+        graph = make_fx(layer)(*inputs).graph
+    merged_products.group_sibling_products(graph)
+    early = [named(node).matrices[0].args[0] for node in calls(graph, sibling_matmul) if named(node).settled]
+    assert early == graph.find_nodes(op="placeholder")[:is_paged]
 
 
 def test_only_a_costly_factor_of_a_large_product_is_stored():
@@ -172,7 +190,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         additive_mask: (mask, torch.float16),
         summarize_mask: (additive_mask(mask, torch.float32),),
         realize: (x,),
-        sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False),
+        sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False, False),
         round_to_dtype: (x.half(),),
         no_constant_fold: (x,),
         special_function: (x.mT.abs() + 2, "zeta", [], [x.mT.abs() + 1]),

@@ -183,7 +183,7 @@ def _filling(engine: Engine, sequences: Tensor, pads: np.ndarray) -> Any:
 
     def now() -> list[Any]:
         versions = [x.is_inference() or (id(x), version_of(x)) for x in model.parameters()]
-        return [settings_of(model), versions, samples_of(model.parameters())]
+        return [settings_of(model, model.modules()), versions, samples_of(model.parameters())]
 
     def fill(cache: Any) -> None:
         with autocast(), torch.no_grad():

@@ -31,14 +31,14 @@ _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
 
 
-def settings_of(model: Any) -> list[Any]:
+def settings_of(model: Any, parts: Iterable[nn.Module]) -> list[Any]:
     """All but the tensors' places and values that a step may depend on: adapters, switches and patched code too."""
     found: list[Any] = [torch.is_autocast_enabled(model.device.type), torch.get_autocast_dtype(model.device.type)]
     found += [torch.backends.cuda.matmul.fp32_precision, torch.get_default_dtype(), model.device, model.dtype]
     configs, kinds = {}, set()
-    for part in model.modules():
+    for part in parts:
         attributes = vars(part)
-        found += [type(part), *(_plain(attributes[name]) for name in attributes if name not in _BOOKKEEPING)]
+        found += type(part), [_plain(attributes[name]) for name in attributes if name not in _BOOKKEEPING]
         configs[id(attributes.get("config"))] = attributes.get("config")
         kinds.add(type(part))
     found += [_plain(getattr(each, "__dict__", None)) for each in configs.values()]
@@ -55,9 +55,10 @@ def _plain(value: Any) -> Any:
     return [*map(_plain, value)] if isinstance(value, list | tuple | set) else kind
 
 
-def tensors_of(model: nn.Module) -> list[Tensor]:
-    held = (each for part in model.modules() for each in vars(part).values() if type(each) is Tensor)
-    return [*model.parameters(), *model.buffers(), *held]
+def _other_tensors(parts: list[nn.Module]) -> list[Tensor]:
+    """Those that are no parameters."""
+    held = [each for part in parts for each in vars(part).values() if type(each) is Tensor]
+    return held + [each for part in parts for each in eager.buffers_of(part)]
 
 
 def samples_of(weights: Iterable[Tensor]) -> list[float]:
@@ -103,28 +104,30 @@ class Engine:
 
 
 def engine_for(entry: Any) -> Engine:
-    """For the `generate` of a wrapped model."""
-    model, compiler, tensors = entry.module, entry.compiler, tensors_of(entry.module)
-    _check_code(model)
+    """For the `generate` of a wrapped model. A walk over its modules takes as long as a token, so there is only one."""
+    model, compiler, parts = entry.module, entry.compiler, [*entry.module.modules()]
+    _check_code(model, parts)
+    parameters = [each for part in parts for each in eager.weights_of(part)]
+    tensors = parameters + _other_tensors(parts)
     if any(type(x) not in (Tensor, nn.Parameter) or x.layout is not torch.strided for x in tensors):
         raise Unserved("the model has weights of a tensor subclass")
-    if {x.device for x in model.parameters()} != {model.device} or model.device.type not in LIMITS:
+    if {x.device for x in parameters} != {model.device} or model.device.type not in LIMITS:
         raise Unserved("the model does not lie on one CPU or GPU")
     limits, served = LIMITS[model.device.type], vars(entry).get("served")
-    is_as_tried = served is not None and served.settings == settings_of(model)
-    if served is None or not is_as_tried or any(samples_of(itertools.compress(model.parameters(), served.zeros))):
+    is_as_tried = served is not None and served.settings == settings_of(model, parts)
+    if served is None or not is_as_tried or any(samples_of(itertools.compress(parameters, served.zeros))):
         try:
             verdict: Findings | str = try_out(model, compiler, limits.page)
         except Unserved as reason:
             verdict = str(reason)
-        served = entry.served = Served(settings_of(model), verdict, [not x for x in samples_of(model.parameters())])
+        served = entry.served = Served(settings_of(model, parts), verdict, [not x for x in samples_of(parameters)])
     if isinstance(served.verdict, str):
         raise Unserved(served.verdict)
     weights = tuple((x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors)
     return Engine(model, compiler, served, served.verdict, weights, limits)
 
 
-def _check_code(model: Any) -> None:
+def _check_code(model: Any, parts: list[nn.Module]) -> None:
     """A step is one row of many requests' tokens, and a replay runs no Python. The user's code would notice both."""
     if model.config.is_encoder_decoder or getattr(model, "_is_stateful", False):
         raise Unserved("the model has an encoder or a recurrent state")
@@ -133,10 +136,10 @@ def _check_code(model: Any) -> None:
     for name in _PARTS_OF_THE_LOOP:
         if not _does_as_the_library(model, name):
             raise Unserved(f"the model has its own {name}")
-    hooks = [hook for part in model.modules() for hook in eager.call_hooks(part)]
+    hooks = [hook for part in parts for hook in eager.call_hooks(part)]
     if eager.has_global_hooks() or any(home(hook) not in _PASSIVE_HOOKS for hook in hooks):
         raise Unserved("the model has hooks")
-    if not decoding.has_known_layers(model):
+    if not decoding.are_known(parts):
         raise Unserved("the model has layers from outside PyTorch, transformers and PEFT")
 
 

@@ -28,20 +28,22 @@ def can_be_replayed(model: nn.Module, kwargs: dict[str, Any]) -> bool:
         return False
     if any(type(layer).__name__ != "StaticLayer" for layer in cache_layers(cache)):
         return False
-    return has_known_layers(model)
+    return are_known([*model.modules()])
 
 
-def has_known_layers(model: nn.Module) -> bool:
-    code = [each for part in model.modules() for each in (type(part), *_forwards(part), *eager.call_hooks(part))]
-    return all(_STATELESS.match(each.__module__ if isinstance(each, type) else home(each)) for each in code)
+def are_known(layers: list[nn.Module]) -> bool:
+    examples = {type(each): each for each in layers}
+    code = [innermost(kind.forward, layer) for kind, layer in examples.items()]
+    code += [each for layer in layers for each in (_own_forward(layer), *eager.call_hooks(layer)) if each is not None]
+    return all(map(_STATELESS.match, {*(kind.__module__ for kind in examples), *map(home, code)}))
 
 
-def _forwards(module: nn.Module) -> list[Any]:
-    """The class's, and one that hides it."""
+def _own_forward(module: nn.Module) -> Any:
+    """One that hides the class's, or None."""
     own = innermost(vars(module).get("forward"), module)
     while hasattr(own, "hidden"):  # an entry of ours
         own = innermost(own.hidden, module)
-    return [each for each in (innermost(type(module).forward, module), own) if each is not None]
+    return own
 
 
 def state_of(model: nn.Module) -> Hashable:

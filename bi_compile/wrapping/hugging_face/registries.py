@@ -1,5 +1,6 @@
 """Our entries in transformers' tables of functions. Outside a wrapped model, each only calls the one before it."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -98,7 +99,10 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
         may_reach_a_graph = settings.compiles or settings.step  # `generate` makes the masks for a static cache
         if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):
             kwargs |= dict.fromkeys(skips, False)
-        if (mask := make(*args, **kwargs)) is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
+        # Without vmap it runs only transformers' own comparisons of integers. A GPU is idle until the first block.
+        with contextlib.nullcontext() if kwargs.get("use_vmap", True) else state.suspended():
+            mask = make(*args, **kwargs)
+        if mask is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
             return mask
         with torch.inference_mode(False):  # so that it counts the writes to it, and its summary can be shared
             return mask.clone()

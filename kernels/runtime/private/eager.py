@@ -31,6 +31,10 @@ def weights_of(module: nn.Module) -> list[Tensor]:
     return [each for each in own if each is not None]
 
 
+def buffers_of(module: nn.Module) -> list[Tensor]:
+    return [each for each in module._buffers.values() if each is not None]
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 

@@ -19,3 +19,8 @@ from torch._inductor.virtualized import V, ops
 
 def printed(printer: Any, expression: Any) -> str:
     return printer._print(expression)
+
+
+def static_inputs() -> list[int]:
+    """The places of a module's own tensors among the inputs of the graph that is being compiled."""
+    return graph_compiler.get_static_input_idxs(0)

@@ -49,11 +49,19 @@ def by_each_schedule(samples, counts, page, window):
     q, k, v, *requests = packed(samples, counts, page, lambda *x: paged_gpu.plan_write(chip, *x).run(device))
     want = expected(lambda *x: triton_forward(triton_call(*x))[0], samples, counts, window)
     operands = *(x.transpose(1, 2) for x in (q[None], k, v)), *requests, window or NO_WINDOW, q.shape[2] ** -0.5
-    for schedule in (each for each in schedules(chip, q.itemsize) if not each.overlapped):
-        got = torch.full_like(want, torch.nan)
-        for launch in paged_gpu.plan(chip, schedule._replace(stages=1) if q.itemsize > 2 else schedule, got, *operands):
+    got, plain = torch.empty_like(want), [each for each in schedules(chip, q.itemsize) if not each.overlapped]
+    plans = {x: paged_gpu.plan(chip, x._replace(stages=1) if q.itemsize > 2 else x, got, *operands) for x in plain}
+    if chip.runs_gluon:
+        from bi_compile.kernels.attention import gluon_launch
+
+        for shares in (1, 2, 99) * gluon_launch.suits_tokens(*operands[:3]):
+            sized = chip._replace(processors=shares * len(q) * k.shape[2] // 2)
+            plans[f"by tokens, on {sized.processors} processors"] = gluon_launch.plan_tokens(sized, got, *operands)
+    for name, launches in plans.items():
+        got.fill_(torch.nan)
+        for launch in launches:
             launch.run(device)
-        assert_same_bits(got, want, schedule)
+        assert_same_bits(got, want, name)
 
 
 @pytest.fixture(params=["operator", "triton"])
@@ -85,9 +93,22 @@ def test_any_head_size(engine, dim, value_dim):
     check([heads(length, dtype, device, 1, dim, value_dim) for length in (20, 35)], (20, 1), 16, None)
 
 
-def test_a_nan_reaches_only_the_rows_that_see_it(engine):
+@pytest.mark.gpu
+@pytest.mark.parametrize("check", [by_operator, by_each_schedule])
+@pytest.mark.parametrize("dtype, group, dim, value_dim, page, window", [
+    (torch.bfloat16, 2, 128, 128, 16, None), (torch.float16, 1, 64, 64, 1, 700), (torch.bfloat16, 12, 80, 72, 200, 2),
+])  # fmt: skip
+def test_decode_at_the_edges_of_tiles_and_segments(check, dtype, group, dim, value_dim, page, window):
+    lengths, counts = (1, 64, 65, 256, 257, 1500, *[9] * 5), (1, 1, 2, 1, 1, 1, *[0] * 5)
+    sizes = (2 * group, dim), (2, dim), (2, value_dim)
+    samples = [[mixed(1, count, length, size, dtype=dtype) for count, size in sizes] for length in lengths]
+    check(samples, counts, page, window)
+
+
+@each_dtype
+def test_a_nan_reaches_only_the_rows_that_see_it(engine, dtype):
     check, device = engine
-    q, k, v = heads(6, torch.float32, device)
+    q, k, v = heads(6, dtype, device, dim=64)
     v[:, :, 2] = torch.nan
     check([(q, k, v)], (6,), 16, 2)
 

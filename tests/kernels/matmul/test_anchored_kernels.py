@@ -163,7 +163,7 @@ def test_segments_are_added_in_float64_and_then_the_bias(short_segments, dtype):
     want = (sum(each.double() for each in chains).float() + bias).to(dtype)
     assert_same_bits(plain(a, b, bias), want)
     assert_same_bits(plain(F.pad(a, (0, 80)), F.pad(b, (0, 0, 0, 80)), bias), want, "zeros after K")
-    assert_same_bits(sibling_matmul(a, [b, b], [bias, bias], False), [want, want])
+    assert_same_bits(sibling_matmul(a, [b, b], [bias, bias], False, False), [want, want])
     short = a[:, :48], b[:48]
     assert_same_bits(plain(F.pad(short[0], (0, 160)), b, bias), plain(*short, bias), "zeros after one segment")
 

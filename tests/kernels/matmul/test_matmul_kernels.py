@@ -87,6 +87,26 @@ def test_siblings_have_the_bits_of_single_products(triton_device, widths, biased
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype, rows, widths, depth, biased", [
+    (torch.bfloat16, 1, (144, 40, 49), 4160, True), (torch.bfloat16, 8, (33,), 192, False),
+    (torch.float16, 9, (4300, 64), 2112, False), (torch.bfloat16, 17, (9000,), 1216, True),
+    (torch.float16, 32, (72, 8), 6144, True), (torch.bfloat16, 3, (5000, 5000), 2048, False),
+])  # fmt: skip
+def test_few_rows_have_the_bits_of_many(dtype, rows, widths, depth, biased):
+    """The two halves of the terms cancel, and leave the accumulator's rounding errors. One column is NaN."""
+    a, weights = mixed(64, depth // 2, dtype=dtype).repeat(1, 2), [mixed(N, depth // 2, dtype=dtype) for N in widths]
+    matrices, biases = [torch.cat([x, -x], 1).T for x in weights], [mixed(N, dtype=dtype) * 1e-4 for N in widths]
+    matrices[0][:, 5] = torch.nan
+    pairs = [(b, bias if biased else None) for b, bias in zip(matrices, biases, strict=True)]
+    for out_dtype in (torch.float32, dtype):
+        want = [matmul(a, *each, out_dtype, False)[:rows] for each in pairs]
+        assert_same_bits([matmul(a[:rows], *each, out_dtype, False) for each in pairs], want)
+    for settled in (False, True):
+        torch.cuda.synchronize()
+        assert_same_bits(sibling_matmul(a[:rows], matrices, biases * biased, False, settled), want)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 300])
 def test_a_repeated_launch_follows_its_tensors_their_alignment_and_the_stream(rows):
     stream, size = torch.cuda.Stream(), rows * 512
@@ -95,7 +115,7 @@ def test_a_repeated_launch_follows_its_tensors_their_alignment_and_the_stream(ro
         a, b = memory[0].view(rows, 512), memory[offset % 2].view(rows, 512).T
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            got = product(a, b), *sibling_matmul(a, [b, b], [], False)
+            got = product(a, b), *sibling_matmul(a, [b, b], [], False, False)
         stream.synchronize()
         for each in got:
             assert_close_to(each, a.double() @ b.double(), 1)

@@ -93,7 +93,7 @@ def backward(chip, dim, dtype=torch.bfloat16):
 
 def small_kernels(chip, dtype):
     x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(512, dtype=torch.int32)
-    yield "siblings", matmul._siblings.plan(chip, x[:16], *[x[:16]] * 3, *[x.T] * 3, *[x[0]] * 3, False)
+    yield "siblings", matmul._siblings.plan(chip, x[:16], *[x[:16]] * 3, *[x.T] * 3, *[x[0]] * 3, False, False)
     yield "routed", routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", False)
     yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, x[0], False)
     image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)

@@ -93,7 +93,7 @@ def calls():
     visible, geometry = mask[:, :1] > 0, ([1] * 3, [0] * 3, [1] * 3, [1] * 3)
     return {
         matmul: (a, b, b[0, 0], torch.float32, False),
-        sibling_matmul: (a[0], [b[0], b[1]], [b[0, 0], b[0, 1]], False),
+        sibling_matmul: (a[0], [b[0], b[1]], [b[0, 0], b[0, 1]], False, False),
         attention: (q, k, k, mask, summarize_mask(mask), False, None),
         attention_for_training: (q, k, k, mask, None, False, None, rows.mT.int(), 0.5),
         attention_backward: (q, k, k, mask, None, False, None, rows.int(), 0.5, q, rows, rows, True),
@@ -159,8 +159,8 @@ def test_the_checks_pass_valid_calls_and_add_no_guard():
         lambda x: matmul(x, x, None, torch.float16, False),
         lambda x: matmul(x.double(), x.double(), None, torch.bfloat16, False),
         lambda x: matmul(x.long(), x.long(), None, torch.long, False),
-        lambda x: sibling_matmul(x, [x] * 4, [], False),
-        lambda x: sibling_matmul(x, [x, x], [x[0]], False),
+        lambda x: sibling_matmul(x, [x] * 4, [], False, False),
+        lambda x: sibling_matmul(x, [x, x], [x[0]], False, False),
         lambda x: attention(x.expand(1, 3, 4, 4), *[x.expand(1, 2, 4, 4)] * 2, None, None, False, None),
         lambda x: attention(*[x.expand(1, 1, 4, 4)] * 4, None, True, None),
         lambda x: routed.gather_matmul(x, x[None][:0], x[0].long(), False),

@@ -87,7 +87,7 @@ def test_a_model_that_counts_positions_by_its_cache_is_not_served(monkeypatch, s
         output.last_hidden_state = output.last_hidden_state * (2 if cache and cache.get_seq_length() > 8000 else 1)
         return output
 
-    monkeypatch.setattr(served.decoding, "has_known_layers", lambda _: True)
+    monkeypatch.setattr(served.decoding, "are_known", lambda _: True)
     monkeypatch.setattr(transformers.LlamaModel, "forward", forward)
     monkeypatch.setattr(transformers.Cache, "__bool__", lambda _: True, raising=False)
     wrap(llama()).generate(**batch(4), max_new_tokens=2)

@@ -1,0 +1,110 @@
+"""`sibling_kernel` for up to 32 rows with the same arithmetic, scheduled by hand for Hopper.
+
+K is never split, so a narrow product waits for one chain of tensor core instructions. Here that chain runs from shared
+memory without a pause, and the weights stand on the instruction's long side.
+"""
+
+from collections import namedtuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from bi_compile.kernels.matmul.triton_kernels import with_bias
+from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
+
+PART = gl.constexpr(64)  # terms, which fill one line of shared memory
+TALL = gl.constexpr(64)  # the columns of one instruction. A narrower tile reads on past its own, and drops those sums
+UNIT = gl.constexpr(8)  # lines
+
+# Each stage of `memory` has the parts of b, and then those of a. `filled` has a barrier for each stage.
+Ring = namedtuple("Ring", "memory filled a b column steps")
+
+
+@gluon.jit
+def _stage(ring, step):  # type: ignore[no-untyped-def]
+    """Its barrier, and the first lines of b and of a."""
+    place, PARTS = step % ring.filled.shape[0], ring.b.block_shape[0]
+    line = place * (PARTS * (ring.b.block_shape[1] + ring.a.block_shape[1]))
+    return ring.filled.index(place), line, line + PARTS * ring.b.block_shape[1]
+
+
+@gluon.jit
+def _lines(ring, first, COUNT: gl.constexpr):  # type: ignore[no-untyped-def]
+    return ring.memory.index(first // UNIT)._reinterpret(ring.a.dtype, [COUNT, PART], ring.memory.layout)
+
+
+@gluon.jit
+def _copy(ring, source, origin, step, filled, line, wanted):  # type: ignore[no-untyped-def]
+    target = ring.memory.index(line // UNIT)._reinterpret(source.dtype, source.block_shape, source.layout)
+    tma.async_copy_global_to_shared(source, [step * source.block_shape[0], origin, 0], filled, target, wanted)
+
+
+@gluon.jit
+def _fetch_b(ring, step, wanted):  # type: ignore[no-untyped-def]
+    filled, line, _ = _stage(ring, step)
+    mbarrier.expect(filled, ring.a.block_type.nbytes + ring.b.block_type.nbytes, wanted & (step < ring.steps))
+    _copy(ring, ring.b, ring.column, step, filled, line, wanted & (step < ring.steps))
+
+
+@gluon.jit
+def _fetch_a(ring, step, wanted):  # type: ignore[no-untyped-def]
+    filled, _, line = _stage(ring, step)
+    _copy(ring, ring.a, 0, step, filled, line, wanted & (step < ring.steps))
+
+
+@gluon.jit(do_not_specialize=["N", "N_2", "N_3", "M", "steps", "settled"])
+def stream_siblings(  # type: ignore[no-untyped-def]
+    out, b, bias, N, out_2, b_2, bias_2, N_2, out_3, b_3, bias_3, N_3, a, M, steps, settled, STAGES: gl.constexpr
+):
+    """`a` and each `b` are descriptors of [K / PART, lines, PART].
+
+    If `settled`, no kernel that is still running writes to a `b`. It is then read while those kernels end.
+    """
+    PARTS: gl.constexpr = a.block_shape[0]
+    ROWS: gl.constexpr = a.block_shape[1]
+    COLUMNS: gl.constexpr = b.block_shape[1]
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
+    let_next_start(True)
+    tile = gl.program_id(0)
+    for later in gl.static_range(2):
+        if tile >= gl.cdiv(N, COLUMNS):
+            tile -= gl.cdiv(N, COLUMNS)
+            out, b, N = (out_3, b_3, N_3) if later else (out_2, b_2, N_2)
+            if bias is not None:
+                bias = bias_3 if later else bias_2
+
+    UNITS: gl.constexpr = STAGES * PARTS * (COLUMNS + ROWS) // UNIT
+    memory = gl.allocate_shared_memory(a.dtype, [UNITS, UNIT, PART], gl.NVMMASharedLayout(128, 16))
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(stage), 1)
+    hopper.fence_async_shared()
+    ring = Ring(memory, barriers, a, b, tile * COLUMNS, steps)
+    for stage in gl.static_range(STAGES):
+        _fetch_b(ring, stage, settled != 0)
+    wait_for_operands(True)
+    for stage in gl.static_range(STAGES):
+        _fetch_b(ring, stage, settled == 0)
+        _fetch_a(ring, stage, steps > 0)
+
+    zeros = gl.zeros((TALL, ROWS), gl.float32, SUMS)
+    acc = hopper.warpgroup_mma_init(zeros)
+    for step in range(steps):
+        filled, of_b, of_a = _stage(ring, step)
+        mbarrier.wait(filled, step // STAGES % 2)
+        for part in gl.static_range(PARTS):
+            weights, rows = _lines(ring, of_b + part * COLUMNS, TALL), _lines(ring, of_a + part * ROWS, ROWS)
+            acc = hopper.warpgroup_mma(weights, rows.permute((1, 0)), acc, is_async=True)
+            if part == 0:  # the stage of the step before is free once only this part is pending
+                hopper.warpgroup_mma_wait(1, [zeros])
+                gl.thread_barrier()
+                _fetch_b(ring, step + STAGES - 1, step > 0)
+                _fetch_a(ring, step + STAGES - 1, step > 0)
+    acc = hopper.warpgroup_mma_wait(0, [acc])
+
+    own = gl.arange(0, TALL, gl.SliceLayout(1, SUMS))[:, None]
+    m, n = gl.arange(0, ROWS, gl.SliceLayout(0, SUMS))[None, :].to(gl.int64), ring.column + own
+    acc = with_bias(acc, bias, 0, 1, m, n, M, N, True)
+    gl.store(out + m * N + n, acc.to(out.dtype.element_ty), (m < M) & (n < N) & (own < COLUMNS))
