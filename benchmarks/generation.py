@@ -15,7 +15,7 @@ from benchmarks.timing import Row, copy_bandwidth, wall_microseconds
 
 PROMPT, STEPS = 64, 256  # of the calls that give the time of a token
 STOCK_ROWS = 128  # in one call of stock `generate`, whose cache has the longest row's length for all
-DECODES = {"qwen3-1.7b": (1, 16), "llama-8b": (1, 32)}  # with their batch sizes
+DECODES = {"qwen3-1.7b": (1, 16), "llama-8b": (1, 32), "gemma2-2b": (1, 16)}  # with their batch sizes
 
 
 class Job(NamedTuple):

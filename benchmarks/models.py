@@ -18,6 +18,7 @@ DECODERS = {
     "llama-8b": ("llama", (32, 4096, 14336, 32, 8), {"vocab_size": 128256}),
     "qwen3-moe": ("qwen3_moe", (4, 2048, 6144, 32, 4), _EXPERTS),  # those of Qwen3-30B-A3B
     "qwen3-1.7b": ("qwen3", (28, 2048, 6144, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
+    "gemma2-2b": ("gemma2", (26, 2304, 9216, 8, 4), {"attn_implementation": "eager"}),  # which has its soft cap
     "smollm2": ("llama", (30, 576, 1536, 9, 3), {"vocab_size": 49152, "tie_word_embeddings": True}),
 }
 ENCODERS = {

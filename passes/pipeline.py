@@ -36,6 +36,7 @@ JOINT_OPTIMIZATIONS = [attention_inputs.undo_repeated_heads]
 OPTIMIZATIONS = [
     attention_inputs.share_mask_summaries,
     attention_inputs.share_page_tables,
+    attention_inputs.share_heads_in_products,
     merged_products.group_sibling_products,
     Graph.eliminate_dead_code,
     precompile,

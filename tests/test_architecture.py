@@ -15,12 +15,13 @@ TREES = {
     for top in ("bi_compile", "passes", "kernels")
     for path in (each.relative_to(ROOT) for each in (ROOT / top).rglob("*.py"))
 }
-# Those of Python's named tuples and frames, and of the Hugging Face libraries.
+# Those of Python's named tuples and frames, of Gluon, and of the Hugging Face libraries.
 NOT_PYTORCHS = {
     "_attn_implementation",
     "_extract_generation_mode_kwargs",
     "_pad_token_tensor",
     "_prepare_generation_config",
+    "_reinterpret",
     "_replace",
     "_active_collector",
     "_make",

@@ -29,16 +29,16 @@ def form_of(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> 
 def with_usual_strides(args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Dynamo guards on the stride of a dimension of size 1, which nothing reads, and on the base of a view."""
     made: dict[int, Tensor] = {}
-    has_gradients = torch.is_grad_enabled()
+    return _usual(tuple(args), made), {name: _usual(value, made) for name, value in kwargs.items()}
 
-    def usual(x: Any) -> Any:
-        if type(x) is not Tensor:
-            return tuple(map(usual, x)) if type(x) is tuple else x
-        if x.requires_grad or (has_gradients and x.is_floating_point()):
-            return x
-        return made[id(x)] if id(x) in made else made.setdefault(id(x), plain_alias(x))
 
-    return tuple(map(usual, args)), {name: usual(value) for name, value in kwargs.items()}
+def _usual(x: Any, made: dict[int, Tensor]) -> Any:
+    """No closure, which would call itself and so keep the tensors until the next garbage collection."""
+    if type(x) is not Tensor:
+        return tuple(_usual(each, made) for each in x) if type(x) is tuple else x
+    if x.requires_grad or (torch.is_grad_enabled() and x.is_floating_point()):
+        return x
+    return made[id(x)] if id(x) in made else made.setdefault(id(x), plain_alias(x))
 
 
 def plain_alias(x: Tensor) -> Tensor:

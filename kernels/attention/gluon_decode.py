@@ -1,7 +1,7 @@
 """`attend_pages` for one token at a time with the same arithmetic, scheduled by hand for Hopper.
 
-The rows are the few heads that share a key head, and stand on the short side of the tensor core's instruction. So scores,
-weights and sums are transposed here. All rows see the same keys, and none can be spoiled.
+The rows are the few heads that share a key head, and stand on the short side of the tensor core's instruction. So
+scores, weights and sums are transposed here. All rows see the same keys, and none can be spoiled.
 """
 
 from collections import namedtuple
@@ -17,10 +17,10 @@ from bi_compile.kernels.attention.triton_softmax import INF, merged, shift
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 KEYS = gl.constexpr(64)
+STAGES = gl.constexpr(3)  # with which two programs fit a processor
 SEGMENT = gl.constexpr(schedule.SEGMENT)
 
 Pages = namedtuple("Pages", "table last first end")  # a row of the block table, the last page, and the keys to read
-Source = namedtuple("Source", "heads pitch size ring")  # of keys or of values
 
 
 @gluon.constexpr_function
@@ -43,7 +43,7 @@ def _owner(token, starts, lengths, requests, most):  # type: ignore[no-untyped-d
 
 
 @gluon.jit
-def _slots(pages, tile, PAGE: gl.constexpr, LINES: gl.constexpr):  # type: ignore[no-untyped-def]
+def _look_up(pages, tile, PAGE: gl.constexpr, LINES: gl.constexpr):  # type: ignore[no-untyped-def]
     """The page of each key of a tile. It is loaded one turn before it is needed."""
     keys = tile + gl.arange(0, KEYS, gl.SliceLayout(1, LINES))
     return gl.load(pages.table + keys.to(gl.uint32) // PAGE, (keys >= pages.first) & (keys < pages.end), 0).to(gl.int32)
@@ -51,7 +51,7 @@ def _slots(pages, tile, PAGE: gl.constexpr, LINES: gl.constexpr):  # type: ignor
 
 @gluon.jit
 def _fetch(sources, pages, tile, found, PAGE: gl.constexpr, LINES: gl.constexpr):  # type: ignore[no-untyped-def]
-    """A key that is not read gives zeros."""
+    """Each source has one head's first token, its pitch, its size and a ring. A key that is not read gives zeros."""
     keys = tile + gl.arange(0, KEYS, gl.SliceLayout(1, LINES))
     slots = gl.minimum(found.to(gl.uint32), pages.last.to(gl.uint32)) * PAGE + keys.to(gl.uint32) % PAGE
     read = ((keys >= pages.first) & (keys < pages.end))[:, None]
@@ -67,7 +67,7 @@ def _fetch(sources, pages, tile, found, PAGE: gl.constexpr, LINES: gl.constexpr)
 def attend_token(  # type: ignore[no-untyped-def]
     out, statistics, q, k, v, table, starts, lengths, scale: gl.float64, requests, width, last_page, window, segments,
     q_row, q_head, HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
-    PAGE: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr, STAGES: gl.constexpr,
+    PAGE: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
 ):  # fmt: skip
     """One token, for one of the HEADS key heads. `scale` is for base 2.
 
@@ -80,8 +80,9 @@ def attend_token(  # type: ignore[no-untyped-def]
     dtype: gl.constexpr = q.dtype.element_ty
     let_next_start(True)
     token, key_head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
-    rings = [gl.allocate_shared_memory(dtype, [STAGES, KEYS, BLOCK], SHARED) for _ in (k, v)]
-    sources = (k + key_head * DIM, HEADS * DIM, DIM, rings[0]), (v + key_head * VALUE_DIM, HEADS * VALUE_DIM, VALUE_DIM, rings[1])
+    key_ring, value_ring = [gl.allocate_shared_memory(dtype, [STAGES, KEYS, BLOCK], SHARED) for _ in (k, v)]
+    of_keys = k + key_head * DIM, HEADS * DIM, DIM, key_ring
+    sources = of_keys, (v + key_head * VALUE_DIM, HEADS * VALUE_DIM, VALUE_DIM, value_ring)
     shared_weights = gl.allocate_shared_memory(dtype, [KEYS, ROWS], gl.NVMMASharedLayout(128, 16, transposed=True))
     rows, dims = gl.arange(0, ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, BLOCK, gl.SliceLayout(0, LINES))[None, :]
     head = (key_head * GROUP + rows).to(gl.int64)
@@ -97,9 +98,7 @@ def attend_token(  # type: ignore[no-untyped-def]
     high = gl.minimum(low + share, seen[1])
     pages = Pages(table + request.to(gl.int64) * width, last_page, first, gl.minimum(end, high * SEGMENT))
     first_tile = gl.maximum(low * SEGMENT, first - first % KEYS)
-    ahead = ()
-    for stage in gl.static_range(STAGES):
-        ahead = ahead + (_slots(pages, first_tile + stage * KEYS, PAGE, LINES),)
+    ahead = [_look_up(pages, first_tile + stage * KEYS, PAGE, LINES) for stage in (0, 1, 2)]
     for stage in gl.static_range(STAGES - 1):
         _fetch(sources, pages, first_tile + stage * KEYS, ahead[stage], PAGE, LINES)
     found = ahead[STAGES - 1]
@@ -109,7 +108,8 @@ def attend_token(  # type: ignore[no-untyped-def]
     place = (token.to(gl.int64) * (HEADS * GROUP) + head) * segments
     nothing = gl.zeros_like(rows, dtype=gl.float32)
     total = nothing - INF, nothing, gl.zeros((ROWS, BLOCK), gl.float32, LINES)
-    ones, zeros = gl.full((KEYS, KEYS), 1, dtype, gl.DotOperandLayout(0, SUMS, 2)), gl.zeros((KEYS, ROWS), gl.float32, SUMS)
+    ones = gl.full((KEYS, KEYS), 1, dtype, gl.DotOperandLayout(0, SUMS, 2))
+    zeros = gl.zeros((KEYS, ROWS), gl.float32, SUMS)
     for segment in range(low, high):
         row_max = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(0, SUMS))
         denominators, acc = zeros, gl.zeros((BLOCK, ROWS), gl.float32, SUMS)
@@ -117,9 +117,9 @@ def attend_token(  # type: ignore[no-untyped-def]
             async_copy.wait_group(STAGES - 2)
             gl.thread_barrier()
             turn = tile // KEYS % STAGES
-            pending = hopper.warpgroup_mma(rings[0].index(turn), shared_queries, zeros, is_async=True)
+            pending = hopper.warpgroup_mma(key_ring.index(turn), shared_queries, zeros, is_async=True)
             _fetch(sources, pages, tile + (STAGES - 1) * KEYS, found, PAGE, LINES)
-            found = _slots(pages, tile + STAGES * KEYS, PAGE, LINES)
+            found = _look_up(pages, tile + STAGES * KEYS, PAGE, LINES)
             scores = hopper.warpgroup_mma_wait(0, [pending]) * scale.to(gl.float32)
             keys = tile + gl.arange(0, KEYS, gl.SliceLayout(1, SUMS))[:, None]
             scores = gl.where((keys >= first) & (keys < end), scores, -INF)
@@ -131,7 +131,7 @@ def attend_token(  # type: ignore[no-untyped-def]
             hopper.fence_async_shared()
             gl.thread_barrier()
             counting = hopper.warpgroup_mma(ones, shared_weights, denominators, is_async=True)
-            mixing = hopper.warpgroup_mma(rings[1].index(turn).permute((1, 0)), shared_weights, acc, is_async=True)
+            mixing = hopper.warpgroup_mma(value_ring.index(turn).permute((1, 0)), shared_weights, acc, is_async=True)
             denominators, acc = hopper.warpgroup_mma_wait(0, [counting, mixing])
         row_max, denominator = gl.convert_layout(row_max, rows.type.layout), gl.max(denominators, 0)
         state = row_max, gl.convert_layout(denominator, rows.type.layout), gl.convert_layout(acc.permute(1, 0), LINES)

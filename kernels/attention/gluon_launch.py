@@ -54,16 +54,12 @@ def plan_tokens(chip: Chip, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table:
     starts, lengths, window, scale = rest
     (tokens, heads, value_dim), (pages, key_heads, page, dim), (requests, width) = out.shape, k.shape, table.shape
     programs, segments = tokens * key_heads, ceil_div(width * page, SEGMENT)
-    shares, stages = choose_tokens(chip, programs, segments)
+    shares = min(segments, max(2 * chip.processors // programs, 1)) if segments > 2 else 1
     parts, statistics = room_for_segments(out, segments) if shares > 1 else (out, None)
     sizes = requests, width, pages - 1, window, segments if shares > 1 else 1, q.stride(2), q.stride(1)
     options = {"HEADS": key_heads, "GROUP": heads // key_heads, "DIM": dim, "VALUE_DIM": value_dim, "PAGE": page}
     options |= {"ROWS": power_of_two_from(max(heads // key_heads, 8)), "BLOCK": power_of_two_from(dim)}
-    options |= {"STAGES": stages, "enable_fp_fusion": False, "launch_pdl": True}
+    options |= {"enable_fp_fusion": False, "launch_pdl": True}
     arguments = parts, statistics, q, k, v, table, starts, lengths, scale * LOG2_E.value, *sizes
     launch = Launch(attend_token, (programs, shares), arguments, options)
     return [launch, merging(out, None, parts, statistics, chip)] if shares > 1 else [launch]
-
-
-def choose_tokens(chip: Chip, programs: int, segments: int) -> tuple[int, int]:
-    return min(segments, max(2 * chip.processors // programs, 1)) if segments > 2 else 1, 3

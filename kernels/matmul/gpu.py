@@ -61,8 +61,7 @@ def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> l
 
     if not (all(describe(out, a, b, chip).streams for out, b, _ in products) and gluon_launch.suits(a, products)):
         return None
-    stream = gluon_launch.choose_stream(chip, len(a), [b.shape[1] for _, b, _ in products], a.shape[1])
-    return first_to_fit([[gluon_launch.plan(a, products, settled, stream)]], chip)
+    return first_to_fit([[gluon_launch.plan(chip, a, products, settled)]], chip)
 
 
 def _on_a_tile(

@@ -19,8 +19,8 @@ from bi_compile.passes.inductor import (
 )
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.direct_calls import calling_directly
-from bi_compile.passes.inductor.early_launches import launching_early
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
+from bi_compile.passes.inductor.paged_steps import tuned_for_decode
 from bi_compile.passes.optimize.precompile import builders
 from bi_compile.passes.registry import INTERCEPTS, Rule, present
 
@@ -102,7 +102,7 @@ def _compile_rewritten(
         config.patch(caches),
         one_formula_everywhere(),
         calling_directly(),
-        launching_early(module.graph),
+        tuned_for_decode(module.graph),
         leaving_the_process_its_library(),
         builders(),
         shortcuts.while_generating(),

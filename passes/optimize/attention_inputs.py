@@ -1,22 +1,27 @@
 """Gives attention its operands in the form that its kernels read fastest. No step changes a bit."""
 
 import collections
+import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from bi_compile.kernels.attention.flashinfer_op import flashinfer_attention, page_table
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
+from bi_compile.passes.inductor.inlining import inline_before
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, set_arguments, value
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
-_RESHAPES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default)
+_COPIES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
 
 
 def undo_repeated_heads(graph: Graph) -> None:
@@ -30,15 +35,46 @@ def undo_repeated_heads(graph: Graph) -> None:
 
 def _grouped_heads(node: Node) -> Node | None:
     """The [B, Hkv, group, S, D] tensor, constant along its groups, of which `node` is a copy with merged heads."""
-    shape = value(node).shape
-    while node.target in (*_RESHAPES, aten.clone.default, aten.alias.default) or _expands_nothing(node):
-        node = node.all_input_nodes[0]
-    source = value(node)
-    if node.target is not aten.expand.default or source.ndim != 5:
+    source, is_transposed = _repeated_matrices(node)
+    if source is None or is_transposed:
         return None
-    batch, heads, group, *rest = source.shape
-    merged = sym_eq((batch, heads * group, *rest), tuple(shape))
-    return node if statically_known_true(source.stride(2) == 0) and statically_known_true(merged) else None
+    batch, heads, group, *rest = value(source).shape
+    return source if _are_equal((batch, heads * group, *rest), value(node).shape) else None
+
+
+def share_heads_in_products(graph: Graph) -> None:
+    """Before: q @ repeat_kv(k).mT, or weights @ repeat_kv(v). After: a group's heads are the rows of one product."""
+    for node in calls(graph, anchored_matmul):
+        a, b, bias, *settings = node.args
+        source, is_transposed = _repeated_matrices(b)
+        if source is not None and bias is None and value(b).ndim == 3:
+            product = functools.partial(_product_by_groups, is_transposed, settings)
+            node.replace_all_uses_with(inline_before(node, product, a, source))
+
+
+def _product_by_groups(is_transposed: bool, settings: list[Any], a: Tensor, repeated: Tensor) -> Tensor:
+    b, (batch, rows, depth) = repeated[:, :, 0].flatten(0, 1), a.shape
+    grouped = a.reshape(b.shape[0], repeated.shape[2] * rows, depth)
+    out = anchored_matmul(grouped, b.mT if is_transposed else b, None, *settings)
+    return out.view(batch, rows, out.shape[2])
+
+
+def _repeated_matrices(node: Node) -> tuple[Node | None, bool]:
+    """Such a tensor, if `node` has its matrices in their order, and whether they have been transposed since."""
+    is_transposed = False
+    while node.target in (*_COPIES, aten.permute.default) or _expands_nothing(node):
+        before, rank = node.all_input_nodes[0], value(node).ndim
+        if node.target is aten.permute.default and node.args[1] == [*range(rank - 2), rank - 1, rank - 2]:
+            is_transposed = not is_transposed
+        elif node.target is aten.permute.default or not _are_equal(value(node).shape[-2:], value(before).shape[-2:]):
+            break
+        node = before
+    is_expanded = node.target is aten.expand.default and value(node).ndim == 5
+    return node if is_expanded and statically_known_true(value(node).stride(2) == 0) else None, is_transposed
+
+
+def _are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return statically_known_true(sym_eq(tuple(first), tuple(second)))
 
 
 def _expands_nothing(node: Node) -> bool:

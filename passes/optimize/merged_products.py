@@ -14,7 +14,10 @@ from bi_compile.passes.nodes import arguments, call_before, calls, identity, nam
 
 
 def group_sibling_products(graph: Graph) -> None:
-    """Before: x @ q, x @ k and x @ v. After: one operator for all, which needs no copy of the weights."""
+    """Before: x @ q, x @ k and x @ v. After: one operator for all, which needs no copy of the weights.
+
+    A single product becomes that operator too if its weights are settled.
+    """
     families: dict[Hashable, list[Node]] = {}
     settled = _settled_inputs(graph)
     for node in calls(graph, matmul):
@@ -41,7 +44,7 @@ def group_sibling_products(graph: Graph) -> None:
 
 
 def _settled_inputs(graph: Graph) -> set[Node]:
-    """The model's own tensors that a paged step only reads. A product may fetch those before its other operands are there.
+    """The model's own tensors that a paged step only reads. A product may fetch those before its rows are there.
 
     Such a step begins with a copy, which waits for all earlier work, and runs no code of the user's.
     """

@@ -30,7 +30,11 @@ from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
 from bi_compile.passes.numerics.experts import read_experts_in_place
 from bi_compile.passes.numerics.rounding import prevent_constant_folding
 from bi_compile.passes.optimize import merged_products
-from bi_compile.passes.optimize.attention_inputs import share_mask_summaries, undo_repeated_heads
+from bi_compile.passes.optimize.attention_inputs import (
+    share_heads_in_products,
+    share_mask_summaries,
+    undo_repeated_heads,
+)
 from bi_compile.passes.optimize.materialize import realize_costly_broadcasts
 from bi_compile.passes.pipeline import PostGrad, finish
 from bi_compile.sampling import settings_for
@@ -95,6 +99,22 @@ def test_gathered_experts_are_read_in_place(device):
     graph.eliminate_dead_code()
     assert [value(node.args[1]).stride() for node in calls(graph, routed.gather_matmul)] == [(64, 1, 8), (64, 8, 1)]
     assert [x.shape for x in value(graph.output_node().args[0])[:3]] == [(3, 8, 1), (3, 1, 8), (3, 8, 8)]
+
+
+def test_a_product_reads_repeated_heads_once():
+    def layer(q, k):
+        repeated = k[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+        others = repeated.transpose(0, 1), repeated.view(2, 6, 4, 16).mT.reshape(2, 6, 8, 8), k.repeat(1, 3, 1, 1)
+        return [anchored_matmul(q, b.flatten(0, 1), None, q.dtype, False) for b in (repeated, repeated.mT, *others)]
+
+    operands = mixed(12, 5, 8), mixed(2, 2, 8, 8)
+    with FakeTensorMode() as mode:
+        module = fwd_only(layer, [*map(mode.from_tensor, operands)])
+    share_heads_in_products(module.graph)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    assert [len(value(node)) for node in calls(module.graph, anchored_matmul)] == [4, 4, 12, 12, 12]
+    assert_same_bits(module(*operands), layer(*operands))
 
 
 def test_products_of_one_input_with_weights_are_grouped():

@@ -1,6 +1,7 @@
 """What `wrap` compiles, and when."""
 
 import copy
+import gc
 import warnings
 
 import pytest
@@ -41,6 +42,30 @@ def generate(model, *lengths, **arguments):
     torch.manual_seed(0)
     settings = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True, "do_sample": False}
     return model.generate(**padded([*map(prompt, lengths)]), **settings | arguments).logits
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_no_tensor_waits_for_the_garbage_collector(compile):
+    """Each layer's input would take memory until then, and no launch would meet the addresses of the call before."""
+    model, ids = wrap(llama(), compile=compile), prompt(9)[None]
+    settings = {"max_new_tokens": 2, "min_new_tokens": 2, "eos_token_id": 3, "repetition_penalty": 1.2}
+
+    @torch.no_grad()
+    def calls():
+        model(ids, use_cache=False)
+        if not compile:
+            model.generate(ids, **settings, return_dict_in_generate=True, output_scores=True)
+
+    calls()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        calls()
+        gc.collect()
+        assert not [each.shape for each in gc.garbage if type(each) is torch.Tensor and each.ndim > 1]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 class Block(nn.Module):

@@ -41,7 +41,8 @@ class Step(NamedTuple):
     is_early: Tensor  # for a token that ends the row
 
 
-Stage = Callable[[Step, Tensor], Tensor]
+# A bound method would make a cycle, and keep the returned scores until the next garbage collection.
+Stage = Callable[["Chooser", Step, Tensor], Tensor]
 
 
 class Chooser:
@@ -80,11 +81,11 @@ class Chooser:
         step = Step(places, drawn, *numbers)
         scores = logits = logits.float() if self.key is None else logits
         for stage in self.before:
-            scores = stage(step, scores)
+            scores = stage(self, step, scores)
         tokens = self._draw(step, scores) if self.config.do_sample else scores.argmax(1)
         for name, kept in self.keeps.items() if keeps else ():
             for stage in self.after if name == "scores" else ():
-                scores = stage(step, scores)
+                scores = stage(self, step, scores)
             self._keep(kept, places, scores if name == "scores" else logits)
         return tokens
 
@@ -106,12 +107,12 @@ class Chooser:
     def _stage(self, processor: Any) -> Stage:
         name, config = _name_of(processor), self.config
         if name in _OF_SCORES:
-            return lambda _, scores: processor(None, scores)
+            return lambda _, __, scores: processor(None, scores)
         if _is_minimum(processor):
-            return self._without_end
+            return Chooser._without_end
         setting = {"RepetitionPenalty": config.repetition_penalty, "NoRepeatNGram": config.no_repeat_ngram_size}
         if (value := setting.get(name.removesuffix("LogitsProcessor"))) is not None:
-            return functools.partial(self._with_history, getattr(sys.modules["transformers"], name)(value))
+            return functools.partial(Chooser._with_history, processor=getattr(sys.modules["transformers"], name)(value))
         raise Unserved(f"the call has a {name}")
 
     def _without_end(self, step: Step, scores: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ class Chooser:
         ends, device = self.ends, self.device
         return functools.cache(lambda size: uploaded(np.isin(np.arange(size), ends), device))
 
-    def _with_history(self, processor: Any, step: Step, scores: Tensor) -> Tensor:
+    def _with_history(self, step: Step, scores: Tensor, processor: Any) -> Tensor:
         places = step.places
         ends, longest = self.transcript.width + places.steps, int(places.positions.max()) + 1
         with state.suspended():

@@ -115,7 +115,9 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
     a, b, _ = cases["weights"]
 
     def results():
-        return [matmul(*each, dtype, False) for each in cases.values()], sibling_matmul(a, [b, b[:, :72]], [], False, False)
+        return [matmul(*each, dtype, False) for each in cases.values()], sibling_matmul(
+            a, [b, b[:, :72]], [], False, False
+        )
 
     want = results()
     for got, (left, right, bias) in zip(want[0], cases.values(), strict=True):

@@ -19,6 +19,7 @@ def block(x, weights, mask, angles):
     q, k, v = (F.linear(x, weights[each]).view(3, 9, 4, 16).transpose(1, 2) for each in range(3))
     k, v = (each[:, :2, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
     attended = F.scaled_dot_product_attention(F.scaled_dot_product_attention(q, k, v, mask), k, v, mask)
+    attended = attended + (q @ k.mT).relu() @ v
     image = (attended * attended).mean(-1, keepdim=True).rsqrt() * attended
     experts = weights[torch.arange(27, device=DEVICE) % 3] @ x[..., None]
     return F.conv2d(image, weights[0, :4, :4, None, None]) + image, experts, x.view(-1, 1) * angles.cos()
