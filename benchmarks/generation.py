@@ -60,7 +60,8 @@ def _answer(model: Any, job: Job, who: str) -> int:
     if who == "generate_batch":
         config = type(model.generation_config)(**settings)
         prompts = [row[-length:] for row, length in zip(ids.tolist(), lengths.tolist(), strict=True)]
-        return sum(len(each.generated_tokens) for each in model.generate_batch(prompts, config).values())
+        answers = model.generate_batch(prompts, config).values()  # it draws all samples, and may return one a prompt
+        return sum(len(each.generated_tokens) for each in answers) * job.prompts * job.samples // len(answers)
     rows, total = (job.prompts if who == "ours" else STOCK_ROWS // job.samples), 0
     for part, own in zip(ids.split(rows), lengths.split(rows), strict=True):
         seed, width = ({"seed": [*range(len(part))]} if who == "ours" else {}), int(own.max())

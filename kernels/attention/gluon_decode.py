@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.triton_forward import store_rows
+from bi_compile.kernels.attention.triton_paged import start_of
 from bi_compile.kernels.attention.triton_softmax import INF, merged, shift
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
@@ -29,10 +30,10 @@ def _by_lines(width):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _owner(token, starts, lengths, requests, most):  # type: ignore[no-untyped-def]
-    """A token's request, and the end of its keys. In decode, the search ends at its first try."""
+def _owner(token, guess, starts, lengths, requests, most):  # type: ignore[no-untyped-def]
+    """A token's request, and the end of its keys. In decode, the guess is right."""
     low, high, request, end = token * 0, requests - 1, token * 0, token * 0
-    tried = gl.minimum(token, high)
+    tried = gl.minimum(guess, high)
     while low <= high:
         start, stop, length = gl.load(starts + tried), gl.load(starts + tried + 1), gl.load(lengths + tried)
         if (start <= token) & (token < stop):
@@ -63,14 +64,15 @@ def _fetch(sources, pages, tile, found, PAGE: gl.constexpr, LINES: gl.constexpr)
     async_copy.commit_group()
 
 
-@gluon.jit(do_not_specialize=["requests", "width", "last_page", "window", "segments"])
+@gluon.jit(do_not_specialize=["tokens", "requests", "width", "last_page", "window", "only_singles", "segments"])
 def attend_token(  # type: ignore[no-untyped-def]
-    out, statistics, q, k, v, table, starts, lengths, scale: gl.float64, requests, width, last_page, window, segments,
-    q_row, q_head, HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr, VALUE_DIM: gl.constexpr,
-    PAGE: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
+    out, statistics, q, k, v, table, starts, lengths, scale: gl.float64, tokens, requests, width, last_page, window,
+    q_row, q_head, only_singles, segments, HEADS: gl.constexpr, GROUP: gl.constexpr, DIM: gl.constexpr,
+    VALUE_DIM: gl.constexpr, PAGE: gl.constexpr, ROWS: gl.constexpr, BLOCK: gl.constexpr,
 ):  # fmt: skip
     """One token, for one of the HEADS key heads. `scale` is for base 2.
 
+    With `only_singles`, the programs count requests, and leave those that do not have exactly one token.
     With `statistics`, the programs along axis 1 share the token's segments, and store all `segments` of them for
     `merge_segments`.
     """
@@ -79,7 +81,7 @@ def attend_token(  # type: ignore[no-untyped-def]
     SHARED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     dtype: gl.constexpr = q.dtype.element_ty
     let_next_start(True)
-    token, key_head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
+    number, key_head = gl.program_id(0) // HEADS, gl.program_id(0) % HEADS
     key_ring, value_ring = [gl.allocate_shared_memory(dtype, [STAGES, KEYS, BLOCK], SHARED) for _ in (k, v)]
     of_keys = k + key_head * DIM, HEADS * DIM, DIM, key_ring
     sources = of_keys, (v + key_head * VALUE_DIM, HEADS * VALUE_DIM, VALUE_DIM, value_ring)
@@ -87,9 +89,14 @@ def attend_token(  # type: ignore[no-untyped-def]
     rows, dims = gl.arange(0, ROWS, gl.SliceLayout(1, LINES)), gl.arange(0, BLOCK, gl.SliceLayout(0, LINES))[None, :]
     head = (key_head * GROUP + rows).to(gl.int64)
     wait_for_operands(True)
+    token = number
+    if only_singles != 0:
+        token = start_of(starts, number, number >= 0, tokens)
+        if start_of(starts, number + 1, number >= 0, tokens) != token + 1:
+            return
     q_rows = q + (token.to(gl.int64) * q_row + head * q_head)[:, None] + dims
     queries = gl.load(q_rows, (rows[:, None] < GROUP) & (dims < DIM), 0.0)
-    request, end = _owner(token, starts, lengths, requests, width * PAGE)
+    request, end = _owner(token, number, starts, lengths, requests, width * PAGE)
 
     first = gl.maximum(end - window, 0)
     seen = first // SEGMENT, gl.cdiv(end, SEGMENT)

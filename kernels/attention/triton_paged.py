@@ -33,20 +33,21 @@ def write_tokens(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _start(starts, request, inside, tokens):  # type: ignore[no-untyped-def]
+def start_of(starts, request, inside, tokens):  # type: ignore[no-untyped-def]
     return tl.minimum(tl.maximum(tl.load(starts + request, inside, 0), 0), tokens).to(tl.int32)
 
 
-@triton.jit(do_not_specialize=["tokens", "requests", "width", "last_page", "window"])
+@triton.jit(do_not_specialize=["tokens", "requests", "width", "last_page", "window", "skips_singles"])
 def attend_pages(  # type: ignore[no-untyped-def]
     out, statistics, q, k, v, table, starts, lengths, scale: tl.float64, tokens, requests, width, last_page, window,
-    q_row, q_head, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    q_row, q_head, skips_singles, HEADS: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
     PAGE: tl.constexpr, ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr,
     SEGMENT: tl.constexpr, SPLIT: tl.constexpr, PRECISION: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """One tile of one request's rows, for one of the HEADS key heads. SPLIT is as `statistics` is for `attend`.
 
     Request r has the tiles from starts[r] * GROUP // ROWS + r on, which leaves room for its last, partial one.
+    `skips_singles` leaves the requests of one token to another kernel.
     """
     let_next_start(EARLY)
     wait_for_operands(EARLY)
@@ -56,12 +57,12 @@ def attend_pages(  # type: ignore[no-untyped-def]
     request = tl.zeros((), tl.int32)
     for block in tl.range(1, requests, SEARCHED, num_stages=1):
         others = block + tl.arange(0, SEARCHED)
-        first_tiles = _start(starts, others, others < requests, tokens) * GROUP // ROWS + others
+        first_tiles = start_of(starts, others, others < requests, tokens) * GROUP // ROWS + others
         request += tl.sum(((others < requests) & (first_tiles <= tile)).to(tl.int32))
-    start = _start(starts, request, request >= 0, tokens)
-    count = _start(starts, request + 1, request >= 0, tokens) - start
+    start = start_of(starts, request, request >= 0, tokens)
+    count = start_of(starts, request + 1, request >= 0, tokens) - start
     top = (tile - start * GROUP // ROWS - request) * ROWS
-    if (top >= 0) & (top < count * GROUP):
+    if (top >= 0) & (top < count * GROUP) & ((count != 1) | (skips_singles == 0)):
         rows = top + tl.arange(0, ROWS)
         pending = rows < count * GROUP
         rows = tl.minimum(rows, count * GROUP - 1)

@@ -83,8 +83,9 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
         read = (keys >= low) & (keys < high)
         slots = keys.to(tl.int64)
         if pages is not None:
-            page = tl.minimum(tl.maximum(tl.load(pages[0] + keys // BLOCKS.page, read, 0), 0), pages[1])
-            slots = page * BLOCKS.page + keys % BLOCKS.page
+            places = keys.to(tl.uint32)
+            page = tl.minimum(tl.load(pages[0] + places // BLOCKS.page, read, 0).to(tl.uint32), pages[1].to(tl.uint32))
+            slots = page.to(tl.int64) * BLOCKS.page + places % BLOCKS.page
         key_rows = k + slots[None, :] * k_key + dims[:, None]
         if tiled is None:
             key_tile = tl.load(key_rows, read[None, :] & (dims[:, None] < DIM), 0.0)

@@ -51,12 +51,11 @@ def by_each_schedule(samples, counts, page, window):
     operands = *(x.transpose(1, 2) for x in (q[None], k, v)), *requests, window or NO_WINDOW, q.shape[2] ** -0.5
     got, plain = torch.empty_like(want), [each for each in schedules(chip, q.itemsize) if not each.overlapped]
     plans = {x: paged_gpu.plan(chip, x._replace(stages=1) if q.itemsize > 2 else x, got, *operands) for x in plain}
-    if chip.runs_gluon:
-        from bi_compile.kernels.attention import gluon_launch
-
-        for shares in (1, 2, 99) * gluon_launch.suits_tokens(*operands[:3]):
+    if chip.runs_gluon and paged_gpu.suits_tokens(*operands[:3]):
+        plans["as a mixed step"] = paged_gpu.attend.plan(chip._replace(processors=1), got, *operands)
+        for shares in (1, 2, 99):
             sized = chip._replace(processors=shares * len(q) * k.shape[2] // 2)
-            plans[f"by tokens, on {sized.processors} processors"] = gluon_launch.plan_tokens(sized, got, *operands)
+            plans[f"by tokens, in {shares} shares"] = paged_gpu.plan_tokens(sized, got, *operands)
     for name, launches in plans.items():
         got.fill_(torch.nan)
         for launch in launches:
