@@ -18,7 +18,7 @@ from bi_compile.kernels.attention.triton_softmax import INF, merged, shift
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 KEYS = gl.constexpr(64)
-STAGES = gl.constexpr(3)  # with which two programs fit a processor
+STAGES = gl.constexpr(3)  # with which two programs of up to 16 rows fit a processor
 SEGMENT = gl.constexpr(schedule.SEGMENT)
 
 Pages = namedtuple("Pages", "table last first end")  # a row of the block table, the last page, and the keys to read
@@ -37,7 +37,7 @@ def _owner(token, guess, starts, lengths, requests, most):  # type: ignore[no-un
     while low <= high:
         start, stop, length = gl.load(starts + tried), gl.load(starts + tried + 1), gl.load(lengths + tried)
         if (start <= token) & (token < stop):
-            request, end = tried, gl.minimum(gl.maximum(length - stop + token + 1, 0), most).to(gl.int32)
+            request, end = tried, gl.maximum(gl.minimum(length, most) - stop + token + 1, 0).to(gl.int32)
         low, high = gl.where(start <= token, tried + 1, low), gl.where(token < stop, tried - 1, high)
         tried = (low + high) // 2
     return request, end
@@ -108,6 +108,7 @@ def attend_token(  # type: ignore[no-untyped-def]
     ahead = [_look_up(pages, first_tile + stage * KEYS, PAGE, LINES) for stage in (0, 1, 2)]
     for stage in gl.static_range(STAGES - 1):
         _fetch(sources, pages, first_tile + stage * KEYS, ahead[stage], PAGE, LINES)
+    gl.static_assert(len(ahead) == STAGES)
     found = ahead[STAGES - 1]
     shared_queries = gl.allocate_shared_memory(dtype, [ROWS, BLOCK], SHARED, queries).permute((1, 0))
     hopper.fence_async_shared()

@@ -8,7 +8,8 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.matmul.first_use import Product, StandIns
-from bi_compile.kernels.matmul.schedule import FEW, Problem, Tile, choose_tile, reference_tile
+from bi_compile.kernels.matmul.op import FEW
+from bi_compile.kernels.matmul.schedule import Problem, Tile, choose_tile, reference_tile
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
 from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
@@ -41,7 +42,8 @@ def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf3
 @Launcher
 def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
     """With few rows, one narrow product leaves most of the chip idle. With many, there is nothing to gain."""
-    (*tensors, tf32, settled), count = rest, len(rest) // 3
+    *tensors, tf32, settled = rest
+    count = len(tensors) // 3
     products: list[Any] = [tensors[index::count] for index in range(count)]
     if launches := _by_hand(chip, a, products, settled):
         return launches

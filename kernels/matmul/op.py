@@ -11,6 +11,7 @@ from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.checks import Unmet, broadcasts, floats, require, same_device, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
 
+FEW = 32  # rows, as in decode. Up to there, siblings share a launch
 PRODUCT = "(Tensor a, Tensor b, Tensor? bias, ScalarType out_dtype, bool tf32) -> Tensor"
 
 

@@ -7,6 +7,7 @@ is swapped. Each ladder runs from small tiles to large ones; `python -m benchmar
 import functools
 from typing import Any, Literal, NamedTuple
 
+from bi_compile.kernels.matmul.op import FEW
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.launch import ceil_div
 
@@ -35,7 +36,6 @@ class Problem(NamedTuple):
     tma_store: bool  # and the result is 16 bits wide, with aligned rows
 
 
-FEW = 32  # rows, as in decode
 PAIRED = Tile(16, 16, 512, 2, 4)  # two of these share a processor at no cost
 FEW_ROWS = [
     Tile(16, 8, 512, 1, 5),

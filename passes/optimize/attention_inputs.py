@@ -17,7 +17,7 @@ from bi_compile.kernels.attention.op import attention, attention_backward, atten
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.passes.inductor.inlining import inline_before
-from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, set_arguments, value
+from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, set_arguments, size_hint, value
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
@@ -47,7 +47,9 @@ def share_heads_in_products(graph: Graph) -> None:
     for node in calls(graph, anchored_matmul):
         a, b, bias, *settings = node.args
         source, is_transposed = _repeated_matrices(b)
-        if source is not None and bias is None and value(b).ndim == 3:
+        if source is None or bias is not None or value(b).ndim != 3:
+            continue
+        if size_hint(value(source).shape[2]) and size_hint(value(a).shape[1]):  # not 0, and not a size from the data
             product = functools.partial(_product_by_groups, is_transposed, settings)
             node.replace_all_uses_with(inline_before(node, product, a, source))
 
@@ -60,7 +62,7 @@ def _product_by_groups(is_transposed: bool, settings: list[Any], a: Tensor, repe
 
 
 def _repeated_matrices(node: Node) -> tuple[Node | None, bool]:
-    """Such a tensor, if `node` has its matrices in their order, and whether they have been transposed since."""
+    """The tensor of repeated heads whose matrices `node` has in their order, if any, and whether it transposes them."""
     is_transposed = False
     while node.target in (*_COPIES, aten.permute.default) or _expands_nothing(node):
         before, rank = node.all_input_nodes[0], value(node).ndim

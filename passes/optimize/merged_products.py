@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.attention.paged_op import paged_attention
-from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.matmul.op import FEW, matmul, sibling_matmul
 from bi_compile.kernels.runtime.private.inductor import static_inputs
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, value
 
@@ -23,7 +23,9 @@ def group_sibling_products(graph: Graph) -> None:
     for node in calls(graph, matmul):
         a, b, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
         rows = value(a)
-        fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > 32)
+        fits = (
+            rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > FEW)
+        )
         if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
             families.setdefault((identity(a), bias is None, tf32), []).append(node)
     groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family), 3)]

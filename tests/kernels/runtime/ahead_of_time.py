@@ -125,6 +125,7 @@ def each_kernel(chip):
     yield product(chip, 1024, 2048, 256, form="column")
     yield forward(chip, 64)
     yield paged(chip, 64, tokens=1)
+    yield paged(chip._replace(processors=1), 64, tokens=9)
     yield backward(chip, 64)
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import DEVICE, assert_same_bits, compiled, dtypes, mixed, slow
 from torch._inductor.utils import run_and_get_code
 
+from bi_compile import set_batch_invariant_mode
 from bi_compile.passes import pipeline
 from bi_compile.passes.inductor import shortcuts
 
@@ -50,6 +51,17 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
     assert "bi_compile.exact_sum.default(" not in optimized[0]
     merged = ["bi_compile_sibling_matmul(" in code[0] for code in (optimized, plain)]
     assert merged == [DEVICE == "cuda", False]
+
+
+def test_repeated_heads_may_be_none_or_meet_a_length_from_the_data():
+    def scores(q, k, kept):
+        repeated = [k[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2).mT for group in (3, 0)]
+        return (q * 2)[:, :, kept.nonzero()[:, 0]] @ repeated[0], q[:, :0] @ repeated[1]
+
+    operands = mixed(2, 6, 5, 8), mixed(2, 2, 7, 8), torch.arange(5, device=DEVICE) != 1
+    with set_batch_invariant_mode():
+        want = scores(*operands)
+    assert_same_bits(compiled(scores)(*operands), want)
 
 
 @pytest.mark.parametrize("dynamic", [False, slow(True)])
