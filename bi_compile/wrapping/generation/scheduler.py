@@ -13,6 +13,7 @@ import numpy as np
 from bi_compile.wrapping.generation.pages import PADDING, Pages, Pool, Prefix
 
 GATHERING = 16  # to gather a tile's keys costs about as much as so many more queries
+TURNOVER = 16  # once it is full, no request enters until one in so many has left
 MOST_PADDING, FREE_KEYS = 2, 2**14  # times a request's keys, and as many more as cost about a step
 
 
@@ -75,6 +76,7 @@ class Scheduler:
     """First come, first served. Each pool holds any one request. The first has no window, and a second may have one.
 
     A step writes all its keys before it reads any. So a page can be shared in the very step that fills it.
+    Requests enter in groups, since a step with a prompt takes the host far longer than the replay of a decode step.
     With `in_step`, no answer grows while a shorter one can. With `gathers`, lengths that are far apart share no step.
     """
 
@@ -82,6 +84,7 @@ class Scheduler:
         self.limits, self.pools, self.in_step, self.gathers = limits, [*map(Pages, pools)], in_step, gathers
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
+        self.opens_at = math.inf  # the most running requests beside which another is tried
 
     def next_step(self) -> list[Chunk]:
         """Empty when all is done. Each running request's last known token may be one that the last step draws."""
@@ -142,8 +145,13 @@ class Scheduler:
     def _admit(self) -> bool:
         while self.waiting and self.waiting[0].is_stopped:
             self.waiting.popleft()
-        if not self.waiting or len(self.running) == self.limits.rows:
+        if not self.waiting or len(self.running) > min(self.opens_at, self.limits.rows - 1):
             return False
+        has_entered, count = self._enter_if_it_fits(), len(self.running)
+        self.opens_at = math.inf if has_entered and count < self.limits.rows else count - count // TURNOVER
+        return has_entered
+
+    def _enter_if_it_fits(self) -> bool:
         request, (tokens, _, size), tables = self.waiting[0], self.limits, []
         prefixes = self._shareable(request)
         for pages in self.pools:

@@ -65,7 +65,7 @@ def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, win
         Pool(min(longest, Pool(0, seen).most_held(limits.tokens, limits.page)) + 1 + spare, seen)
         for spare, seen in zip(spares, (NO_WINDOW, window), strict=False)
     ]
-    with mock.patch.multiple(scheduling, MOST_PADDING=0.2, FREE_KEYS=0):
+    with mock.patch.multiple(scheduling, MOST_PADDING=0.2, FREE_KEYS=0, TURNOVER=3):
         run(scheduler := Scheduler(limits, pools, in_step, gathers), arrivals)
     assert all(each.known == len(each.tokens) for each in requests)
     assert [each.available for each in scheduler.pools] == [each.pages - 1 for each in pools]
@@ -76,6 +76,18 @@ def test_every_request_reads_its_own_keys_and_ends(arrivals, limits, spares, win
 def test_a_shared_prefix_is_computed_once_even_by_requests_that_never_meet(pools, rows):
     requests = [request(row, [1] * 32 + [row], 1) for row in range(8)]
     assert run(Scheduler(Limits(100, rows, 8), [Pool(40, NO_WINDOW), *pools]), [requests]) == 32 + 8
+
+
+@pytest.mark.parametrize("pages", [99_999, 900], ids=["bound by rows", "bound by pages"])
+def test_most_steps_of_a_long_job_are_full_decode_steps(pages):
+    draw, scheduler, steps = np.random.default_rng(0), Scheduler(Limits(999, 256, 16), [Pool(pages, NO_WINDOW)]), []
+    scheduler.waiting.extend(request(row, [row] * 20, draw.integers(1, 200)) for row in range(2000))
+    while (chunks := scheduler.next_step()) and scheduler.waiting:
+        steps.append((len(chunks), any(each.start < each.request.prompt for each in chunks)))
+        for each in chunks:
+            each.request.known += each.stop == each.request.known
+    rows, mixed = np.mean(steps, 0)
+    assert mixed < 0.2 and rows > (240 if pages > 900 else 125)
 
 
 def test_a_prefix_whose_last_window_is_gone_is_computed_again():
