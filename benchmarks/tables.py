@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import bi_compile
-from benchmarks import bits, eager, engines, gemm, generation, sampling, startup, workloads
+from benchmarks import bits, eager, engines, gemm, generation, operators, sampling, startup, workloads
 from benchmarks.timing import Row
 
 TABLES: dict[str, Callable[[], list[Row]]] = {
@@ -29,10 +29,11 @@ TABLES: dict[str, Callable[[], list[Row]]] = {
     "jobs": generation.jobs,
     "cpu": workloads.on_cpu,
     "eager-cpu": eager.on_cpu,
+    "operators-cpu": operators.on_cpu,
     "first-answer-cpu": startup.on_cpu,
     "jobs-cpu": generation.on_cpu,
 }
-ON_CPU = ["cpu", "eager-cpu", "first-answer-cpu", "jobs-cpu"]
+ON_CPU = ["cpu", "eager-cpu", "operators-cpu", "first-answer-cpu", "jobs-cpu"]
 
 
 def markdown(rows: list[Row]) -> str:

@@ -48,13 +48,20 @@ def _empty_draw(logits: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
 def draw(logits: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's token, and the lowest rank that top-k and top-p keep."""
     if not (logits.is_cuda and len(logits)):
-        return draw_by_sorting(logits, Settings(*values))
+        is_greedy = not (Settings(*values).temperature >= COLDEST).any()
+        return _draw_greedily(logits) if is_greedy else draw_by_sorting(logits, Settings(*values))
     from bi_compile.kernels.sampling.gpu import plan
 
     tokens, cuts = _empty_draw(logits)
     for launch in plan(tokens, cuts, logits, Settings(*values)):
         launch.run(logits.device)
     return tokens, cuts
+
+
+def _draw_greedily(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """What `draw_by_sorting` gives at a temperature of 0."""
+    best, tokens = logits.float().nan_to_num(-math.inf, math.inf, -math.inf).max(1, keepdim=True)
+    return tokens[:, 0], (_ranks(best + 0.0) - tokens)[:, 0]
 
 
 def draw_by_sorting(logits: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Sums into chosen places. Each place is one exact sum of its old value and its terms, whatever the others get."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -131,7 +132,13 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
     index = in_range("index_add", index, _size(x, dim))
     if not x.is_floating_point():
         return decompositions.index_add(x, dim, index, source, alpha=bool(alpha) if x.dtype == torch.bool else alpha)
-    return _added(x, _places(x).index_select(dim, index), source if alpha == 1 else widened(source) * alpha)
+    terms = widened(source) if alpha == 1 else widened(source) * alpha
+    if not (x.is_cpu and x.ndim and source.ndim):
+        return _added(x, _places(x).index_select(dim, index), terms)
+    slices = x.movedim(dim, 0)
+    matrices = (each.reshape(each.shape[0], math.prod(slices.shape[1:])) for each in (slices, terms.movedim(dim, 0)))
+    total = _rows_added(next(matrices), index.flatten().long(), next(matrices))
+    return aten.copy(torch.empty_like(x), total.view(slices.shape).movedim(0, dim))
 
 
 @rewrites(aten.scatter_add.default)

@@ -28,6 +28,17 @@ def test_the_generator_is_philox():
     assert sampling.uniform(zero, zero).item() == (0x6627E8D5_E169C58D >> 11) / 2**53
 
 
+@dtypes()
+def test_a_greedy_batch_gets_the_tokens_and_cuts_of_the_definition(dtype):
+    logits = mixed(6, 300, dtype=dtype, device="cpu").round()
+    logits[0], logits[1], logits[2], logits[3] = torch.nan, -torch.inf, -0.0, logits[3].clamp(max=-1)
+    logits[1, 0], logits[2, 9], logits[4, :7], logits[5, 8::50] = torch.nan, 0.0, torch.nan, torch.inf
+    settings = settings_for(logits, seed=range(6), temperature=0.0, top_k=9, top_p=0.3, min_p=1.0)
+    assert torch.equal(
+        *(torch.stack(x) for x in (sampling.draw(logits, *settings), sampling.draw_by_sorting(logits, settings)))
+    )
+
+
 def test_the_mapping_is_pinned():
     logits = (torch.arange(50_000) * 7919 % 1009 / 100).expand(4, -1).to(DEVICE)
     keys = {"seed": [0, 1, 2**40, 2**64 - 1], "position": [0, 7, 2**33, 100]}

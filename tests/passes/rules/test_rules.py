@@ -5,6 +5,8 @@ import torch
 from cases import CASES, FAMILIES, WITHOUT_BACKWARD
 from support import DEVICE, assert_accurate, assert_same_bits, changed, compiled, dtypes, mixed, rewritten, slow
 
+from bi_compile import set_batch_invariant_mode
+
 QUICK_TO_COMPILE = ("reductions", "attention")
 each_case = pytest.mark.parametrize("name", CASES)
 
@@ -91,3 +93,25 @@ def test_integer_products_and_sums_stay_exact():
 
     x = torch.randint(2**28, (5, 7), device=DEVICE)
     assert_same_bits(rewritten(fn)(x), fn(x))
+
+
+@dtypes(torch.bfloat16, torch.float32)
+@pytest.mark.parametrize("size, k", [(1024, 16), (1031, 0), (70_001, 50)])
+def test_the_top_of_a_long_row_is_the_start_of_its_stable_sort(dtype, size, k):
+    x = mixed(5, size, dtype=dtype)
+    x[1], x[2], x[3] = x[1].round().clamp(max=0), -torch.inf, x[3].sort().values
+    x[2, -3:-1], x[4, ::777] = 1, torch.nan
+    want = [each[:, :k].T for each in x.sort(stable=True, descending=True)]
+    assert_same_bits(list(rewritten(lambda x: x.topk(k, 0))(x.T)), want)
+    with set_batch_invariant_mode():
+        assert_same_bits(list(x.T.topk(k, 0)), want)
+
+
+@pytest.mark.parametrize("dim, count", [(0, 3), (1, 30), (2, 0)])
+def test_index_add_has_the_bits_of_a_scatter(dim, count):
+    x = mixed(50, 4, 6, dtype=torch.bfloat16).movedim(0, 2).contiguous().movedim(2, 0)
+    index = torch.randint(3, (count,), dtype=torch.int32, device=DEVICE)
+    terms = mixed(*x.shape[:dim], count, *x.shape[dim + 1 :], dtype=x.dtype)
+    places = index.long().view(-1, *[1] * (2 - dim)).expand_as(terms)
+    got, want = rewritten(lambda x: (x.index_add(dim, index, terms), x.scatter_add(dim, places, terms)))(x)
+    assert_same_bits(got, want)
