@@ -23,9 +23,8 @@ def group_sibling_products(graph: Graph) -> None:
     for node in calls(graph, matmul):
         a, b, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
         rows = value(a)
-        fits = (
-            rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not statically_known_true(rows.shape[0] > FEW)
-        )
+        has_many_rows = statically_known_true(rows.shape[0] > FEW)
+        fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not has_many_rows
         if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
             families.setdefault((identity(a), bias is None, tf32), []).append(node)
     groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family), 3)]

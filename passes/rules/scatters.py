@@ -136,8 +136,8 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
     if not (x.is_cpu and x.ndim and source.ndim):
         return _added(x, _places(x).index_select(dim, index), terms)
     slices = x.movedim(dim, 0)
-    matrices = (each.reshape(each.shape[0], math.prod(slices.shape[1:])) for each in (slices, terms.movedim(dim, 0)))
-    total = _rows_added(next(matrices), index.flatten().long(), next(matrices))
+    old, new = (each.reshape(each.shape[0], math.prod(slices.shape[1:])) for each in (slices, terms.movedim(dim, 0)))
+    total = _rows_added(old, index.flatten().long(), new)
     return aten.copy(torch.empty_like(x), total.view(slices.shape).movedim(0, dim))
 
 

@@ -319,3 +319,20 @@ def test_a_trainer_runs_under_the_mode(tmp_path, request, prepare):
     stock, before = trained(copy.deepcopy(start)), torch.nn.utils.parameters_to_vector(start.parameters())
     assert not messages and changed(ours, stock) > 0
     assert (ours - stock).norm() < 0.01 * (before - stock).norm()
+
+
+@pytest.mark.parametrize("own", ["maker", "function", "part of a function"])
+def test_other_code_that_makes_a_mask_is_audited(monkeypatch, own):
+    masking, seen = transformers.masking_utils, []
+    causal, stock = masking.causal_mask_function, masking.sdpa_mask
+
+    def watched(function):
+        return lambda *args, **kwargs: seen.append(is_batch_invariant_mode_enabled()) or function(*args, **kwargs)
+
+    if own == "maker":
+        monkeypatch.setitem(type(masking.ALL_MASK_ATTENTION_FUNCTIONS)._global_mapping, "sdpa", watched(stock))
+    else:
+        function = watched(causal) if own == "function" else masking.and_masks(causal, watched(causal))
+        monkeypatch.setattr(masking, "causal_mask_function", function)
+    wrap(llama(), compile=False)(**padded([prompt(3), prompt(5)]))
+    assert seen and all(seen)

@@ -16,6 +16,7 @@ from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.other_libraries import home
 
 _STOCK_SDPA = "transformers.integrations.sdpa_attention"
+_STOCK_MASKS, _DEPRECATION = "transformers.masking_utils", "transformers.utils.deprecation"
 _SKIPS = "allow_is_causal_skip", "allow_is_bidirectional_skip"
 _LOSSES = "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM"  # which read the logits of a whole vocabulary
 
@@ -99,8 +100,8 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
         may_reach_a_graph = settings.compiles or settings.step  # `generate` makes the masks for a static cache
         if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):
             kwargs |= dict.fromkeys(skips, False)
-        # Without vmap it runs only transformers' own comparisons of integers. A GPU is idle until the first block.
-        with contextlib.nullcontext() if kwargs.get("use_vmap", True) else state.suspended():
+        is_exact = _compares_integers(make) and _compares_integers(kwargs.get("mask_function"))
+        with state.suspended() if is_exact else contextlib.nullcontext():  # a GPU is idle until the first block
             mask = make(*args, **kwargs)
         if mask is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
             return mask
@@ -108,6 +109,12 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
             return mask.clone()
 
     return make_mask
+
+
+def _compares_integers(function: Any) -> bool:
+    """As transformers' own mask functions do. One with a closure may hold anyone's code."""
+    inner = function.__wrapped__ if home(function) == _DEPRECATION else function
+    return home(inner) == _STOCK_MASKS and not getattr(inner, "__closure__", True)
 
 
 def _would_differ_without(model: Any, is_causal: bool) -> bool:
