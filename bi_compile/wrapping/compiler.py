@@ -130,7 +130,9 @@ class Compiler:
                 return eagerly()
         first = next(iter(sites.values()))
 
-        def site_for(part: type) -> Site:
+        def site_for(part: type) -> Site | None:
+            if cuda_graphs is False and part is not nn.CrossEntropyLoss:  # `generate` hides the host's time itself
+                return None
             return first._replace(region=region_of(part, options, self.dynamic, is_block=False), form=(form, part))
 
         step = Step(plan, sites, site_for, self.graphs, self.owner)

@@ -157,6 +157,8 @@ class Call(Compiled):
                 _cover_forward_alone(self.module, self.compiler)
             if not isinstance(forward := self.module.forward, Compiled):
                 return step.run_block(self.module, forward, args, kwargs)
+        elif rope.delays_the_gpu(self.module) and (step := _step()) is not None:
+            return step.run_part(type(self.module), self.module.forward, args, kwargs)
         return self.method(*args, **kwargs)
 
 
@@ -169,9 +171,12 @@ class BlockForward(Compiled):
         return super().__call__(*args, **kwargs)
 
 
+def _step() -> Step | None:
+    return getattr(state.current(), "step", None)
+
+
 def _step_with(block: nn.Module) -> Step | None:
-    step = getattr(state.current(), "step", None)
-    return step if step is not None and id(block) in step.blocks else None
+    return step if (step := _step()) is not None and id(block) in step.blocks else None
 
 
 def _cover_forward_alone(module: nn.Module, compiler: Compiler) -> None:

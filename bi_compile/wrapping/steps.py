@@ -23,6 +23,7 @@ from bi_compile.wrapping.regions import Call
 from bi_compile.wrapping.resuming import setting
 
 MOST_GRAPHS = 4  # for the blocks of one kind in one step, as for full and sliding attention, with and without RoPE
+SiteFor = Callable[[type], Site | None]
 
 
 class Kind:
@@ -60,11 +61,9 @@ def _share_memory(given: Any) -> bool:
 
 
 class Step:
-    """`site_for` takes the class of a part that is no block."""
+    """`site_for` takes the class of a part that is no block. It gives None for one that is to run eagerly."""
 
-    def __init__(
-        self, plan: Plan, sites: dict[Kind, Site], site_for: Callable[[type], Site], graphs: Graphs, owner: object
-    ) -> None:
+    def __init__(self, plan: Plan, sites: dict[Kind, Site], site_for: SiteFor, graphs: Graphs, owner: object) -> None:
         self.blocks, self.sites, self.site_for, self.graphs, self.owner = plan.blocks, sites, site_for, graphs, owner
         self.masks: shared_masks.SharedMasks | None = shared_masks.SharedMasks()
         self.ran_eagerly: set[int] = set()
@@ -98,11 +97,12 @@ class Step:
                 self.graphs.forms.give_up(site.form, reason)
         return result
 
-    def run_loss(self, loss: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
-        if eager.is_in_checkpoint():
-            return loss(*args, **kwargs)
-        prepared = contextlib.nullcontext((loss, *with_usual_strides(args, kwargs)))
-        return self.graphs.run(self.site_for(nn.CrossEntropyLoss), self.owner, prepared, lambda: loss(*args, **kwargs))
+    def run_part(self, kind: type, part: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """As a graph, which all parts of that kind share."""
+        if eager.is_in_checkpoint() or (site := self.site_for(kind)) is None:
+            return part(*args, **kwargs)
+        prepared = contextlib.nullcontext((part, *with_usual_strides(args, kwargs)))
+        return self.graphs.run(site, self.owner, prepared, lambda: part(*args, **kwargs))
 
     @contextlib.contextmanager
     def _prepared(

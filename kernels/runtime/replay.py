@@ -1,8 +1,9 @@
 """Repeats a frequent call from a record of its allocations and launches, without the steps that chose them."""
 
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,9 @@ ALIGNMENT = 512
 _ALLOCATIONS = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty
 
 Place = tuple[int, int] | None  # an input, a result or the working memory, in this order, and an offset in bytes
+# While it is set, it is told how each call was repeated, with its operands and its allocations. None if it was not.
+Listener = Callable[[Bind | None, Sequence[Tensor], Sequence[Tensor]], None]
+listener: contextvars.ContextVar[Listener | None] = contextvars.ContextVar("listener", default=None)
 
 
 class _Record(NamedTuple):
@@ -37,36 +41,47 @@ def replaying(function: Callable[..., Any]) -> Callable[..., Any]:
     known: dict[tuple[Any, ...], Any] = {}  # how often a call has come, and then its record, or None
 
     def run(args: Any, kwargs: dict[str, Any], *settings: Any) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
         layouts, addresses = [*settings, *kwargs], []
-        for x in (*args, *kwargs.values()) if kwargs else args:
+        for x in values:
             if isinstance(x, Tensor):
                 addresses.append(address := x.data_ptr())
                 layouts += x.shape, x.stride(), x.dtype, x.get_device(), address % 16
             else:
                 layouts.append(repr(x))  # which tells 1 from 1.0, and 0.0 from -0.0
-        record = known.get(key := tuple(layouts), 1)
-        if type(record) is _Record:
+        record, listen = known.get(key := tuple(layouts), 1), listener.get()
+        if type(record) is _Record and (record.device < 0 or record.device == current_device()):
             buffers, count, bind, device = record
-            if device < 0 or device == current_device():
-                allocate = new_strided[device >= 0]
-                made = [allocate(*each) for each in buffers]
-                queue = torch.get_num_threads() if device < 0 else current_stream(device)
-                for start in remembered(bind, queue, *addresses, *map(Tensor.data_ptr, made)):
-                    start()
-                return made[0] if count is None else made[:count]
-        elif record == RECORDED_CALL:
+            allocate = new_strided[device >= 0]
+            made = [allocate(*each) for each in buffers]
+            queue = torch.get_num_threads() if device < 0 else current_stream(device)
+            for start in remembered(bind, queue, *addresses, *map(Tensor.data_ptr, made)):
+                start()
+            if listen:
+                listen(bind, _tensors(values), made)
+            return made[0] if count is None else made[:count]
+        if listen:
+            listen(None, (), ())
+        if record == RECORDED_CALL:
             if are_modes_off():  # so that the record would miss PyTorch's own kernels
                 return function(args, kwargs, *settings)
-            inputs = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-            result, known[key] = _recorded(lambda: function(args, kwargs, *settings), inputs)
+            result, known[key] = _recorded(lambda: function(args, kwargs, *settings), _tensors(values))
             return result
-        elif record is not None:
+        if type(record) is int:
             if len(known) >= MOST_CALLS:
                 known.clear()
             known[key] = record + 1
         return function(args, kwargs, *settings)
 
     return run
+
+
+def aligned(offset: int) -> int:
+    return math.ceil(offset / ALIGNMENT) * ALIGNMENT
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
 
 
 class _Watch(RecordingMode):
@@ -120,18 +135,18 @@ def _record(launches: list[Any], inputs: list[Tensor], results: Sequence[Tensor]
             else:
                 if (memory := x.untyped_storage()).data_ptr() not in working:
                     working[memory.data_ptr()] = size
-                    size += math.ceil(memory.nbytes() / ALIGNMENT) * ALIGNMENT
+                    size += aligned(memory.nbytes())
                 places.append((-1, working[memory.data_ptr()] + x.storage_offset() * x.itemsize))
         steps.append((bind, places))
     buffers = [(tuple(x.shape), x.stride(), x.dtype) for x in results] + [((size,), (1,), torch.uint8)] * bool(working)
-    return _Record(buffers, count, functools.partial(_bind, steps), results[0].get_device())
+    return _Record(buffers, count, functools.partial(bind_steps, steps), results[0].get_device())
 
 
 def _fills_its_memory(x: object) -> bool:
     return isinstance(x, Tensor) and 0 < x.nbytes == x.untyped_storage().nbytes()
 
 
-def _bind(steps: Sequence[tuple[Bind, Sequence[Place]]], queue: int, *addresses: int) -> list[Start]:
+def bind_steps(steps: Sequence[tuple[Bind, Sequence[Place]]], queue: int, *addresses: int) -> list[Start]:
     return [
         start
         for bind, places in steps

@@ -43,17 +43,18 @@ def _attention(kernel: Function) -> Function:
 
 _DIRECT = {matmul: _product, anchored_matmul: _product, sibling_matmul: _siblings}
 _DIRECT |= dict.fromkeys((attention, attention_for_training, attention_backward), _attention)
-_NAMES = {operator: f"{NAMESPACE}_{operator.overloadpacket.__name__}" for operator in _DIRECT}
+NAMES = {operator: f"{NAMESPACE}_{operator.overloadpacket.__name__}" for operator in _DIRECT}
+ATTENTIONS = [NAMES[operator] for operator, direct in _DIRECT.items() if direct is _attention]
 
 for _operator, _direct in _DIRECT.items():  # where generated code, also from a cache, finds a library's kernels
-    setattr(select_algorithm.extern_kernels, _NAMES[_operator], _direct(KERNELS[_operator]))
+    setattr(select_algorithm.extern_kernels, NAMES[_operator], _direct(KERNELS[_operator]))
 
 
 def calling_directly() -> contextlib.AbstractContextManager[None]:
     stock = ir.FallbackKernel.get_kernel_name
 
     def get_kernel_name(call: Any) -> str:
-        is_direct = call.op_overload in _NAMES and call.get_device().type in ("cpu", "cuda")
-        return f"extern_kernels.{_NAMES[call.op_overload]}" if is_direct else stock(call)
+        is_direct = call.op_overload in NAMES and call.get_device().type in ("cpu", "cuda")
+        return f"extern_kernels.{NAMES[call.op_overload]}" if is_direct else stock(call)
 
     return patched([(ir.FallbackKernel, "get_kernel_name", get_kernel_name)])

@@ -19,6 +19,7 @@ from bi_compile.passes.inductor import (
 )
 from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.direct_calls import calling_directly
+from bi_compile.passes.inductor.graph_records import recording_graphs
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.inductor.paged_steps import tuned_for_decode
 from bi_compile.passes.optimize.precompile import builders
@@ -102,6 +103,7 @@ def _compile_rewritten(
         config.patch(caches),
         one_formula_everywhere(),
         calling_directly(),
+        recording_graphs(),
         tuned_for_decode(module.graph),
         leaving_the_process_its_library(),
         builders(),

@@ -130,6 +130,6 @@ def _as_a_graph(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def compute_loss(*args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or (step := getattr(state.current(), "step", None)) is None:
             return loss(*args, **kwargs)
-        return step.run_loss(loss, args, kwargs)
+        return step.run_part(torch.nn.CrossEntropyLoss, loss, args, kwargs)
 
     return compute_loss

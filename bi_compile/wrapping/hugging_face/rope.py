@@ -1,8 +1,10 @@
-"""Rotary embeddings whose frequencies are fixed up to a length, and from there on follow the batch's longest row."""
+"""Rotary embeddings. Some have fixed frequencies up to a length, and from there on follow the batch's longest row."""
 
 from typing import Any
 
 from torch import Tensor, nn
+
+from bi_compile.kernels.runtime.private import eager
 
 
 def _parameters(module: Any, layer_type: str | None) -> Any:
@@ -21,6 +23,13 @@ def _kind(module: Any, layer_type: str | None) -> str:
 def follows_the_length(module: nn.Module) -> bool:
     kinds = getattr(module, "rope_type", None)
     return any(_kind(module, layer_type) for layer_type in (kinds if isinstance(kinds, dict) else [None]))
+
+
+def delays_the_gpu(module: nn.Module) -> bool:
+    """Whether it is a plain rotary embedding there. The GPU is idle while the host launches its many small kernels."""
+    own = vars(module)
+    is_plain = "rope_type" in own and "forward" not in own and not eager.has_hooks(module)
+    return is_plain and any(x.is_cuda for x in eager.buffers_of(module))
 
 
 def check_length(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None, **_: object) -> None:

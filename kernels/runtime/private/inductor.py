@@ -6,7 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import count_calls, counters
 from torch._inductor import async_compile, config, ir, loop_body, lowering, scheduler, select_algorithm, sizevars
 from torch._inductor import compile_fx as graph_compiler
-from torch._inductor.codegen import common, cpp, simd, triton
+from torch._inductor.codegen import common, cpp, simd, triton, wrapper
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.fx_passes import joint_graph
@@ -24,3 +24,9 @@ def printed(printer: Any, expression: Any) -> str:
 def static_inputs() -> list[int]:
     """The places of a module's own tensors among the inputs of the graph that is being compiled."""
     return graph_compiler.get_static_input_idxs(0)
+
+
+def launcher_of(kernel: Any) -> Any:
+    """What the `run` of a generated kernel ends in, once it is tuned. It takes addresses for tensors."""
+    (launcher,) = kernel.launchers
+    return getattr(kernel, "_cached_launcher", None) or launcher
