@@ -102,7 +102,8 @@ def _whole_graph(name: str, who: str, everyone_ready: Any, turn: Any) -> list[fl
         if who == "ours":
             twin = bi_compile.wrap(copy.deepcopy(model), compile=True)
             steps.insert(0, step_of(twin, twin, *sizes))
-            steps[0]()
+            for step in steps:  # `wrap` changes transformers' tables, so the whole graph is traced again
+                step()
     finally:
         torch.cuda.empty_cache()
         everyone_ready.wait()

@@ -15,6 +15,7 @@ from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.triton_forward import store_rows
 from bi_compile.kernels.attention.triton_paged import start_of
 from bi_compile.kernels.attention.triton_softmax import INF, merged, shift
+from bi_compile.kernels.runtime.gluon import thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 KEYS = gl.constexpr(64)
@@ -123,7 +124,7 @@ def attend_token(  # type: ignore[no-untyped-def]
         denominators, acc = zeros, gl.zeros((BLOCK, ROWS), gl.float32, SUMS)
         for tile in range(gl.maximum(segment * SEGMENT, first_tile), gl.minimum((segment + 1) * SEGMENT, end), KEYS):
             async_copy.wait_group(STAGES - 2)
-            gl.thread_barrier()
+            thread_barrier()
             turn = tile // KEYS % STAGES
             pending = hopper.warpgroup_mma(key_ring.index(turn), shared_queries, zeros, is_async=True)
             _fetch(sources, pages, tile + (STAGES - 1) * KEYS, found, PAGE, LINES)
@@ -137,7 +138,7 @@ def attend_token(  # type: ignore[no-untyped-def]
             decay = gl.exp2(row_max - shift(next_max))[None, :]
             denominators, acc, row_max = denominators * decay, acc * decay, next_max
             hopper.fence_async_shared()
-            gl.thread_barrier()
+            thread_barrier()
             counting = hopper.warpgroup_mma(ones, shared_weights, denominators, is_async=True)
             mixing = hopper.warpgroup_mma(value_ring.index(turn).permute((1, 0)), shared_weights, acc, is_async=True)
             denominators, acc = hopper.warpgroup_mma_wait(0, [counting, mixing])

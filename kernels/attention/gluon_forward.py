@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.triton_rows import locate, number_of, survey, survey_unmasked, visible
 from bi_compile.kernels.attention.triton_softmax import INF, lse_of, merged, normalized, shift
+from bi_compile.kernels.runtime.gluon import thread_barrier
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 ROWS = gl.constexpr(64)  # of each warp group
@@ -75,7 +76,7 @@ def _await(ring, step):  # type: ignore[no-untyped-def]
 
 @gluon.jit
 def _release(ring, step):  # type: ignore[no-untyped-def]
-    gl.thread_barrier()  # one thread arrives for all
+    thread_barrier()  # one thread arrives for all
     mbarrier.arrive(ring.free.index(step % ring.free.shape[0]))
 
 
@@ -192,7 +193,7 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
         row_max, denominator, acc = state
         _matrix(buffers.results.index(HALF)).store(normalized(denominator, acc).to(out.dtype))
         hopper.fence_async_shared()
-        gl.thread_barrier()
+        thread_barrier()
         tma.async_copy_shared_to_global(out, [job.batch, top // GROUP, job.head, 0], buffers.results.index(HALF))
         if lse is not None:
             rows_of_total = _rows_of(acc, rows)

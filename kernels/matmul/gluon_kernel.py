@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from bi_compile.kernels.matmul.triton_kernels import with_bias
+from bi_compile.kernels.runtime.gluon import thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 PART = gl.constexpr(64)  # terms, which fill one line of shared memory
@@ -99,7 +100,7 @@ def stream_siblings(  # type: ignore[no-untyped-def]
             acc = hopper.warpgroup_mma(weights, rows.permute((1, 0)), acc, is_async=True)
             if part == 0:  # the stage of the step before is free once only this part is pending
                 hopper.warpgroup_mma_wait(1, [zeros])
-                gl.thread_barrier()
+                thread_barrier()
                 _fetch_b(ring, step + STAGES - 1, step > 0)
                 _fetch_a(ring, step + STAGES - 1, step > 0)
     acc = hopper.warpgroup_mma_wait(0, [acc])

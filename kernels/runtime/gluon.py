@@ -1,4 +1,4 @@
-"""What the launches of the hand-scheduled kernels share."""
+"""What the hand-scheduled kernels and their launches share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
 
 def descriptor(x: Tensor, shape: Sequence[int], strides: Any, block: list[int]) -> TensorDescriptor:

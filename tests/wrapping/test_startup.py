@@ -13,8 +13,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, unwrap, wrap
+from bi_compile.kernels.runtime.private.dynamo import count_graphs
 from bi_compile.kernels.runtime.waits import waiting
-from bi_compile.wrapping import budget, steps
+from bi_compile.wrapping import budget, regions, steps
 from bi_compile.wrapping.blocks import repeated_blocks
 
 
@@ -361,3 +362,18 @@ def test_an_encoder_decoder_shares_its_graphs_between_layers(with_our_pointwise)
 ])  # fmt: skip
 def test_blocks_are_repeated_and_most_of_the_model(model, count):
     assert len(repeated_blocks(model())) == count
+
+
+@pytest.mark.gpu
+def test_the_rotary_embedding_is_one_graph_for_plain_calls_and_none_for_generate():
+    model = wrap(llama(), compile=True)
+    twin, batches = eager_twin(model), [padded([*map(prompt, lengths)]) for lengths in ((9,), (5, 12, 3), (2, 2))]
+    generate(model, 4, 7)
+    assert not any(each.has_graphs() for each in regions._regions.get(type(model.model.rotary_emb), {}).values())
+    for batch in batches * 9:
+        assert_same_bits(model(**batch, use_cache=False).logits, twin(**batch, use_cache=False).logits)
+    before = graphs()
+    model.model.rotary_emb.inv_freq.mul_(0.5), twin.model.rotary_emb.inv_freq.mul_(0.5)
+    assert_same_bits(model(**batch, use_cache=False).logits, twin(**batch, use_cache=False).logits)
+    assert graphs() == before
+    assert [count_graphs(each.code) for each in regions._regions[type(model.model.rotary_emb)].values()].count(1) == 1
