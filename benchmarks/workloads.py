@@ -48,6 +48,8 @@ CPU = {
     "MiniLM, 32 x 128": Workload("minilm", models.encode, 32, 128, False, torch.float32),
     "SmolLM2 decode, batch 1, KV 256": Workload("smollm2", models.decode, 1, 256, False, torch.float32),
     "SmolLM2 prefill, 1 x 256": Workload("smollm2", models.prefill, 1, 256, False, torch.float32),
+    "SmolLM2 decode, batch 1, KV 256, bfloat16": Workload("smollm2", models.decode, 1, 256, False),
+    "SmolLM2 prefill, 1 x 256, bfloat16": Workload("smollm2", models.prefill, 1, 256, False),
 }
 
 

@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.op import divide, exact_sum
 from bi_compile.kernels.runtime.checks import floats, require, same_device, shaped
 from bi_compile.kernels.runtime.private.core import canonicalize_dim
+from bi_compile.kernels.runtime.private.dispatcher import in_forward_differentiation, is_transforming
+from bi_compile.passes.nodes import is_distributed
 from bi_compile.passes.registry import intercepts, rewrites
 from bi_compile.passes.rules.precision import widened
 
@@ -212,6 +215,12 @@ def cdist(a: Tensor, b: Tensor, p: float = 2, compute_mode: int | None = None) -
     require(p >= 0, "a p that is not negative")
     if p == 2 and compute_mode == 1:
         return aten._euclidean_dist(a, b)
+    has_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
+    is_plain = not (has_gradient or is_transforming() or in_forward_differentiation() or is_distributed(a))
+    if p == 2 and is_plain and a.is_cpu and a.dtype == b.dtype == torch.float32:
+        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (x.expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
+        return squared_distances(a, b).view(*batch, a.shape[1], b.shape[1]).sqrt()
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
 from bi_compile.kernels.indexing.op import in_range, refuse
+from bi_compile.kernels.reduce.cpu_op import NARROW_FLOATS, add_rows
 from bi_compile.kernels.reduce.op import exact_scatter_sum
 from bi_compile.kernels.runtime.checks import INDICES, alike, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import accumulator_type
@@ -19,6 +20,7 @@ from bi_compile.passes.rules.precision import widened
 
 aten = torch.ops.aten
 MASKS = (torch.bool, torch.uint8)
+LEAST_COLUMNS = 8  # for the CPU's kernel, whose vectors run along a row
 
 
 def _places(x: Tensor) -> Tensor:
@@ -39,11 +41,13 @@ def _added(x: Tensor, places: Tensor, terms: Tensor) -> Tensor:
 def _rows_added(x: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
     """For a matrix `x`, and wide `terms` with one row for each of `rows`.
 
-    Both ways give the same bits. The second spares a large `x`, such as the logits or an embedding table, from
+    All ways give the same bits. The last spares a large `x`, such as the logits or an embedding table, from
     accumulators for rows that get nothing.
     """
     if guard_or_false(terms.numel() == 0):
         return x + 0.0
+    if x.is_cpu and x.dtype in NARROW_FLOATS and size_hint(x.shape[1]) >= LEAST_COLUMNS:
+        return add_rows(x, rows, terms)
     if size_hint(x.shape[0]) <= 8 * size_hint(rows.shape[0]):
         return _row_sums(widened(x), rows, terms).to(x.dtype)
     touched = rows.sort().values
@@ -138,7 +142,9 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
     slices = x.movedim(dim, 0)
     old, new = (each.reshape(each.shape[0], math.prod(slices.shape[1:])) for each in (slices, terms.movedim(dim, 0)))
     total = _rows_added(old, index.flatten().long(), new)
-    return aten.copy(torch.empty_like(x), total.view(slices.shape).movedim(0, dim))
+    total = total.view(slices.shape).movedim(0, dim)
+    lies_alike = statically_known_true(sym_eq(total.stride(), x.stride()))
+    return total if lies_alike else aten.copy(torch.empty_like(x), total)
 
 
 @rewrites(aten.scatter_add.default)

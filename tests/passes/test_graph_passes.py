@@ -20,6 +20,7 @@ from bi_compile.kernels.matmul import routed_op as routed
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype, special_function
+from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.sampling.op import draw
@@ -216,6 +217,8 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         special_function: (x.mT.abs() + 2, "zeta", [], [x.mT.abs() + 1]),
         put_beside_masks: (x, [ids[:2] == 1, None, ids], x[0, :, 0]),
         exact_scatter_sum: (x[0, 0, 0], ids.repeat(4), x[0, 0, 1, :5]),
+        squared_distances: (x[0].cpu(), x[1, :, :3].cpu()),
+        add_rows: (x[0, 0].cpu(), ids.cpu() // 2, x[1, 0, :4].cpu()),
         convolution: (x[None], mixed(6, 1, 2, 2, 16), None, [2, 3, 4], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False),
         routed.grouped_matmul: (x[0, 0], x[1].mT, ids.int(), False),
         routed.gather_matmul: (x[0, 0, :4], x[1].mT, ids, False),

@@ -16,6 +16,7 @@ from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.indexing.op import in_range
 from bi_compile.kernels.matmul import routed_op as routed
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
@@ -107,6 +108,8 @@ def calls():
         draw: (a[0], *settings_for(a[0])),
         exact_sum: (a, [2], False, "any"),
         exact_scatter_sum: (a[:, 0, 0], ends, b[0, 0]),
+        squared_distances: (a.cpu(), a.cpu()),
+        add_rows: (a[0].cpu(), ends.cpu() % 3, a[:, 0].cpu()),
     }
 
 

@@ -1,0 +1,68 @@
+"""The CPU's kernels for distances and for adding rows have the bits of the formulas that they stand for."""
+
+import functools
+import math
+
+import pytest
+import torch
+from support import assert_same_bits, changed, compiled, dtypes, mixed
+
+from bi_compile import set_batch_invariant_mode
+from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
+from bi_compile.kernels.reduce.op import exact_sum
+from bi_compile.kernels.runtime import build
+from bi_compile.passes.rules import scatters
+
+values = functools.partial(mixed, device="cpu")
+EDGES = [math.inf, -math.inf, math.nan, -0.0, 3e38, -3e38, 1e-45, -1e-39, 1e-20, 1e19]
+
+
+@pytest.fixture(params=[None, "DEFAULT"], ids=["widest", "narrowest"])
+def any_build(request, monkeypatch):
+    monkeypatch.setattr(build, "load", functools.partial(build.load, capability=request.param))
+
+
+def with_edges(x, count):
+    x.view(-1)[torch.randint(x.numel(), (count,))] = torch.tensor(EDGES)[torch.randint(len(EDGES), (count,))].to(x)
+    return x
+
+
+def by_differences(a, b):
+    return exact_sum((a[:, :, None] - b[:, None]) ** 2, [3], False, "any")[..., 0]
+
+
+@pytest.mark.usefixtures("any_build")
+@pytest.mark.parametrize(("M", "N", "K"), [(1, 1, 1), (3, 37, 70), (300, 290, 5), (37, 3, 4200), (0, 4, 3), (2, 4, 0)])
+def test_distances(M, N, K):
+    a, b = values(2, M, K), values(2, K, N).mT
+    for scale in (1, 1e-22, 1e17):
+        assert_same_bits(squared_distances(a * scale, b * scale), by_differences(a * scale, b * scale))
+    if M and K:
+        assert_same_bits(squared_distances(with_edges(a, M), b), by_differences(a, b))
+
+
+def test_cdist_has_one_result_with_and_without_a_gradient_under_both_executors():
+    a, b = values(2, 1, 30, 50), values(3, 40, 50)
+    with set_batch_invariant_mode(), torch.enable_grad():
+        want = torch.cdist(a.clone().requires_grad_(), b).detach()
+        assert_same_bits([torch.cdist(a, b), torch.vmap(torch.cdist, (0, None))(a, b)], [want, want])
+    assert_same_bits(compiled(torch.cdist, dynamic=True)(a, b), want)
+    assert changed(torch.cdist(a, b), want) > 0
+
+
+@pytest.mark.usefixtures("any_build")
+@dtypes(torch.float32, torch.bfloat16, torch.float16)
+@pytest.mark.parametrize(("height", "count", "width"), [(500, 40, 37), (2, 9000, 16), (7, 60, 8), (3, 0, 9)])
+def test_rows(monkeypatch, dtype, height, count, width):
+    monkeypatch.setattr(scatters, "LEAST_COLUMNS", math.inf)
+    x, rows, terms = values(height, width, dtype=dtype), torch.randint(height, (count,)), values(width, count).T
+    cases = [(x, terms), (x * 0, terms * 1e-40), (x.T.contiguous().T, terms.abs().contiguous() + 99)]
+    cases += [(with_edges(x.clone(), height * 3), with_edges(terms.contiguous(), 20) if count else terms)]
+    for old, new in cases:
+        assert_same_bits(add_rows(old, rows, new), scatters._rows_added(old, rows, new))
+
+
+@pytest.mark.parametrize("row", [-1, 3])
+def test_a_row_out_of_range_is_refused(row):
+    with pytest.raises(IndexError, match="out of range for 3 rows"):
+        add_rows(values(3, 8), torch.tensor([0, row]), values(2, 8))
