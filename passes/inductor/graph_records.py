@@ -78,7 +78,8 @@ def repeating(call: Any) -> Call:
     names = set(call.__code__.co_names)
     kernels = {name: call.__globals__[name] for name in names if _LOOP.match(name) and name in call.__globals__}
     has_inner_code = any(isinstance(each, types.CodeType) for each in call.__code__.co_consts)
-    if has_inner_code or names - kernels.keys() - _KNOWN_NAMES:
+    is_interpreted = any(each.triton_interpret for each in kernels.values())
+    if has_inner_code or is_interpreted or names - kernels.keys() - _KNOWN_NAMES:
         return call
     known: dict[tuple[Any, ...], Any] = {}  # how often a call has come, and then its record, or None
 
@@ -194,7 +195,7 @@ class _Recorder:
     def _finish(self, results: Sequence[Any]) -> _Record | None:
         for place, x in enumerate(results, len(self.given)):
             memory = self._memory_of(x)
-            if not memory or memory.place is not None or (memory.address, memory.size) != (x.data_ptr(), x.nbytes):
+            if not memory or memory.place is not None or (memory.address, memory.size) != (x.data_ptr(), _span(x)):
                 return None
             memory.place = place
         working = {memory: None for _, places in self.steps for memory, _ in places if memory.place is None}
@@ -203,6 +204,11 @@ class _Recorder:
         buffers = [(tuple(x.shape), x.stride(), x.dtype) for x in results] + [((size,), (1,), torch.uint8)]
         groups = [_group(self.steps[first : first + GROUP]) for first in range(0, len(self.steps), GROUP)]
         return _Record(self.masks, buffers, groups, self.device)
+
+
+def _span(x: Tensor) -> int:
+    """The bytes that a new tensor of this layout gets. An expanded view has fewer than the kernels write."""
+    return x.itemsize * (1 + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True)))
 
 
 def _lay_out(memories: list[_Memory]) -> int:

@@ -45,13 +45,17 @@ PINNED: dict[str, Any] = {
     # With it, a kernel waits only for the node before it, which may be just one of a launch's several results.
     "triton.enable_pdl": False,
 }
-# These pick other formulas too, in the releases that have them.
+# Not every release has these.
 _NEWER = {
+    # They pick other formulas too.
     "eager_numerics.use_pytorch_libdevice": False,
     "numerics": "default",
     "strict_pointwise": False,
     "strict_reduction": False,
     "triton.nested_reduction": False,
+    # A record starts a kernel with plain addresses, and gives it no memory for descriptors.
+    "triton.use_tensor_descriptor": False,
+    "triton.enable_host_side_tma": False,
 }
 
 # These change the schedule, the caches or the logs. A name that ends in a dot or an underscore is a prefix.

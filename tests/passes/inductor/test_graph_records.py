@@ -91,6 +91,7 @@ UNRECORDED = {
     "a kernel of PyTorch's": lambda x, y: (x @ y).repeat(1, 64).sort().values + 1,
     "a constant": lambda x, y: (x @ y) * torch.tensor([float(each) for each in range(32)], device=DEVICE),
     "two results in one buffer": lambda x, y: (x @ y).split(16, 1),
+    "an expanded part of a buffer": lambda x, y: (x @ y)[:1].expand(32, 32),
     "a mask that the graph makes": lambda x, y: F.scaled_dot_product_attention(*[x[None, None]] * 3, x @ y > 0),
 }
 
@@ -99,7 +100,9 @@ UNRECORDED = {
 @pytest.mark.parametrize("function", UNRECORDED.values(), ids=UNRECORDED)
 def test_what_a_record_could_miss(function):
     graph, given = recorded(function, (mixed(32, 32), mixed(32, 32))), (mixed(32, 32), mixed(32, 32))
-    assert_same_bits(graph(*given), eagerly(function, *given))
+    got, first = graph(*given), compiled(lambda x, y: function(x, y))(*given)
+    assert_same_bits(got, eagerly(function, *given))
+    assert got[0].untyped_storage().nbytes() == first[0].untyped_storage().nbytes()  # all that the kernels write
 
 
 @pytest.mark.gpu
