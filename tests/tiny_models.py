@@ -8,9 +8,12 @@ import tokenizers
 import torch
 import transformers
 from support import DEVICE
+from torch._dynamo.utils import counters
 
 import bi_compile
 from bi_compile import InvarianceWarning
+from bi_compile.kernels.runtime.private.dynamo import count_graphs
+from bi_compile.wrapping import regions
 from bi_compile.wrapping.regions import Region
 
 SIZES = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "num_hidden_layers": 1}
@@ -67,3 +70,14 @@ def tokenizer():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(500)}, "1"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", model_max_length=512)
+
+
+def rotary_graphs():
+    """On a GPU, the rotary embedding of a wrapped model's plain call is a graph."""
+    found = (each for by_options in regions._regions.values() for each in by_options.values())
+    return sum(count_graphs(each.code) for each in found if each.name.endswith("RotaryEmbedding"))
+
+
+def graphs():
+    """All the others."""
+    return counters["stats"]["unique_graphs"] - rotary_graphs()

@@ -66,7 +66,7 @@ def recording_graphs() -> contextlib.AbstractContextManager[None]:
     def generate_after_suffix(generator: Any, code: Any) -> None:
         stock(generator, code)
         graph = V.graph
-        is_plain = all(isinstance(x, Tensor | int | torch.SymInt) for x in graph.example_inputs)
+        is_plain = all(isinstance(x, Tensor | int | torch.SymInt) for x in graph.example_inputs or ())
         if graph.is_inference and is_plain and set(graph.device_types) == {"cuda"}:
             code.writeline(f"call = extern_kernels.{NAMESPACE}_repeating(call)")
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, assert_same_bits, mixed, slow
-from tiny_models import TEXT, build, llama, padded, prompt
+from tiny_models import TEXT, build, graphs, llama, padded, prompt
 from torch._dynamo.utils import counters
 from transformers.cache_utils import DynamicLayer
 
@@ -32,10 +32,6 @@ def quiet_graphs(with_our_pointwise, monkeypatch):
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         yield
-
-
-def graphs():
-    return counters["stats"]["unique_graphs"]
 
 
 def steps(model, cache, ends=(5, 6, 10, 11)):

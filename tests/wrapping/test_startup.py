@@ -8,14 +8,13 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, assert_same_bits, mixed, slow
-from tiny_models import TEXT, build, llama, padded, prompt
+from tiny_models import TEXT, build, graphs, llama, padded, prompt, rotary_graphs
 from torch import nn
 from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, unwrap, wrap
-from bi_compile.kernels.runtime.private.dynamo import count_graphs
 from bi_compile.kernels.runtime.waits import waiting
-from bi_compile.wrapping import budget, regions, steps
+from bi_compile.wrapping import budget, steps
 from bi_compile.wrapping.blocks import repeated_blocks
 
 
@@ -29,10 +28,6 @@ def due(monkeypatch):
     """Compiling pays while this list has an item."""
     monkeypatch.setattr(budget.Price, "is_met_by", lambda *_: bool(switch))
     return (switch := [])
-
-
-def graphs():
-    return counters["stats"]["unique_graphs"]
 
 
 def eager_twin(model):
@@ -369,11 +364,9 @@ def test_the_rotary_embedding_is_one_graph_for_plain_calls_and_none_for_generate
     model = wrap(llama(), compile=True)
     twin, batches = eager_twin(model), [padded([*map(prompt, lengths)]) for lengths in ((9,), (5, 12, 3), (2, 2))]
     generate(model, 4, 7)
-    assert not any(each.has_graphs() for each in regions._regions.get(type(model.model.rotary_emb), {}).values())
+    assert rotary_graphs() == 0
     for batch in batches * 9:
+        for each in (model, twin):
+            each.model.rotary_emb.inv_freq.mul_(0.9)
         assert_same_bits(model(**batch, use_cache=False).logits, twin(**batch, use_cache=False).logits)
-    before = graphs()
-    model.model.rotary_emb.inv_freq.mul_(0.5), twin.model.rotary_emb.inv_freq.mul_(0.5)
-    assert_same_bits(model(**batch, use_cache=False).logits, twin(**batch, use_cache=False).logits)
-    assert graphs() == before
-    assert [count_graphs(each.code) for each in regions._regions[type(model.model.rotary_emb)].values()].count(1) == 1
+    assert rotary_graphs() == 1
