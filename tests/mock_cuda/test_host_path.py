@@ -1,0 +1,52 @@
+"""What a GPU is asked to do, with the installed torch and Triton."""
+
+import subprocess
+import sys
+
+import mock_cuda
+import pytest
+import torch
+from mock_cuda import launches_of
+
+ADDRESS = 2**44  # no size is as large
+
+
+def a_record_asks_for_what_the_generated_code_does():
+    from tiny_models import graphs, llama, rotary_graphs
+
+    from bi_compile import wrap
+    from bi_compile.passes.inductor import graph_records
+
+    def without_addresses(launches):
+        """In any order, since a record asks for the mask's summary first."""
+        return sorted((name, [min(each, ADDRESS) for each in numbers]) for name, numbers in launches)
+
+    def readers(launches):
+        weights = {each.data_ptr(): name for name, each in model.named_parameters()}
+        return [(name, at, weights[x]) for name, numbers in launches for at, x in enumerate(numbers) if x in weights]
+
+    def step():
+        return model(ids, attention_mask=torch.ones_like(ids), position_ids=ids, use_cache=False)
+
+    mock_cuda.trust_all_tiles()
+    model, ids = wrap(llama(torch.bfloat16, num_hidden_layers=2), compile=True), torch.zeros(3, 40).long().cuda()
+    repeats, repeat = [], graph_records._repeat
+    graph_records._repeat = lambda *given: repeats.append(1) or repeat(*given)
+    calls = [launches_of(step) for _ in range(graph_records.RECORDED_CALL + 1)]
+    assert (graphs(), rotary_graphs()) == (1, 1)
+    assert len(repeats) == graph_records.RECORDED_CALL + 3  # the blocks' later calls, and the rotary embedding's last
+    assert without_addresses(calls[-1]) == without_addresses(calls[3])
+    assert readers(calls[-1]) == readers(calls[3])
+    assert sum("layers" in weight for *_, weight in readers(calls[-1])) == 18
+
+
+@pytest.mark.skipif(not mock_cuda.is_possible(), reason="needs torch for CUDA 13, and no GPU")
+def test_a_wrapped_model_is_repeated_from_records(tmp_path):
+    environment = mock_cuda.environment(tmp_path)
+    run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        a_record_asks_for_what_the_generated_code_does()
