@@ -3,9 +3,10 @@
 import subprocess
 import sys
 
-import mock_cuda
 import pytest
 import torch
+
+import mock_cuda
 from mock_cuda import launches_of
 
 ADDRESS = 2**44  # no size is as large
