@@ -12,15 +12,32 @@ from mock_cuda import launches_of
 ADDRESS = 2**44  # no size is as large
 
 
+def without_addresses(launches):
+    """In any order, since a record asks for the mask's summary first."""
+    return sorted((name, [min(each, ADDRESS) for each in numbers]) for name, numbers in launches)
+
+
+def a_record_does_not_serve_the_same_sizes_with_other_strides():
+    from support import compiled
+
+    from bi_compile.passes.inductor.graph_records import RECORDED_CALL
+
+    def launches(x):
+        return without_addresses(launches_of(lambda: graph(x[:, :256], weight)))
+
+    narrow, wide, weight = (torch.zeros(size).bfloat16().cuda() for size in [(40, 320), (40, 384), (256, 72)])
+    graph = compiled(lambda x, weight: x @ weight, dynamic=True)
+    launches(wide)
+    want = launches(wide)
+    assert [launches(narrow) for _ in range(RECORDED_CALL + 1)][-1] != want
+    assert launches(wide) == want
+
+
 def a_record_asks_for_what_the_generated_code_does():
     from tiny_models import graphs, llama, rotary_graphs
 
     from bi_compile import wrap
     from bi_compile.passes.inductor import graph_records
-
-    def without_addresses(launches):
-        """In any order, since a record asks for the mask's summary first."""
-        return sorted((name, [min(each, ADDRESS) for each in numbers]) for name, numbers in launches)
 
     def readers(launches):
         weights = {each.data_ptr(): name for name, each in model.named_parameters()}
@@ -29,7 +46,6 @@ def a_record_asks_for_what_the_generated_code_does():
     def step():
         return model(ids, attention_mask=torch.ones_like(ids), position_ids=ids, use_cache=False)
 
-    mock_cuda.trust_all_tiles()
     model, ids = wrap(llama(torch.bfloat16, num_hidden_layers=2), compile=True), torch.zeros(3, 40).long().cuda()
     repeats, repeat = [], graph_records._repeat
     graph_records._repeat = lambda *given: repeats.append(1) or repeat(*given)
@@ -49,5 +65,7 @@ def test_a_wrapped_model_is_repeated_from_records(tmp_path):
 
 
 if __name__ == "__main__":
+    mock_cuda.trust_all_tiles()
     with torch.no_grad():
         a_record_asks_for_what_the_generated_code_does()
+        a_record_does_not_serve_the_same_sizes_with_other_strides()
