@@ -1,8 +1,8 @@
-"""Repeats a frequent call of a whole inference graph on a GPU from a record of its launches.
+"""Repeats a frequent call of a whole forward graph on a GPU from a record of its launches.
 
 Inductor's code spends more time on allocations, views and checks than on launching. A record allocates the results and
 one piece of working memory, and starts the same kernels with the same numbers. Unlike a CUDA graph it takes any
-addresses, so all blocks of a model share it.
+addresses, so all blocks of a model share it. A backward graph has none: it frees the saved tensors as it goes.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from bi_compile.kernels.attention.call import with_summary
 from bi_compile.kernels.runtime import replay
 from bi_compile.kernels.runtime.binding import Bind, Start, remembered
 from bi_compile.kernels.runtime.library import NAMESPACE
-from bi_compile.kernels.runtime.private.core import current_device, current_stream, new_strided, patched
+from bi_compile.kernels.runtime.private.core import current_device, current_stream, new_strided, patched, reinterpret
 from bi_compile.kernels.runtime.private.inductor import V, launcher_of, select_algorithm, wrapper
 from bi_compile.passes.inductor.direct_calls import ATTENTIONS, NAMES
 
@@ -45,8 +45,11 @@ Call = Callable[[list[Any]], Any]
 
 class _Record(NamedTuple):
     masks: list[tuple[int, Tensor]]  # the inputs to summarize, each with an empty query
-    buffers: list[tuple[Any, ...]]  # the shape, strides and dtype of each result, and of the working memory
+    buffers: list[tuple[Any, ...]]  # the shape, strides and dtype of each that results lie in, and of the working memory
     groups: list[tuple[Bind, Callable[[list[int]], Any]]]  # with what picks their addresses
+    views: list[tuple[Any, ...]]  # each has a tensor's place, and a shape, strides and an offset in it
+    constants: list[Any]  # the results that are sizes or None
+    results: list[int]  # their places among the tensors, which the views and the constants follow
     device: int
 
 
@@ -54,7 +57,8 @@ class _Record(NamedTuple):
 class _Memory:
     address: int
     size: int
-    place: int | None = None  # among the inputs, the summaries and the results. None for working memory
+    layout: tuple[Any, ...] = ()  # the shape, strides and dtype that it came with
+    place: int | None = None  # among the inputs, the summaries and the buffers. None for working memory
     offset: int = 0  # in the working memory
     steps: list[int] = dataclasses.field(default_factory=list)  # that use it
 
@@ -67,7 +71,7 @@ def recording_graphs() -> contextlib.AbstractContextManager[None]:
         stock(generator, code)
         graph = V.graph
         is_plain = all(isinstance(x, Tensor | int | torch.SymInt) for x in graph.example_inputs or ())
-        if graph.is_inference and is_plain and set(graph.device_types) == {"cuda"}:
+        if not graph.is_backward and is_plain and set(graph.device_types) == {"cuda"}:
             code.writeline(f"call = extern_kernels.{NAMESPACE}_repeating(call)")
 
     return patched([(wrapper.PythonWrapperCodegen, "generate_after_suffix", generate_after_suffix)])
@@ -85,11 +89,13 @@ def repeating(call: Any) -> Call:
 
     def run(args: list[Any]) -> Any:
         """The code reads no size or stride, so Dynamo's guards make all layouts follow from the numbers."""
-        addresses = [x.data_ptr() for x in args if type(x) is not int]
+        tensors = [x for x in args if type(x) is not int]
+        addresses = [*map(Tensor.data_ptr, tensors)]
         if math.gcd(16, *addresses) == 16:  # another input may be copied, or get other kernels
             record = known.get(key := tuple([x for x in args if type(x) is int]), 1)
             if type(record) is _Record and record.device == current_device():
-                return _repeat(record, args, addresses)
+                args.clear()
+                return _repeat(record, tensors, addresses)
             if record == RECORDED_CALL:
                 results, known[key] = _Recorder(args).record(call, kernels)
                 return results
@@ -97,6 +103,7 @@ def repeating(call: Any) -> Call:
                 if len(known) >= MOST_RECORDS:
                     known.clear()
                 known[key] = record + 1
+        del tensors  # the code frees each input after its last use
         return call(args)
 
     return run
@@ -105,25 +112,28 @@ def repeating(call: Any) -> Call:
 setattr(select_algorithm.extern_kernels, f"{NAMESPACE}_repeating", repeating)
 
 
-def _repeat(record: _Record, args: list[Any], addresses: list[int]) -> tuple[Tensor, ...]:
-    masks, buffers, groups, device = record
+def _repeat(record: _Record, values: list[Any], addresses: list[int]) -> tuple[Any, ...]:
+    """`values` begins with the tensors among the inputs."""
+    masks, buffers, groups, views, constants, results, device = record
     torch.cuda.set_device(device)  # a new thread has no context yet
-    made: list[Any] = [each for place, q in masks for each in with_summary(q, args[place], None)]
+    made: list[Any] = [each for place, q in masks for each in with_summary(q, values[place], None)]
     made += [new_strided[True](*each) for each in buffers]
     addresses += map(Tensor.data_ptr, made)
     stream = current_stream(device)
     for bind, pick in groups:
         for start in remembered(bind, stream, *pick(addresses)):
             start()
-    args.clear()
-    return tuple(made[2 * len(masks) : -1])
+    values += made
+    values += [reinterpret(values[place], *view) for place, *view in views]
+    values += constants
+    return tuple([values[place] for place in results])
 
 
 class _Recorder:
     """Runs the generated code once, with globals that note each allocation and launch. It keeps no temporary alive."""
 
     def __init__(self, args: list[Any]) -> None:
-        self.args, self.inputs, self.device, self.is_whole = args, [*args], current_device(), True
+        self.args, self.device, self.is_whole = args, current_device(), True
         self.memories: dict[int, _Memory | None] = {}  # by a storage's address. None if several inputs share it
         self.steps: list[tuple[Bind, list[tuple[_Memory, int]]]] = []
         self.masks: list[tuple[int, Tensor]] = []
@@ -149,11 +159,11 @@ class _Recorder:
         return results, self._finish(results)
 
     def _give(self, x: Tensor) -> None:
-        self.memories[x.untyped_storage().data_ptr()] = _Memory(x.data_ptr(), 0, len(self.given))
+        self.memories[x.untyped_storage().data_ptr()] = _Memory(x.data_ptr(), 0, _layout(x), len(self.given))
         self.given.append(x)
 
     def _allocated(self, x: Tensor) -> Tensor:
-        self.memories[x.data_ptr()] = _Memory(x.data_ptr(), x.untyped_storage().nbytes())
+        self.memories[x.data_ptr()] = _Memory(x.data_ptr(), x.untyped_storage().nbytes(), _layout(x))
         return x
 
     def _memory_of(self, x: object) -> _Memory | None:
@@ -182,7 +192,7 @@ class _Recorder:
         mask, summary = rest[:2]
         if mask is None or summary is not None:
             return attend(q, k, v, *rest)
-        memory, places = self._memory_of(mask), [place for place, x in enumerate(self.inputs) if x is mask]
+        memory, places = self._memory_of(mask), [place for place, x in enumerate(self.given) if x is mask]
         additive, summary = with_summary(q, mask, None)
         if places and memory and not memory.steps and additive is not None and summary is not None:
             self.masks.append((places[0], q.new_empty(0)))
@@ -193,17 +203,32 @@ class _Recorder:
         return attend(q, k, v, additive, summary, *rest[2:])
 
     def _finish(self, results: Sequence[Any]) -> _Record | None:
-        for place, x in enumerate(results, len(self.given)):
-            memory = self._memory_of(x)
-            if not memory or memory.place is not None or (memory.address, memory.size) != (x.data_ptr(), _span(x)):
+        tensors = {id(x): x for x in results if isinstance(x, Tensor)}
+        places, buffers = {id(x): place for place, x in enumerate(self.given)}, []
+        viewing: dict[int, tuple[Any, ...]] = {}
+        for x in tensors.values():
+            if not (memory := self._memory_of(x)) or memory.layout[2] != x.dtype:
                 return None
-            memory.place = place
+            offset, fills = x.data_ptr() - memory.address, (memory.address, memory.size) == (x.data_ptr(), _span(x))
+            if memory.place is None:
+                memory.place = len(self.given) + len(buffers)
+                buffers.append(_layout(x) if fills else memory.layout)
+                places |= {id(x): memory.place} if fills else {}
+            if id(x) not in places:
+                viewing[id(x)] = memory.place, *_layout(x)[:2], offset // x.itemsize
         working = {memory: None for _, places in self.steps for memory, _ in places if memory.place is None}
         if not self.is_whole or (size := _lay_out([*working])) > MOST_WORKING_BYTES:
             return None
-        buffers = [(tuple(x.shape), x.stride(), x.dtype) for x in results] + [((size,), (1,), torch.uint8)]
+        buffers.append(((size,), (1,), torch.uint8))
+        constants = {id(x): x for x in results if id(x) not in tensors}
+        places |= {key: place for place, key in enumerate([*viewing, *constants], len(self.given) + len(buffers))}
         groups = [_group(self.steps[first : first + GROUP]) for first in range(0, len(self.steps), GROUP)]
-        return _Record(self.masks, buffers, groups, self.device)
+        order = [places[id(x)] for x in results]
+        return _Record(self.masks, buffers, groups, [*viewing.values()], [*constants.values()], order, self.device)
+
+
+def _layout(x: Tensor) -> tuple[Any, ...]:
+    return tuple(x.shape), x.stride(), x.dtype
 
 
 def _span(x: Tensor) -> int:

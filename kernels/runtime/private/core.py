@@ -28,6 +28,8 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)  # a build for 
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 # For a CPU and for the current GPU: `empty_strided(shape, strides, dtype)` without the dispatcher.
 new_strided = [getattr(torch._C._dynamo.guards, f"_empty_strided_{device}") for device in ("cpu", "cuda")]
+# `as_strided(x, shape, strides, offset)` without the dispatcher or autograd. The offset counts from that of x.
+reinterpret: Any = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
