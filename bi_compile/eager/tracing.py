@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bi_compile.eager import state
 from bi_compile.kernels.pointwise.printing import ARITIES
-from bi_compile.kernels.pointwise.program import STORED_TYPES, Program, Step, program_of
+from bi_compile.kernels.pointwise.program import ROUNDINGS, STORED_TYPES, Program, Step, program_of
 from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.kernels.runtime.private import dispatcher
@@ -37,7 +37,6 @@ _LOGIC = {"logical_and": "mul", "bitwise_and": "mul", "logical_or": "maximum", "
 _SAME_VALUES = {"clone", "alias", "detach", "squeeze", "expand", "view", "_unsafe_view", "lift_fresh"}
 _CONVERSIONS = {"_to_copy", "convert_element_type"}
 _FILLED = {"full", "scalar_tensor", "full_like", "new_full", "zeros_like", "ones_like", "new_zeros", "new_ones"}
-_ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
 _table = functools.cache(decompositions)
 
 
@@ -116,7 +115,7 @@ class _Recorder(dispatcher.RecordingMode):
 
     def rounded(self, step: int, dtype: torch.dtype) -> int:
         self.compute_in(dtype)
-        return self.step(_ROUNDINGS[dtype], step) if dtype in _ROUNDINGS else step
+        return self.step(ROUNDINGS[dtype], step) if dtype in ROUNDINGS else step
 
     def converted(self, x: Any, dtype: torch.dtype) -> int:
         self.compute_in(dtype)

@@ -28,11 +28,14 @@ class HostWatch(RecordingMode):
         result = operator(*args, **(kwargs or {}))
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        if operator is aten.lift_fresh.default and result.is_cpu and not result.ndim:  # the 0 of `x[:1] = 0`
+            return result
         if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
             waits = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
         else:  # `lift_fresh` follows a copy that no mode sees
             waits = operator is aten.lift_fresh.default or not _FOLLOW_THE_DATA.isdisjoint(operator.tags)
-        operands = [x for x in given if x.ndim or torch.Tag.pointwise not in operator.tags]
+        takes_numbers = torch.Tag.pointwise in operator.tags or operator is aten.fill_.Tensor
+        operands = [x for x in given if x.ndim or not takes_numbers]
         self.needs_host |= waits or not all(x.is_cuda for x in (*operands, *made))
         return result
 

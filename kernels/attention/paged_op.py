@@ -79,10 +79,8 @@ def empty_result(q: Tensor, key_pages: Tensor, value_pages: Tensor, *_: object) 
     return q.new_empty(*q.shape[:2], value_pages.shape[3])
 
 
-SCHEMA = (
-    f"(Tensor q, Tensor key_pages, Tensor value_pages, Tensor {', Tensor '.join(Requests._fields)}, SymInt window, "
-    "float? scale) -> Tensor"
-)
+OPERANDS = f"Tensor q, Tensor key_pages, Tensor value_pages, Tensor {', Tensor '.join(Requests._fields)}, SymInt window"
+SCHEMA = f"({OPERANDS}, float? scale) -> Tensor"
 
 
 @define(SCHEMA, empty_result, check_attention)

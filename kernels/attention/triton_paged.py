@@ -33,8 +33,24 @@ def write_tokens(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def start_of(starts, request, inside, tokens):  # type: ignore[no-untyped-def]
-    return tl.minimum(tl.maximum(tl.load(starts + request, inside, 0), 0), tokens).to(tl.int32)
+def start_of(starts, request, inside, tokens, low=0):  # type: ignore[no-untyped-def]
+    return tl.minimum(tl.maximum(tl.load(starts + request, inside, 0) - low, 0), tokens).to(tl.int32)
+
+
+@triton.jit
+def request_of(tile, starts, requests, low, tokens, GROUP: tl.constexpr, ROWS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """With its first query and their number, among `tokens` queries from `low` on, and the tile's first row in it.
+
+    Request r has the tiles from starts[r] * GROUP // ROWS + r on, which leaves room for its last, partial one.
+    """
+    request = tl.zeros((), tl.int32)
+    for block in tl.range(1, requests, SEARCHED, num_stages=1):
+        others = block + tl.arange(0, SEARCHED)
+        first_tiles = start_of(starts, others, others < requests, tokens, low) * GROUP // ROWS + others
+        request += tl.sum(((others < requests) & (first_tiles <= tile)).to(tl.int32))
+    start = start_of(starts, request, request >= 0, tokens, low)
+    count = start_of(starts, request + 1, request >= 0, tokens, low) - start
+    return request, start, count, (tile - start * GROUP // ROWS - request) * ROWS
 
 
 @triton.jit(do_not_specialize=["tokens", "requests", "width", "last_page", "window", "skips_singles"])
@@ -46,7 +62,6 @@ def attend_pages(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """One tile of one request's rows, for one of the HEADS key heads. SPLIT is as `statistics` is for `attend`.
 
-    Request r has the tiles from starts[r] * GROUP // ROWS + r on, which leaves room for its last, partial one.
     `skips_singles` leaves the requests of one token to another kernel.
     """
     let_next_start(EARLY)
@@ -54,14 +69,7 @@ def attend_pages(  # type: ignore[no-untyped-def]
     accumulator: tl.constexpr = tl.float64 if q.dtype.element_ty == tl.float64 else tl.float32
     BLOCKS: tl.constexpr = softmax.Blocks(DIM, KEYS, SEGMENT, SPLIT, PRECISION, PAGE)
     tile, key_head = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS, tl.program_id(0) % HEADS
-    request = tl.zeros((), tl.int32)
-    for block in tl.range(1, requests, SEARCHED, num_stages=1):
-        others = block + tl.arange(0, SEARCHED)
-        first_tiles = start_of(starts, others, others < requests, tokens) * GROUP // ROWS + others
-        request += tl.sum(((others < requests) & (first_tiles <= tile)).to(tl.int32))
-    start = start_of(starts, request, request >= 0, tokens)
-    count = start_of(starts, request + 1, request >= 0, tokens) - start
-    top = (tile - start * GROUP // ROWS - request) * ROWS
+    request, start, count, top = request_of(tile, starts, requests, 0, tokens, GROUP, ROWS)
     if (top >= 0) & (top < count * GROUP) & ((count != 1) | (skips_singles == 0)):
         rows = top + tl.arange(0, ROWS)
         pending = rows < count * GROUP

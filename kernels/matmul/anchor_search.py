@@ -34,7 +34,7 @@ def _nonzero_bits(lines, k_stride, wanted, start, K):  # type: ignore[no-untyped
 
 
 @triton.jit
-def _lowest_bit(words):  # type: ignore[no-untyped-def]
+def lowest_bit(words):  # type: ignore[no-untyped-def]
     """Its place, which is the exponent of that bit alone as a float."""
     return (((words & -words).to(tl.float32).to(tl.int32, bitcast=True) >> 23) & 255) - 127
 
@@ -51,7 +51,7 @@ def anchors_of(rows, columns, a_k, b_k, row_firsts, column_firsts, K):  # type: 
     while start < K:
         of_rows = _nonzero_bits(rows, a_k, row_firsts < K, start, K)
         both = of_rows[:, None] & _nonzero_bits(columns, b_k, column_firsts < K, start, K)[None, :]
-        reached = tl.where(both == 0, tl.maximum(anchors, start + SCAN), start + _lowest_bit(both))
+        reached = tl.where(both == 0, tl.maximum(anchors, start + SCAN), start + lowest_bit(both))
         anchors = tl.where(unknown, reached, anchors)
         unknown &= both == 0
         start = tl.min(tl.where(unknown, anchors, K))

@@ -79,6 +79,11 @@ def _realign_tile(  # type: ignore[no-untyped-def]
         first = tl.min(anchors)
 
 
+def period_of(itemsize: int, segment: int | None) -> int:
+    """The terms after which a product's order repeats."""
+    return segment or (16 if itemsize == 2 else reference_tile(itemsize).depth)
+
+
 def realign(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
     _launcher((out, a, b, bias), tf32)
 
@@ -94,6 +99,6 @@ def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chi
     tiles = max(1, min(row_tiles * column_tiles // (2 * chip.processors), column_tiles, MOST_TILES.value))
     bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
     arguments = (out, a, b, bias, M, N, K, tiles, *batch_strides(a), *batch_strides(b), *bias_strides)
-    order = {"PERIOD": segment or (16 if a.itemsize == 2 else tile.depth), "SEGMENT": segment}
+    order = {"PERIOD": period_of(a.itemsize, segment), "SEGMENT": segment}
     options = tile.options() | starting(chip.overlaps_launches) | order | {"PRECISION": dot_precision(a.dtype, tf32)}
     return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles),), arguments, options)

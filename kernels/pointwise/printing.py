@@ -23,11 +23,11 @@ def triton_call(name: str, in_float64: bool, *operands: str) -> str:
     if in_float64 or name in FROM_LIBRARY:
         return _from_library(name, "libdevice.", *operands)
     registers = ",".join(["=f", *"f" * len(operands)])
-    return f"tl.inline_asm_elementwise({_ptx(name)!r}, {registers!r}, [{', '.join(operands)}], tl.float32, True, 1)"
+    return f"tl.inline_asm_elementwise({ptx(name)!r}, {registers!r}, [{', '.join(operands)}], tl.float32, True, 1)"
 
 
 @functools.cache
-def _ptx(name: str) -> str:
+def ptx(name: str) -> str:
     printed = _Ptx(FUNCTIONS[name])
     return f"{{ {' '.join(printed)} mov.f32 $0, {printed.result}; }}"
 

@@ -19,6 +19,7 @@ OPERATIONS = (
     *ARITIES,
 )
 REDUCTIONS = ("amax", "sum", "mean")  # over the last dimension, in float32. The sums are those of `exact_sum`
+ROUNDINGS = {torch.bfloat16: "to_bfloat16", torch.float16: "to_float16"}
 STORED_TYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.bool)
 
 

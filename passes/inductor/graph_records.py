@@ -45,7 +45,9 @@ Call = Callable[[list[Any]], Any]
 
 class _Record(NamedTuple):
     masks: list[tuple[int, Tensor]]  # the inputs to summarize, each with an empty query
-    buffers: list[tuple[Any, ...]]  # the shape, strides and dtype of each that results lie in, and of the working memory
+    buffers: list[
+        tuple[Any, ...]
+    ]  # the shape, strides and dtype of each that results lie in, and of the working memory
     groups: list[tuple[Bind, Callable[[list[int]], Any]]]  # with what picks their addresses
     views: list[tuple[Any, ...]]  # each has a tensor's place, and a shape, strides and an offset in it
     constants: list[Any]  # the results that are sizes or None
@@ -204,7 +206,8 @@ class _Recorder:
 
     def _finish(self, results: Sequence[Any]) -> _Record | None:
         tensors = {id(x): x for x in results if isinstance(x, Tensor)}
-        places, buffers = {id(x): place for place, x in enumerate(self.given)}, []
+        places = {id(x): place for place, x in enumerate(self.given)}
+        buffers: list[tuple[Any, ...]] = []
         viewing: dict[int, tuple[Any, ...]] = {}
         for x in tensors.values():
             if not (memory := self._memory_of(x)) or memory.layout[2] != x.dtype:

@@ -12,6 +12,7 @@ from typing import Any
 from torch.fx import Graph
 
 from bi_compile.kernels.attention.paged_op import paged_attention
+from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
 from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.kernels.runtime.private.inductor import V, config, triton
 from bi_compile.passes.nodes import calls, value
@@ -22,7 +23,9 @@ _WAIT = "    tl.extra.cuda.gdc_launch_dependents()\n    tl.extra.cuda.gdc_wait()
 
 
 def tuned_for_decode(graph: Graph) -> contextlib.AbstractContextManager[None]:
-    devices = {value(node).device for node in calls(graph, paged_attention) if value(node).is_cuda}
+    devices = {
+        value(node).device for node in calls(graph, paged_attention, paged_written_out_attention) if value(node).is_cuda
+    }
     if not devices:
         return contextlib.nullcontext()
     from bi_compile.kernels.runtime.chip import chip_of  # which imports Triton

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.attention.paged_op import paged_attention
+from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
 from bi_compile.kernels.matmul.op import FEW, matmul, sibling_matmul
 from bi_compile.kernels.runtime.private.inductor import static_inputs
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, value
@@ -50,7 +51,11 @@ def _settled_inputs(graph: Graph) -> set[Node]:
     Such a step begins with a copy, which waits for all earlier work, and runs no code of the user's.
     """
     inputs = graph.find_nodes(op="placeholder")
-    own = [inputs[place] for place in static_inputs()] if calls(graph, paged_attention) else []
+    own = (
+        [inputs[place] for place in static_inputs()]
+        if calls(graph, paged_attention, paged_written_out_attention)
+        else []
+    )
     return {node for node in own if all(getattr(user.target, "is_view", False) for user in node.users)}
 
 

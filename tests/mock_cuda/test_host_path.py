@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import mock_cuda
 from mock_cuda import launches_of
@@ -57,6 +58,28 @@ def a_record_asks_for_what_the_generated_code_does():
     assert sum("layers" in weight for *_, weight in readers(calls[-1])) == 18
 
 
+def a_record_of_a_training_graph_returns_the_same_layouts():
+    from support import compiled
+
+    from bi_compile.passes.inductor import graph_records
+
+    def saved():
+        """With where each lies: in which input or other memory, and how far in."""
+        found = []
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: found.append(x), lambda x: x):
+            found.append(graph(x, weight))
+        memories = [each.untyped_storage() for each in (x, weight, *found)]
+        places = [[other.data_ptr() for other in memories].index(each.data_ptr()) for each in memories]
+        return places, [each.nbytes() for each in memories], [(x.shape, x.stride(), x.storage_offset()) for x in found]
+
+    x, weight = (torch.zeros(size).bfloat16().cuda().requires_grad_() for size in [(3, 40, 64), (96, 64)])
+    graph = compiled(lambda x, weight: torch.mul(*F.linear(x.sin(), weight[32:]).chunk(2, -1)), dynamic=True)
+    repeats, repeat = [], graph_records._repeat
+    graph_records._repeat = lambda *given: repeats.append(1) or repeat(*given)
+    calls = [saved() for _ in range(graph_records.RECORDED_CALL + 1)]
+    assert len(repeats) == 1 and calls[-1] == calls[0] and len(calls[0][2]) > 3
+
+
 @pytest.mark.skipif(not mock_cuda.is_possible(), reason="needs torch for CUDA 13, and no GPU")
 def test_a_wrapped_model_is_repeated_from_records(tmp_path):
     environment = mock_cuda.environment(tmp_path)
@@ -69,3 +92,4 @@ if __name__ == "__main__":
     with torch.no_grad():
         a_record_asks_for_what_the_generated_code_does()
         a_record_does_not_serve_the_same_sizes_with_other_strides()
+        a_record_of_a_training_graph_returns_the_same_layouts()

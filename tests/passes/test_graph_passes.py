@@ -14,6 +14,7 @@ from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_m
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
 from bi_compile.kernels.attention.paged_op import paged_attention, write_pages
 from bi_compile.kernels.attention.window_op import attention_in_window
+from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.indexing.op import refuse
 from bi_compile.kernels.matmul import routed_op as routed
@@ -232,6 +233,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         substitute: (x[0], x[1, :, :, :5], False),
         write_pages: (x.clone(), x.clone(), x[0], x[1], ids),
         paged_attention: (x[0], x, x, ids[None, :2], ids.new_tensor([0, 4]), ids.new_tensor([7]), 3, None),
+        paged_written_out_attention: (x[0], x, x, ids[None, :2], ids[:2] * 4, ids[:1] + 7, 3, 0.3, 5.0, x[0, 0, :, 0]),
         paged.flashinfer_paged_attention: (x[0], x, x, ids[None, :2], ids[:2] * 4, ids[:1] + 7, 2**30, None),
         attention_in_window: (x, x[:, :2], x[:, 2:], mask, ids.new_full((1, 5), 9), 5, 0.3),
     }

@@ -17,6 +17,8 @@ from bi_compile.wrapping.hugging_face.tiles import Tiles
 HEIGHTS = 1 << np.arange(8)  # of a tile
 LEAST_KEYS = 64  # of a padded step's tiles
 CHOICE_NUMBERS = 3  # that the choice of one token needs
+LEAST_HISTORY = 512  # tokens, in a padded step
+NO_TOKEN = 2**40  # before the first one of a history
 
 
 class Sizes(NamedTuple):
@@ -27,26 +29,30 @@ class Sizes(NamedTuple):
     requests: int
     width: int  # of a table
     pools: int
+    history: int  # the tokens that the choice reads for each of the logits
     tiles: int = 0
     height: int = 0
     keys: int = 0
 
     @classmethod
-    def of(cls, chunks: list[Chunk], width: int, pools: int, has_tiles: bool) -> "Sizes":
+    def of(cls, chunks: list[Chunk], width: int, pools: int, has_tiles: bool, has_history: bool = False) -> "Sizes":
         counts, logits = [each.stop - each.start for each in chunks], sum(each.stop - each.wanted for each in chunks)
-        sizes = cls(sum(counts), max(logits, 1), len(chunks) + 1, width, pools)
+        longest = max(each.stop for each in chunks)
+        sizes = cls(sum(counts), max(logits, 1), len(chunks) + 1, width, pools, longest * has_history)
         if not has_tiles:
             return sizes
         tiles = (-(-np.array(counts) // HEIGHTS[:, None])).sum(1)
         best = (tiles * (HEIGHTS + GATHERING)).argmin()
-        keys = max(2, *(each.stop for each in chunks))  # a graph would keep a size of 1
+        keys = max(2, longest)  # a graph would keep a size of 1
         return sizes._replace(tiles=int(tiles[best]), height=int(HEIGHTS[best]), keys=keys)
 
     def padded(self) -> "Sizes":
         """To one of a few."""
-        sizes = self.tokens, self.logits, self.requests - 1, self.tiles, self.keys and max(self.keys, LEAST_KEYS)
-        tokens, logits, requests, tiles, keys = (size and 1 << (size - 1).bit_length() for size in sizes)
-        return self._replace(tokens=tokens, logits=max(logits, requests), requests=requests + 1, tiles=tiles, keys=keys)
+        lengths = self.keys and max(self.keys, LEAST_KEYS), self.history and max(self.history, LEAST_HISTORY)
+        sizes = self.tokens, self.logits, self.requests - 1, self.tiles, *lengths
+        tokens, logits, requests, tiles, keys, history = (size and 1 << (size - 1).bit_length() for size in sizes)
+        logits, requests = max(logits, requests), requests + 1
+        return self._replace(tokens=tokens, logits=logits, requests=requests, history=history, tiles=tiles, keys=keys)
 
     def sections(self, buffer: Any) -> "Sections":
         """Each begins at a multiple of 16 bytes."""
@@ -54,7 +60,7 @@ class Sizes(NamedTuple):
         offsets = itertools.accumulate((count + count % 2 for count in counts), initial=0)
         parts = (buffer[offset : offset + count] for offset, count in zip(offsets, counts, strict=False))
         tokens, positions, kept, starts, lengths = itertools.islice(parts, 5)
-        for_choice = [*itertools.islice(parts, CHOICE_NUMBERS)]
+        for_choice = [*itertools.islice(parts, CHOICE_NUMBERS), next(parts).reshape(self.logits, self.history)]
         pools = [(next(parts), next(parts).reshape(self.requests, self.width)) for _ in range(self.pools)]
         tiles = (next(parts).reshape(self.tiles, self.height), *parts) if self.tiles else None
         return Sections(tokens, positions, kept, starts, lengths, for_choice, pools, tiles)
@@ -66,7 +72,7 @@ class Sizes(NamedTuple):
     def _counts(self) -> list[int]:
         pools = [self.tokens, self.requests * self.width] * self.pools
         tiles = [self.tiles * self.height, self.tiles, self.tokens] if self.tiles else []
-        for_choice = [self.logits] * CHOICE_NUMBERS
+        for_choice = [self.logits] * CHOICE_NUMBERS + [self.logits * self.history]
         return [self.tokens, self.tokens, self.logits, self.requests + 1, self.requests, *for_choice, *pools, *tiles]
 
 
@@ -78,16 +84,21 @@ class Sections(NamedTuple):
     kept: Any  # the places of the logits
     starts: Any
     lengths: Any
-    for_choice: list[Any]  # each has a number for each of the logits
+    for_choice: list[Any]  # each has a number for each of the logits, and the last a history
     pools: list[tuple[Any, Any]]  # the slots and the table
     tiles: tuple[Any, ...] | None  # the first three fields of Tiles
 
 
 def packed(chunks: list[Chunk], sizes: Sizes, page: int, numbers: Sequence[np.ndarray] = ()) -> np.ndarray:
     buffer = np.zeros(sizes.total, np.int64)
-    tokens, positions, kept, starts, lengths, for_choice, pools, tiles = sizes.sections(buffer)
+    tokens, positions, kept, starts, lengths, (*for_choice, histories), pools, tiles = sizes.sections(buffer)
     for section, values in zip(for_choice, numbers, strict=True) if numbers else ():
         section[: len(values)] = values
+    if sizes.history:
+        histories.fill(NO_TOKEN)
+        known = (each.request.tokens[: last + 1] for each in chunks for last in range(each.wanted, each.stop))
+        for row, history in zip(histories, known, strict=False):
+            row[-len(history) :] = history
     first, wanted, stop = np.array([each[1:] for each in chunks]).T
     count, ends = len(chunks), np.cumsum(stop - first)
     owner, real = np.repeat(np.arange(count), stop - first), slice(ends[-1])

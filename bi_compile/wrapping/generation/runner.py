@@ -1,6 +1,7 @@
 """Runs one model's steps over its pages. On a GPU, steps of a size that comes again are replays of a CUDA graph."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from bi_compile.eager import state
-from bi_compile.wrapping.capture import Graph, captured
+from bi_compile.wrapping.capture import Graph, HostWatch, captured
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
-from bi_compile.wrapping.generation.inputs import Sections, Sizes
+from bi_compile.wrapping.generation.choice import Choice, Rows
+from bi_compile.wrapping.generation.inputs import Sizes
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Chunk
 from bi_compile.wrapping.generation.trial import Findings
@@ -21,18 +23,19 @@ from bi_compile.wrapping.hugging_face.paged import DecodeMask, LayerPages, Paged
 
 MOST_CAPTURED = 1024  # tokens. A longer step keeps the GPU busy for as long as the host needs to launch it
 MOST_KEPT = 64  # tokens. The memory of a larger graph is given back at the end of a call
-MOST_KEYS_KEPT = 8192  # the same, for the keys that written-out attention gathers
+MOST_KEYS_KEPT = 8192  # the same, for the keys that written-out attention gathers, and for a row's history
 MOST_GRAPHS_KEPT = 64  # each setting of the sampler has its own
+MOST_BYTES_KEPT = 2**26  # of the logits and scores that the graphs return
 ASKS_AFTER = 2.0  # seconds of replaying eager work, before a step asks again whether compiling pays
 
-Choose = Callable[[Tensor, list[Tensor], Tensor], Tensor]  # from logits, their numbers and the last step's tokens
+Step = Callable[[], list[Tensor]]
 
 
 class _Record(NamedTuple):
     graph: Graph
-    result: Tensor
+    results: list[Tensor]
     buffer: Tensor
-    choose: Choose | None  # which keeps the tensors that the graph reads
+    choice: Choice  # which keeps the tensors that the graph reads
 
 
 class Runner:
@@ -43,21 +46,17 @@ class Runner:
         self.layers: list[LayerPages | None] = []
         self.drawn = _lasting(2 * most_logits, self.device)  # the last step's tokens, with room for padding
         self.places: Hashable = None
-        self.records: dict[tuple[Sizes, Hashable], _Record] = {}  # by the choice too
+        self.records: dict[tuple[Sizes, str], _Record] = {}  # by the choice's key too
         self.seen: set[Sizes] = set()
         self.is_eager, self.unasked = False, 0.0
 
     @contextlib.contextmanager
-    def holding(self, pools: list[Pool], page: int, width: int, weights: Hashable, choice: Hashable) -> Iterator[None]:
-        """`width` is the most pages of one request. `weights` tells where the model's tensors lie.
-
-        `choice` tells how tokens are chosen. It is None if a CUDA graph cannot hold that.
-        """
+    def holding(self, pools: list[Pool], page: int, width: int, weights: Hashable) -> Iterator[None]:
+        """`width` is the most pages of one request. `weights` tells where the model's tensors lie."""
         try:
             self.layers = self.findings.allocate(pools, page, self.device)
             self.pools, self.page, self.width, self.clock = len(pools), page, width, time.perf_counter()
             self.may_capture = self.findings.can_be_captured and self.compiler.allows_replays()
-            self.choice = choice
             addresses = [x.data_ptr() for each in self.layers if each for x in (each.keys, each.values)]
             stream = torch.cuda.current_stream(self.device) if self.may_capture else None
             if (places := (weights, stream, *pools, page, *addresses)) != self.places:
@@ -69,54 +68,53 @@ class Runner:
         finally:
             self.layers.clear()
             self.seen = {each for each in self.seen if _is_kept(each)}
-            if len(self.records) > MOST_GRAPHS_KEPT or not all(_is_kept(sizes) for sizes, _ in self.records):
+            held = sum(x.nbytes for each in self.records.values() for x in each.results)
+            are_many = len(self.records) > MOST_GRAPHS_KEPT or held > MOST_BYTES_KEPT
+            if are_many or not all(_is_kept(sizes) for sizes, _ in self.records):
                 self.records = {}
 
-    def tokens(self, chunks: list[Chunk], numbers: list[np.ndarray], choose: Choose) -> Tensor:
-        """Those that `chunks` want. The next step may overwrite them. `choose` is given `numbers` on the device."""
-        sizes, count = Sizes.of(chunks, self.width, self.pools, self.findings.has_tiles), len(numbers[0])
+    def results(self, chunks: list[Chunk], numbers: list[np.ndarray], choice: Choice) -> list[Tensor]:
+        """Those of `choice` for the logits that `chunks` want. The next step may overwrite them."""
+        sizes = Sizes.of(chunks, self.width, self.pools, self.findings.has_tiles, choice.reads_history)
         is_decode = sizes.tokens == len(chunks)
         if may_capture := self.may_capture and sizes.tokens <= MOST_CAPTURED and (is_decode or not sizes.tiles):
             sizes = sizes.padded()
-        record = self.records.get((sizes, self.choice)) if may_capture else None
+        key = sizes, choice.key
+        record = self.records.get(key) if may_capture else None
         with state.suspended():
             buffer = record.buffer if record else _lasting(sizes.total, self.device)
             staged = inputs.staged(inputs.packed(chunks, sizes, self.page, numbers), self.device)
             buffer.copy_(staged, non_blocking=True)
         if record and not self._is_time_to_ask():
             record.graph.replay()
-            result = record.result
+            results = record.results
         else:
-            held = None if self.choice is None else choose
-            result = self._run(step := self._step(buffer, sizes, is_decode, held))
-            if may_capture and (sizes, self.choice) not in self.records:
-                if is_decode or sizes in self.seen:  # the run before has built whatever it needs
-                    self.records[sizes, self.choice] = _Record(*self._captured(step), buffer, held)
-                self.seen.add(sizes)
-        if self.choice is not None:
-            return result[:count]
-        return self._chosen(choose, result[:count], sizes.sections(buffer)) if count else self.drawn[:0]
+            watch, step = HostWatch(), functools.partial(self._step, buffer, sizes, is_decode, choice)
+            is_due = may_capture and (is_decode or sizes in self.seen)
+            results = self._run(functools.partial(step, watch) if is_due else step)
+            if watch.needs_host:  # in another release of transformers, a processor might
+                self.may_capture = False
+            elif is_due and key not in self.records:  # the run before has built whatever it needs
+                self.records[key] = _Record(*self._captured(step), buffer, choice)
+            self.seen |= {sizes} if may_capture else set()
+        return [each[: len(numbers[0])] for each in results]
 
-    def _step(self, buffer: Tensor, sizes: Sizes, is_decode: bool, choose: Choose | None) -> Callable[[], Tensor]:
-        """It gives the tokens, or without `choose` the logits."""
+    def _step(
+        self, buffer: Tensor, sizes: Sizes, is_decode: bool, choice: Choice, watch: HostWatch | None = None
+    ) -> list[Tensor]:
         kind = DecodeMask if is_decode and self.device.type == "cpu" else PagedMask
-        engine = self.compiler.options["attention"]
-
-        def step() -> Tensor:
-            with state.suspended():
-                given = inputs.arguments(buffer, sizes, self.page, self.layers, kind, engine)
-                given["input_ids"] = inputs.filled(given["input_ids"], self.drawn)
-            logits = self.model(**given).logits[0]
-            return self._chosen(choose, logits, sizes.sections(buffer)) if choose else logits
-
-        return step
-
-    def _chosen(self, choose: Choose, logits: Tensor, sections: Sections) -> Tensor:
-        tokens = choose(logits, [each[: len(logits)] for each in sections.for_choice], self.drawn)
         with state.suspended():
-            return self.drawn[: len(tokens)].copy_(tokens)
+            given = inputs.arguments(buffer, sizes, self.page, self.layers, kind, self.compiler.options["attention"])
+            given["input_ids"] = inputs.filled(given["input_ids"], self.drawn)
+            *numbers, history = sizes.sections(buffer).for_choice
+            rows = Rows._make([*numbers, inputs.filled(history, self.drawn) if sizes.history else history])
+        logits = self.model(**given).logits[0]
+        with watch or contextlib.nullcontext():
+            tokens, *kept = choice(logits, rows)
+        with state.suspended():
+            return [self.drawn[: len(tokens)].copy_(tokens), *kept]
 
-    def _run(self, step: Callable[[], Tensor]) -> Tensor:
+    def _run(self, step: Step) -> list[Tensor]:
         budget = self.compiler.graphs.budget
         before, result = budget.seconds, step()
         if self.is_eager != (budget.seconds > before):  # so the blocks have been compiled, or no longer are
@@ -124,7 +122,7 @@ class Runner:
         self.unasked, self.clock = 0.0, time.perf_counter()
         return result
 
-    def _captured(self, step: Callable[[], Tensor]) -> tuple[Graph, Tensor]:
+    def _captured(self, step: Step) -> tuple[Graph, list[Tensor]]:
         other = next(iter(self.records.values()), None)
         return captured(step, self.device, other.graph.pool if other else torch.cuda.graph_pool_handle())
 
@@ -138,7 +136,7 @@ class Runner:
 
 
 def _is_kept(sizes: Sizes) -> bool:
-    return sizes.tokens <= MOST_KEPT and sizes.tiles * sizes.keys <= MOST_KEYS_KEPT
+    return sizes.tokens <= MOST_KEPT and max(sizes.tiles * sizes.keys, sizes.history) <= MOST_KEYS_KEPT
 
 
 def _lasting(count: int, device: torch.device) -> Tensor:

@@ -90,14 +90,14 @@ class Engine:
     limits: Limits
 
     @contextlib.contextmanager
-    def running(self, pools: list[Pool], width: int, choice: Hashable) -> Iterator[Runner]:
+    def running(self, pools: list[Pool], width: int) -> Iterator[Runner]:
         """A call that finds the model's runner in use makes one of its own."""
         try:
             runner = self.served.idle.pop()
         except IndexError:
             runner = Runner(self.model, self.compiler, self.findings, self.limits.rows)
         try:
-            with runner.holding(pools, self.limits.page, width, self.weights, choice):
+            with runner.holding(pools, self.limits.page, width, self.weights):
                 yield runner
         finally:
             self.served.idle[:] = [runner]

@@ -1,7 +1,6 @@
 """Launches one model's steps for some requests, without waiting for their tokens."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -45,8 +44,9 @@ class Stepper:
         positions = [position for each in chunks for position in range(each.wanted, each.stop)]
         rows, at = np.array([[each.row for each in requests], positions], np.int64)
         places = Places(rows, at, self.chooser.transcript.steps_of(rows, at))
-        choose = functools.partial(self.chooser.choose, places=places, keeps=self.keeps)
-        tokens = self.runner.tokens(chunks, self.chooser.numbers_for(places), choose)
+        tokens, *kept = self.runner.results(chunks, self.chooser.numbers_for(places), self.chooser.choice)
+        if self.keeps and kept and requests:
+            self.chooser.keep(places, kept)
         for place, (request, position) in enumerate(zip(requests, positions, strict=True)):
             if position + 1 == request.known:
                 request.tokens[request.known] = ~place
@@ -69,7 +69,7 @@ def stepping(
     tokens, rows, page = engine.limits
     limits = Limits(math.ceil(tokens * share), math.ceil(rows * share), page)
     pools = memory.pools_for(engine, requests, limits, share, guesses or 0)
-    with engine.running(pools, memory.width_for(engine, requests), chooser.key) as runner:
+    with engine.running(pools, memory.width_for(engine, requests)) as runner:
         scheduler = Scheduler(limits, pools, in_step, engine.findings.has_tiles)
         # Prompts that begin alike follow each other, or their pages might be gone before they are shared.
         scheduler.waiting.extend(sorted(requests, key=lambda each: each.tokens[: each.prompt].tobytes()))

@@ -5,6 +5,8 @@ about that. Its logits in packed steps are compared with those of a plain call, 
 """
 
 import contextlib
+import functools
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,12 +22,14 @@ from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Chunk, Request
+from bi_compile.wrapping.hugging_face import written_out
 from bi_compile.wrapping.hugging_face.caches import cache_parameter
 from bi_compile.wrapping.hugging_face.paged import LayerPages, PagedMask, pool_of
 
 LENGTH, CUT = 5, 3  # of the trial's prompt, and of its first chunk
 FAR = 1_000_003  # past any length at which a model changes its ways
 _PLAIN_LAYERS = "DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"
+_log = logging.getLogger(__name__)
 
 
 class Unserved(Exception):
@@ -60,21 +64,26 @@ def _pages_like(k: Tensor, v: Tensor, pages: int, page: int, device: torch.devic
     return LayerPages(*(torch.empty(pages, page, *x.shape, dtype=x.dtype, device=device) for x in (k, v)))
 
 
-def try_out(model: Any, compiler: Compiler, page: int) -> Findings:
+def try_out(model: Any, compiler: Compiler, page: int, has_tiles: bool = False) -> Findings:
+    """A model that writes its attention out gets tiles, unless our operator serves it."""
     devices = [model.device] * (model.device.type == "cuda")
     try:
         with torch.random.fork_rng(devices, enabled=any(each.training for each in model.modules())):
-            return _try_out(model, compiler, page)
-    except (Unserved, torch.OutOfMemoryError, Warning):
+            return _try_out(model, compiler, page, has_tiles)
+    except (torch.OutOfMemoryError, Warning):
         raise
     except Exception as error:
-        raise Unserved(f"the model does not run on a paged cache: {type(error).__name__}: {error}") from None
+        reason = f"the model does not run on a paged cache: {type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, Unserved) else reason
+    if has_tiles or model.config.get_text_config()._attn_implementation != "eager":
+        raise Unserved(reason)
+    _log.debug("The model's own attention function gets gathered keys, since otherwise %s", reason)
+    return try_out(model, compiler, page, has_tiles=True)
 
 
-def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
+def _try_out(model: Any, compiler: Compiler, page: int, has_tiles: bool) -> Findings:
     layers: list[Any] = []
     found: dict[int, Layer] = {}
-    has_tiles = model.config.get_text_config()._attn_implementation == "eager"
     pages, width, kept = 1 + 2 * LENGTH, LENGTH, _windows_of_the_usual_cache(model)
 
     class Allocating(PagedMask):
@@ -82,6 +91,16 @@ def _try_out(model: Any, compiler: Compiler, page: int) -> Findings:
             mask: Any = super().of_kind(*args, **named)
             mask.function = named["mask_function"]  # a model may make one that no layer uses
             return mask
+
+        def attend_by(self, function: Any, module: Any, *given: Any, **named: Any) -> Any:
+            if not has_tiles:
+                own, settings = (
+                    functools.partial(function, module, **named),
+                    written_out.settings_of(module, given[0], named),
+                )
+                if len(given) > 3 or not written_out.is_ours(own, [*given], page, *settings):
+                    raise Unserved("our operator would take other steps")
+            return super().attend_by(function, module, *given, **named)
 
         def pages_for(self, number: int, k: Tensor, v: Tensor) -> LayerPages:
             if "function" in vars(self):

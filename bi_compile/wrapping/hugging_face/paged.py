@@ -8,6 +8,8 @@ from torch import Tensor
 
 from bi_compile.kernels.attention import flashinfer_op
 from bi_compile.kernels.attention.paged_op import NO_WINDOW, paged_attention, write_pages
+from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
+from bi_compile.wrapping.hugging_face import written_out
 from bi_compile.wrapping.hugging_face.tiles import Gathering, Tiles
 
 
@@ -56,6 +58,10 @@ class PagedMask:
 
     def attend_by(self, function: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any, **named: Any) -> Any:
         """For a model's own attention function. Under autocast, k and v may come in two dtypes."""
+        if self.tiles is None:  # so the trial has found that it is the operator's
+            operands = self._written(module, [q, k, v], named.get("dropout"), named)
+            requests, settings = (self.table, self.starts, self.lengths), written_out.settings_of(module, q, named)
+            return paged_written_out_attention(*operands, *requests, self.window, *settings)[None], None
         dtype = torch.promote_types(k.dtype, v.dtype)
         operands = self._written(module, [q, k.to(dtype), v.to(dtype)], named.get("dropout"), named)
         return self.gathering.attend(lambda *tiles: function(module, *tiles, *rest, **named), *operands)[None], None

@@ -17,6 +17,7 @@ COMPILED_CALL = "_compiled_call_impl"  # if a module has this, a call of the mod
 REPLICATE, IS_REPLICA = "_replicate_for_data_parallel", "_is_replica"
 call_module = nn.Module._call_impl
 is_view = Tensor._is_view
+is_all_true = torch._is_all_true
 next_node_number = torch.autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
 

@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.attention import flashinfer_plan, mask_gpu, paged_gpu
+from bi_compile.kernels.attention import flashinfer_plan, mask_gpu, paged_gpu, written_out_gpu
 from bi_compile.kernels.attention import gpu as attention
 from bi_compile.kernels.attention.paged_op import Requests
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
@@ -84,6 +84,15 @@ def paged(chip, dim, tokens, dtype=torch.bfloat16):
     return f"{tokens} paged heads of {dim} in {dtype}", [*writing, *paged_gpu.attend.plan(chip, *operands)]
 
 
+def written_out(chip, dim, tokens, dtype=torch.bfloat16, width=64):
+    q, pages = torch.empty(tokens, 16, dim, dtype=dtype), torch.empty(9, 16, 8, dim, dtype=dtype)
+    table = torch.empty(2, width, dtype=torch.long)
+    launches = written_out_gpu.attend.plan(
+        chip, q, q, pages, pages, q[0, 0], table, table[0], table[0], 2**30, 1.0, 9.0
+    )
+    return f"{tokens} written-out heads of {dim} in {dtype}", launches
+
+
 def backward(chip, dim, dtype=torch.bfloat16):
     q, *_, mask, _ = operands = heads(dim, dtype)
     rows, seeds = mask.to(accumulator_type(dtype)), torch.empty(512, dtype=torch.int32)
@@ -126,6 +135,7 @@ def each_kernel(chip):
     yield forward(chip, 64)
     yield paged(chip, 64, tokens=1)
     yield paged(chip._replace(processors=1), 64, tokens=9)
+    yield written_out(chip, 64, tokens=1)
     yield backward(chip, 64)
 
 
@@ -153,6 +163,8 @@ def attentions(chip):
     yield "gradients of ranges of keys", attention._backward.plan(chip, q, q, q, None, q, rows, rows, *operands)
     for dtype, dim, tokens in itertools.product(TYPES, (128, 512), (1, 4096)):
         yield paged(chip, dim, tokens, dtype)
+    for dtype, tokens in itertools.product(TYPES[:2], (1, 64)):
+        yield written_out(chip, 256, tokens, dtype, width=2048)
     for dtype, dim in [*itertools.product(TYPES[:1], (128, 256, 320, 512)), *itertools.product(TYPES[1:], (512,))]:
         call = attention.Call(*heads(dim, dtype), None, False, 1.0, 0)
         out = call.q.transpose(1, 2).contiguous()

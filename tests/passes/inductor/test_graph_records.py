@@ -87,17 +87,36 @@ def test_an_input_that_is_not_aligned_takes_the_generated_code(repeats):
     assert_same_bits(graph(shifted, *rest), eagerly(block, x, *rest))
 
 
-UNRECORDED = {
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_forward_graph_saves_what_its_backward_graph_needs(repeats, dynamic):
+    @torch.enable_grad()
+    def gradients(graph, x, mask, *weights):
+        results = graph(x, mask, *weights)
+        return results, torch.autograd.grad(results, (x, *weights), [torch.ones_like(each) for each in results])
+
+    graph = compiled(block, dynamic=dynamic)
+    calls = [[x.requires_grad_(x.is_floating_point()) for x in operands()] for _ in range(3)]
+    want = [gradients(graph, *each) for each in calls]
+    for _ in range(RECORDED_CALL):
+        gradients(graph, *calls[0])
+    repeats.clear()
+    assert_same_bits([gradients(graph, *each) for each in calls], want)
+    assert len(repeats) == 3
+
+
+UNUSUAL = {
     "a kernel of PyTorch's": lambda x, y: (x @ y).repeat(1, 64).sort().values + 1,
     "a constant": lambda x, y: (x @ y) * torch.tensor([float(each) for each in range(32)], device=DEVICE),
     "two results in one buffer": lambda x, y: (x @ y).split(16, 1),
     "an expanded part of a buffer": lambda x, y: (x @ y)[:1].expand(32, 32),
+    "an input and a view of one": lambda x, y: (x @ y, x, y[3:].T),
     "a mask that the graph makes": lambda x, y: F.scaled_dot_product_attention(*[x[None, None]] * 3, x @ y > 0),
 }
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("function", UNRECORDED.values(), ids=UNRECORDED)
+@pytest.mark.parametrize("function", UNUSUAL.values(), ids=UNUSUAL)
 def test_what_a_record_could_miss(function):
     graph, given = recorded(function, (mixed(32, 32), mixed(32, 32))), (mixed(32, 32), mixed(32, 32))
     got, first = graph(*given), compiled(lambda x, y: function(x, y))(*given)

@@ -13,11 +13,11 @@ from bi_compile.wrapping.generation.runner import Runner
 @pytest.fixture
 def steps(monkeypatch):
     """The number of tokens in each step of the fast loop. Its pages hold NaN until they are written."""
-    found, tokens = [], Runner.tokens
+    found, results = [], Runner.results
 
     def counting(self, chunks, *rest):
         found.append(sum(each.stop - each.start for each in chunks))
-        return tokens(self, chunks, *rest)
+        return results(self, chunks, *rest)
 
     def poisoned(*arguments, allocate=trial._pages_like):
         pages = allocate(*arguments)
@@ -26,7 +26,7 @@ def steps(monkeypatch):
         return pages
 
     monkeypatch.setattr(trial, "_pages_like", poisoned)
-    monkeypatch.setattr(Runner, "tokens", counting)
+    monkeypatch.setattr(Runner, "results", counting)
     monkeypatch.setattr(loop, "RUNS_AHEAD", {DEVICE})
     return found
 

@@ -6,25 +6,36 @@ import types
 
 import pytest
 import torch
+import transformers
+from fast_loop import KEPT, SAMPLING, assert_as_plain, batch
 from support import DEVICE, assert_same_bits, slow
 from tiny_models import WINDOWED, build, llama, padded, prompt, wrap
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
 from bi_compile.wrapping import budget, capture
-from bi_compile.wrapping.generation import loop, runner, served
+from bi_compile.wrapping.generation import inputs, loop, runner, served
+from bi_compile.wrapping.generation.choice import Choice
 from bi_compile.wrapping.generation.scheduler import Limits
+from bi_compile.wrapping.hugging_face import written_out
 from bi_compile.wrapping.regions import MISS, Region
 
 
 def logits(model, lengths, steps=6, **settings):
     torch.manual_seed(1)
-    inputs = padded([prompt(length) for length in lengths]) | {"return_dict_in_generate": True, "output_logits": True}
-    return model.generate(**inputs, max_new_tokens=steps, **settings).logits
+    given = padded([prompt(length) for length in lengths]) | {"return_dict_in_generate": True, "output_logits": True}
+    return model.generate(**given, max_new_tokens=steps, **settings).logits
 
 
 def gemma(attention):
-    return build("gemma3_text", torch.bfloat16, **WINDOWED, attn_implementation=attention)
+    return build("gemma3_text", torch.bfloat16, **WINDOWED, attn_implementation=attention.split()[0])
+
+
+@pytest.fixture(params=["sdpa", "eager", "eager on gathered keys"])
+def attention(request, monkeypatch):
+    if "gathered" in request.param:
+        monkeypatch.setattr(written_out, "is_ours", lambda *_: False)
+    return request.param
 
 
 @pytest.fixture
@@ -33,13 +44,16 @@ def captures(monkeypatch):
 
     def imitated(call, *_):
         def replay():
-            result.data = call()
+            results[:] = call()
 
-        return types.SimpleNamespace(replay=replay, pool=None), (result := torch.empty(0))
+        return types.SimpleNamespace(replay=replay, pool=None), (results := [])
 
     if DEVICE == "cpu":
         try_out = served.try_out
         monkeypatch.setattr(served, "try_out", lambda *x: try_out(*x)._replace(can_be_captured=True))
+        monkeypatch.setattr(
+            capture.HostWatch, "__torch_dispatch__", lambda _, call, __, args, named: call(*args, **named)
+        )
         for name in ("current_stream", "graph_pool_handle"):
             monkeypatch.setattr(torch.cuda, name, lambda *_: None)
     made, captured = [], imitated if DEVICE == "cpu" else runner.captured
@@ -59,7 +73,6 @@ def test_one_graph_serves_all_layers_and_sizes(request, order):
     assert counters["stats"]["unique_graphs"] == (2 if DEVICE == "cpu" else 1)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_the_graphs_of_layers_with_two_pools(request, monkeypatch, caplog, attention):
     if DEVICE == "cpu":
         request.getfixturevalue("with_our_pointwise")
@@ -71,10 +84,9 @@ def test_the_graphs_of_layers_with_two_pools(request, monkeypatch, caplog, atten
     with caplog.at_level("INFO", "bi_compile"):
         assert_same_bits([logits(model, each) for each in sizes], want)
     assert "without compiling" not in caplog.text
-    assert 0 < counters["stats"]["unique_graphs"] <= (2 if attention == "sdpa" else 4)  # a single tile has its own
+    assert 0 < counters["stats"]["unique_graphs"] <= (4 if "gathered" in attention else 2)  # a single tile has its own
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_replays_of_padded_steps(monkeypatch, captures, attention):
     model = wrap(gemma(attention), compile=False)
     monkeypatch.setitem(served.LIMITS, DEVICE, Limits(24, 8, 4))
@@ -84,14 +96,40 @@ def test_replays_of_padded_steps(monkeypatch, captures, attention):
 
 def test_a_replay_chooses_as_its_own_call_asks(monkeypatch, captures):
     monkeypatch.setattr(loop, "RUNS_AHEAD", {DEVICE})
-    model, inputs = wrap(llama(torch.bfloat16), compile=False), padded([prompt(size) for size in (9, 4, 2)])
+    model, prompts = wrap(llama(torch.bfloat16), compile=False), padded([prompt(size) for size in (9, 4, 2)])
     sampling = {"do_sample": True, "seed": [1, 2, 3], "top_k": 0, "eos_token_id": [*range(20)], "min_new_tokens": 3}
     changes = [{}, {"seed": [4, 5, 6]}, {"min_new_tokens": 9}, {"eos_token_id": [*range(30, 60)]}, {"top_k": 3}]
     changes += [{"temperature": 0.1}, {"do_sample": False, "top_k": None}, {"repetition_penalty": 2.0}]
+    changes += [{"repetition_penalty": 0.5}, {"no_repeat_ngram_size": 1}, {"typical_p": 0.2}, {"typical_p": 0.6}]
+    changes += [{"suppress_tokens": [*range(first, 500, 2)]} for first in (20, 21)]
+    changes += [{name: each} for name in ("eta_cutoff", "epsilon_cutoff") for each in (0.002, 0.9)]
     for change in changes * 2:
-        given = inputs | sampling | change | {"max_new_tokens": 12}
+        given = prompts | sampling | change | {"max_new_tokens": 12}
         assert torch.equal(model.generate(**given), model.generate(**given, disable_compile=True)), change
     assert captures
+
+
+EVERYTHING = SAMPLING | {"seed": 3, "repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "suppress_tokens": [4, 999]}
+EVERYTHING |= {"typical_p": 0.9, "eta_cutoff": 1e-3, "epsilon_cutoff": 1e-4, "min_p": 0.01, "min_new_tokens": 3}
+EVERYTHING |= {"renormalize_logits": True, "remove_invalid_values": True, "eos_token_id": [5]}
+
+
+def test_the_graph_holds_every_processor_and_gives_the_scores(monkeypatch, steps, captures):
+    monkeypatch.setattr(inputs, "LEAST_HISTORY", 16)  # which the rows outgrow
+    model, given = wrap(llama(torch.bfloat16), compile=False), batch(9, 4, 1)
+    assert_as_plain(model, steps, given, **EVERYTHING, max_new_tokens=40)
+    made, calls, choose = len(captures), [], Choice.__call__
+    monkeypatch.setattr(Choice, "__call__", lambda *x: calls.append(1) or choose(*x))
+    model.generate(**given, **EVERYTHING, **KEPT, max_new_tokens=40)
+    assert made >= 3
+    assert DEVICE == "cpu" or len(calls) <= 2 < len(steps)  # a prefill is captured when it comes again
+
+
+@pytest.mark.gpu
+def test_a_processor_that_reads_on_the_host_is_not_captured(monkeypatch, steps, captures):
+    monkeypatch.setattr(transformers.LogitNormalization, "__call__", lambda _, __, x: x - x.amax().item() * 0)
+    assert_as_plain(wrap(llama(torch.bfloat16), compile=False), steps, batch(9, 4), renormalize_logits=True)
+    assert not captures
 
 
 def test_a_block_keeps_its_graph_in_the_state_of_a_capture(request):

@@ -11,16 +11,20 @@ from tiny_models import GROUPED, WINDOWED, build, llama, padded, prompt
 from bi_compile import wrap
 from bi_compile.kernels.attention.paged_op import NO_WINDOW
 from bi_compile.wrapping.generation import loop, memory, served, trial
-from bi_compile.wrapping.generation.choosing import Chooser
+from bi_compile.wrapping.generation.choice import Choice
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.runner import Runner
 from bi_compile.wrapping.generation.scheduler import Limits, Scheduler
+from bi_compile.wrapping.hugging_face import written_out
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, 40))])
+@pytest.mark.parametrize("seed", [0, 1, 2, 4, *map(slow, [3, *range(5, 40)])])
 def test_any_arrivals_lengths_pages_and_memory(monkeypatch, steps, seed):
     """Requests arrive when the limits let them in."""
-    kind, config = [("llama", GROUPED), ("gemma3_text", WINDOWED), ("gemma2", CAPPED)][seed % 3]
+    kinds = [("llama", GROUPED), ("gemma3_text", WINDOWED), ("gemma2", CAPPED), ("gpt_oss", SINKS), ("gemma2", CAPPED)]
+    kind, config = kinds[seed % 5]
+    if seed % 5 == 4:  # on gathered keys
+        monkeypatch.setattr(written_out, "is_ours", lambda *_: False)
     draw, model, shared = random.Random(seed), wrap(build(kind, torch.bfloat16, **config)), prompt(40)
     limits = Limits(draw.choice([5, 33, 500]), draw.choice([1, 3, 9]), draw.choice([1, 7, 16] if seed % 4 else [16]))
     monkeypatch.setitem(served.LIMITS, DEVICE, limits)
@@ -32,6 +36,7 @@ def test_any_arrivals_lengths_pages_and_memory(monkeypatch, steps, seed):
     prompts = [torch.cat([shared[: draw.randrange(40)], prompt(draw.randint(1, 9))]) for _ in range(draw.randint(4, 9))]
     settings = KEPT | SAMPLING | {"max_new_tokens": draw.randint(1, 60), "eos_token_id": OFTEN[: draw.randint(1, 40)]}
     settings["repetition_penalty"] = draw.choice([1.0, 1.3])
+    settings["no_repeat_ngram_size"] = draw.choice([0, 2])
     got = model.generate(**padded(prompts), **settings, seed=list(range(len(prompts))))
     assert steps and max(steps) <= limits.tokens
     for row, own in enumerate(prompts):
@@ -59,8 +64,8 @@ def test_an_assistant_with_a_window_can_take_its_guesses_back(monkeypatch, steps
     monkeypatch.setitem(served.LIMITS, DEVICE, Limits(8, 8, 1))
     settings = WINDOWED | {"sliding_window": 4, "tie_word_embeddings": False}
     model, assistant = (wrap(build("gemma3_text", torch.bfloat16, **settings)) for _ in "ab")
-    inputs, drawn, choose = batch(70) | KEPT | {"max_new_tokens": 12}, [], Chooser.choose
-    monkeypatch.setattr(Chooser, "choose", lambda *x, **named: drawn.append(x[1].clone()) or choose(*x, **named))
+    inputs, drawn, choose = batch(70) | KEPT | {"max_new_tokens": 12}, [], Choice.__call__
+    monkeypatch.setattr(Choice, "__call__", lambda *x: drawn.append(x[1].clone()) or choose(*x))
     assistant.generation_config.num_assistant_tokens = 5
     assert_same_outputs(
         model.generate(**inputs, assistant_model=assistant), model.generate(**inputs, disable_compile=True)
@@ -77,12 +82,12 @@ def test_a_preempted_request_loses_nothing(monkeypatch, steps):
 
 
 def test_too_little_memory_for_a_step_makes_the_steps_smaller(monkeypatch, steps, reasons):
-    def run(self, chunks, *rest, tokens=Runner.tokens):
+    def run(self, chunks, *rest, results=Runner.results):
         if len(chunks) > most:
             raise torch.OutOfMemoryError
-        return tokens(self, chunks, *rest)
+        return results(self, chunks, *rest)
 
-    monkeypatch.setattr(Runner, "tokens", run)
+    monkeypatch.setattr(Runner, "results", run)
     model, most = wrap(llama(torch.bfloat16)), 2
     want = assert_as_plain(model, steps, inputs := batch(4, 9, 2, 6), **SAMPLING, seed=1)
     most = 0
