@@ -1,15 +1,12 @@
 """From a Dynamo graph to compiled code: intercept, rewrite, audit, run our passes, and hand over to Inductor."""
 
 import dataclasses
-import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch.fx import Graph, GraphModule
 
-from bi_compile.kernels.runtime.caches import use_private_caches
+from bi_compile.kernels.runtime.caches import source_digest, use_private_caches
 from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
 from bi_compile.kernels.runtime.private import size_one
 from bi_compile.kernels.runtime.private.inductor import CustomGraphPass
@@ -126,12 +123,3 @@ def finish(graph: Graph) -> None:
     """The pass after Inductor's own."""
     if not rounding.stays_wide(graph):
         rounding.round_every_result(graph)
-
-
-@functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for folder in (Path(__file__).parents[1] / name for name in ("passes", "kernels")):
-        for path in sorted(folder.resolve().rglob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""Launches gluon_forward.py. Gluon changes from release to release, so only a proven chip imports this."""
+"""Launches gluon_forward.py. Gluon changes from release to release, so a check is the first to import this."""
 
 from typing import Any
 

@@ -11,9 +11,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.attention import schedule as scheduling
 from bi_compile.kernels.attention.call import Call, Upstream
+from bi_compile.kernels.attention.first_use import dense_like, kind_of
 from bi_compile.kernels.attention.triton_backward import key_gradients, query_gradients
 from bi_compile.kernels.attention.triton_forward import MOST_TURNS, attend, merge_segments
 from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting, tma_strides
 from bi_compile.kernels.runtime.launcher import Launcher, scratch
@@ -34,7 +36,14 @@ def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[La
     call = Call(*rest)
     (B, H, L, _), (_, key_heads, S, _) = call.q.shape, call.v.shape
     schedule = scheduling.choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
-    return first_to_fit((plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, schedule)), chip)
+    plain, case = scheduling.plain(schedule, out.itemsize), ("attention", schedule, *kind_of(call, lse))
+
+    def check() -> bool:
+        sample = dense_like(call, lse)
+        return agree(chip, sample[:2], *(plan(*sample, each, chip) for each in (schedule, plain)))
+
+    sound = schedule if schedule == plain or is_sound(chip, out, case, check, schedule.overlapped) else plain
+    return first_to_fit((plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, sound)), chip)
 
 
 def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Schedule, chip: Chip) -> list[Launch]:

@@ -5,10 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from bi_compile.kernels.attention import schedule as scheduling
+from bi_compile.kernels.attention.first_use import paged_like
 from bi_compile.kernels.attention.gpu import merging, room_for_segments
 from bi_compile.kernels.attention.triton_paged import attend_pages, write_tokens
 from bi_compile.kernels.attention.triton_softmax import LOG2_E
 from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from, starting, tma_strides
 from bi_compile.kernels.runtime.launcher import Launcher
@@ -31,15 +33,34 @@ def attend(chip: Chip, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tens
     """Token by token, no step of at most as many tokens as requests takes longer than a decode step."""
     (tokens, heads, _), (_, key_heads, page, _), (requests, width) = out.shape, k.shape, table.shape
     operands, by_hand = (out, q, k, v, table, *rest), chip.runs_gluon and suits_tokens(q, k, v)
+    by_hand = by_hand and _is_sound(chip, q, k, v, None)
     if by_hand and tokens <= requests:
         return first_to_fit([plan_tokens(chip, *operands)], chip)
     is_mixed = by_hand and 2 * requests * key_heads >= chip.processors  # so that its singles need no split
     chunks, queries = (1, tokens - requests) if is_mixed else (requests, tokens)
     rows = ceil_div(queries * heads, key_heads * chunks)
     schedule = scheduling.choose_schedule(chip, out.itemsize, chunks * key_heads, rows, width * page)
-    schedules = scheduling.fallbacks(chip, schedule._replace(overlapped=False, split=schedule.split and not is_mixed))
+    schedule = schedule._replace(overlapped=False, split=schedule.split and not is_mixed)
+    plain = scheduling.plain(schedule, out.itemsize)
+    sound = schedule if schedule == plain or _is_sound(chip, q, k, v, schedule) else plain
+    schedules = scheduling.fallbacks(chip, sound)
     singles = plan_tokens(chip, *operands, only_singles=True) if is_mixed else []
     return first_to_fit((singles + plan(chip, each, *operands, skips_singles=is_mixed) for each in schedules), chip)
+
+
+def _is_sound(chip: Chip, q: Tensor, k: Tensor, v: Tensor, schedule: scheduling.Schedule | None) -> bool:
+    """None stands for the kernel by hand, with and without a split."""
+
+    def check() -> bool:
+        sample: Any = paged_like(q, k, v)
+        if schedule is None:
+            plans = [plan_tokens(chip._replace(processors=count), *sample) for count in (1, 2**30)]
+        else:
+            plans = [plan(chip, schedule, *sample)]
+        return agree(chip, sample[:1], plan(chip, scheduling.PLAIN, *sample), *plans)
+
+    case = "paged attention", schedule, q.dtype, q.shape[1], k.shape[3], *v.shape[1:]
+    return is_sound(chip, q, case, check, by_hand=schedule is None)
 
 
 def plan(

@@ -32,10 +32,13 @@ class Schedule(NamedTuple):
     overlapped: bool = False  # the simple tiles go to gluon_forward.py, if the operands suit it
 
 
+PLAIN = Schedule(64, 4, 2, split=False)
+
+
 def schedules(chip: Chip, itemsize: int) -> list[Schedule]:
     """Every schedule that `choose_schedule` can return."""
-    plain = [Schedule(*shape, split) for shape in _shapes(chip, itemsize) for split in (False, True)]
-    return plain + [Schedule(64, 4, 2, split=False, overlapped=True)] * (chip.proven and itemsize == 2)
+    usual = [Schedule(*shape, split) for shape in _shapes(chip, itemsize) for split in (False, True)]
+    return usual + [PLAIN._replace(overlapped=True)] * (chip.runs_gluon and itemsize == 2)
 
 
 def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int) -> Schedule:
@@ -45,13 +48,18 @@ def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int)
     height, warps, stages = filling[-1] if filling else shapes[0]
     split = SEGMENT < keys <= SEGMENT * LARGEST_GRID[1] and pairs * ceil_div(rows, height) < chip.processors
     plentiful = keys > SEGMENT and rows >= 128 and pairs * rows >= 128 * chip.processors
-    return Schedule(height, warps, stages, split, overlapped=plentiful and chip.proven and itemsize == 2)
+    return Schedule(height, warps, stages, split, overlapped=plentiful and chip.runs_gluon and itemsize == 2)
+
+
+def plain(schedule: Schedule, itemsize: int) -> Schedule:
+    """The one against which `schedule` is checked. It takes one tensor core instruction for every size."""
+    return schedule._replace(rows=PLAIN.rows, overlapped=False) if itemsize == 2 else schedule
 
 
 def fallbacks(chip: Chip, schedule: Schedule) -> list[Schedule]:
     """`schedule`, and then those that need less of the chip."""
-    plain = (schedule._replace(rows=rows, overlapped=False) for rows in heights(chip, schedule.rows))
-    return list(dict.fromkeys((schedule, *plain)))
+    lower = (schedule._replace(rows=rows, overlapped=False) for rows in heights(chip, schedule.rows))
+    return list(dict.fromkeys((schedule, *lower)))
 
 
 def heights(chip: Chip, rows: int) -> list[int]:
@@ -64,8 +72,6 @@ def _shapes(chip: Chip, itemsize: int) -> list[tuple[int, int, int]]:
     """Rows, warps and stages, from the fewest rows to the most."""
     if itemsize > 2:
         return [(32, 4, 2 if chip.shared_memory > 200_000 else 1)]
-    if not chip.proven:  # one instruction for every size, where no test has shown that they all agree
-        return [(64, 4, 2)]
     return [(16, 4, 2), (64, 4, 2)]
 
 

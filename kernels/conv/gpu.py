@@ -1,6 +1,8 @@
 """Convolution as an implicit matrix product: its rows are output positions, read from the input as they are needed."""
 
+import math
 from collections import namedtuple
+from typing import Any
 
 import torch
 import triton
@@ -11,6 +13,7 @@ from bi_compile.kernels.conv.op import is_depthwise
 from bi_compile.kernels.matmul.gpu import matmul_into
 from bi_compile.kernels.matmul.k_loop import k_loop
 from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.runtime.launcher import Launcher
@@ -111,19 +114,34 @@ def convolution_into(
 
 
 _POINTWISE = (1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 1)
-_launcher = Launcher(lambda chip, *call: first_to_fit([[plan(*call, chip)]], chip))  # type: ignore[call-arg]
 
 
-def plan(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...], tf32: bool, chip: Chip
-) -> Launch:
-    """`geometry` is the strides, paddings, dilations and spacings, three of each."""
+@Launcher
+def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> list[Launch]:
+    def check() -> bool:
+        """On a corner of the image. What lies outside it counts as padding."""
+        sides, corner = ([min(size, most) for size in each.shape[1:4]] for each, most in ((out, 16), (x, 32)))
+        batch = ceil_div(RESULTS, math.prod(sides) * len(weight))
+        own = noise(x, (batch, *sides, len(weight)), (batch, *corner, x.shape[4]), weight.shape)
+        operands: Any = *own, None if bias is None else noise(bias, bias.shape)[0], *settings
+        return agree(chip, own[:1], *([plan(*operands, is_tall=each)] for each in (True, False)))
+
+    launch = plan(out, x, weight, bias, *settings)
+    outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
+    plentiful = x.itemsize == 2 and outputs >= 256 * launch.options["COLUMNS"] * chip.processors
+    case = "convolution", x.dtype, x.shape[4], weight.shape, bias is None, *settings
+    is_tall = plentiful and not is_depthwise(x, weight) and is_sound(chip, x, case, check)
+    return first_to_fit([[plan(out, x, weight, bias, *settings, is_tall=True) if is_tall else launch]], chip)
+
+
+def plan(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, is_tall: bool = False) -> Launch:
+    """`settings` are `tf32` and, before it, the strides, paddings, dilations and spacings, three of each."""
+    geometry, tf32 = settings
     channels, depthwise = weight.shape[4], is_depthwise(x, weight)
     groups, M, K = x.shape[4] // channels, out.numel() // out.shape[4], weight[0].numel()
     width = len(weight) if depthwise else len(weight) // groups
     columns = min(max(power_of_two_from(width), 16), {2: 128, 4: 64, 8: 32}[x.itemsize])
-    plentiful = chip.proven and x.itemsize == 2 and M * width >= 256 * columns * chip.processors
-    rows = 32 if depthwise or x.dtype == torch.float64 else 128 if plentiful else 64
+    rows = 32 if depthwise or x.dtype == torch.float64 else 128 if is_tall else 64
     depth = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32
     tensors, extent = (out, x, weight, bias), sum(size * step for size, step in zip(x.shape, x.stride(), strict=True))
     options = {

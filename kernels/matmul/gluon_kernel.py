@@ -11,11 +11,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from bi_compile.kernels.matmul import schedule
 from bi_compile.kernels.matmul.triton_kernels import with_bias
 from bi_compile.kernels.runtime.gluon import thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
-PART = gl.constexpr(64)  # terms, which fill one line of shared memory
+PART = gl.constexpr(schedule.PART)
 TALL = gl.constexpr(64)  # the columns of one instruction. A narrower tile reads on past its own, and drops those sums
 UNIT = gl.constexpr(8)  # lines
 

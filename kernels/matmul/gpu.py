@@ -1,6 +1,7 @@
 """Launches the matrix product."""
 
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +10,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.matmul.first_use import Product, StandIns
 from bi_compile.kernels.matmul.op import FEW
-from bi_compile.kernels.matmul.schedule import Problem, Tile, choose_tile, reference_tile
+from bi_compile.kernels.matmul.schedule import PART, Problem, Tile, choose_stream, choose_tile, reference_tile
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
 from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
 from bi_compile.kernels.runtime.launcher import Launcher
-
-_verdicts: dict[Hashable, bool] = {}
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
@@ -57,30 +57,56 @@ def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
 
 
 def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> list[Launch] | None:
-    if not (chip.runs_gluon and a.ndim == 2 and len(a) <= FEW):
+    is_few = chip.runs_gluon and a.ndim == 2 and len(a) <= FEW
+    if not (
+        is_few and all(describe(out, a, b, chip).streams for out, b, _ in products) and suits_a_stream(a, products)
+    ):
         return None
-    from bi_compile.kernels.matmul import gluon_launch
+    (out, _, bias), stream = products[0], choose_stream(chip, len(a), [b.shape[1] for _, b, _ in products])
 
-    if not (all(describe(out, a, b, chip).streams for out, b, _ in products) and gluon_launch.suits(a, products)):
-        return None
-    return first_to_fit([[gluon_launch.plan(chip, a, products, settled)]], chip)
+    def by_hand(a: Tensor, products: list[Product]) -> list[Launch]:
+        from bi_compile.kernels.matmul import gluon_launch
+
+        return [gluon_launch.plan(stream, a, products, settled)]
+
+    def check() -> bool:
+        width, tile = RESULTS // stream.rows, reference_tile(a.itemsize)
+        left, right = noise(a, (stream.rows, 17 * PART), (width, 17 * PART))
+        own = out.new_empty(stream.rows, width), right.T, None if bias is None else noise(bias, [width])[0]
+        return agree(chip, own[:1], by_hand(left, [own]), [_plan_one(left, [own], "ieee", tile, chip)])
+
+    case = "product by hand", stream, a.dtype, out.dtype, None if bias is None else bias.dtype
+    return first_to_fit([by_hand(a, products)], chip) if is_sound(chip, a, case, check, by_hand=True) else None
+
+
+def suits_a_stream(a: Tensor, products: list[Product]) -> bool:
+    """For operands that are aligned. These are the layouts of a linear layer."""
+    has_dense_terms = a.stride(1) == 1 and all(b.stride(0) == 1 for _, b, _ in products)
+    biases = [(bias, b.shape[1]) for _, b, bias in products if bias is not None]
+    has_rows_as_biases = all(x.shape in ((N,), (1, N)) and x.is_contiguous() for x, N in biases)
+    return a.itemsize == 2 and a.shape[1] % PART == 0 and has_dense_terms and has_rows_as_biases
 
 
 def _on_a_tile(
     planner: Callable[..., Launch], a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip
 ) -> list[Launch]:
     """`tile` gives way to the reference tile if it does not fit, or has other bits on this GPU."""
-    tiles = dict.fromkeys((tile, reference_tile(a.itemsize)))
-    trusted = chip.proven or not a.is_cuda or a.shape[-1] == 0  # a sum of no terms has no order
-    sound = (each for each in tiles if trusted or has_reference_bits(planner, a, products, precision, each, chip))
+    reference = reference_tile(a.itemsize)
+
+    def may_run(tile: Tile) -> bool:
+        if chip.proven or not a.is_cuda or a.shape[-1] == 0:  # a sum of no terms has no order
+            return True
+        case = planner.__name__, tile, precision, StandIns.of(a, products)
+        check = functools.partial(has_reference_bits, planner, a, products, precision, tile, chip)
+        return is_sound(chip, a, case, check) or (tile == reference and torch.cuda.is_current_stream_capturing())
+
+    sound = filter(may_run, dict.fromkeys((tile, reference)))
     return first_to_fit(([planner(a, products, precision, each, chip)] for each in sound), chip)
 
 
 def has_reference_bits(
     planner: Callable[..., Launch], a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip
 ) -> bool:
-    reference, stand_ins = reference_tile(a.itemsize), StandIns.of(a, products)
-
     def runner(planner: Callable[..., Launch], tile: Tile) -> Callable[..., None]:
         def run(*operands: Any) -> None:
             if launch := fitted(planner(*operands, precision, tile, chip), chip):
@@ -88,11 +114,8 @@ def has_reference_bits(
 
         return run
 
-    if (key := (planner, stand_ins, precision, tile, a.device)) not in _verdicts:
-        if a.is_cuda and torch.cuda.is_current_stream_capturing():  # no result can be read now
-            return tile == reference
-        _verdicts[key] = stand_ins.agree(a.device, runner(planner, tile), runner(_plan_one, reference))
-    return _verdicts[key]
+    reference = runner(_plan_one, reference_tile(a.itemsize))
+    return StandIns.of(a, products).agree(a.device, runner(planner, tile), reference)
 
 
 def _plan_one(a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip) -> Launch:

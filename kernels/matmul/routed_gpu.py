@@ -8,6 +8,7 @@ from bi_compile.kernels.matmul.k_loop import product_from
 from bi_compile.kernels.matmul.schedule import Tile, reference_tile, routed_tile
 from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
 from bi_compile.kernels.runtime.launcher import Launcher
@@ -60,16 +61,29 @@ def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route:
 
 @Launcher
 def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> list[Launch]:
-    tiles = tile_for(a, b, route, chip), reference_tile(a.itemsize)
-    return first_to_fit(([plan(out, a, b, routes, route, tf32, tile)] for tile in tiles), chip)
+    tiles = tile_for(a, b, route), reference_tile(a.itemsize)
+
+    def check() -> bool:
+        """With two matrices, which lie as the real ones do."""
+        M, N, K = 512, RESULTS // 512, 1104
+        left, right = noise(a, (K, M) if by_columns[0] else (M, K), (2, N, K) if by_columns[1] else (2, K, N))
+        left, right = (x.mT if is_turned else x for x, is_turned in zip((left, right), by_columns, strict=True))
+        own = routes.new_tensor({"grouped": [99, M], "gather": [0, 1] * (M // 2), "ragged": [400, K]}[route])
+        result, right = (out.new_empty(2, M, N), right[0]) if route == "ragged" else (out.new_empty(M, N), right)
+        return agree(chip, [result], *([plan(result, left, right, own, route, tf32, tile)] for tile in tiles))
+
+    by_columns = a.stride(-1) != 1, b.stride(-1) != 1
+    case = "experts", route, tiles[0], a.dtype, out.dtype, *by_columns
+    sound = tiles if tiles[0] == tiles[1] or is_sound(chip, a, case, check) else tiles[1:]
+    return first_to_fit(([plan(out, a, b, routes, route, tf32, tile)] for tile in sound), chip)
 
 
-def tile_for(a: Tensor, b: Tensor, route: str, chip: Chip) -> Tile:
+def tile_for(a: Tensor, b: Tensor, route: str) -> Tile:
     M, K = a.shape
     if segment_of(a):  # the float64 totals of a larger tile would not fit its registers
         return reference_tile(a.itemsize)
     usual_rows = {"grouped": ceil_div(M, max(len(b), 1)), "gather": 1, "ragged": M}[route]
-    return routed_tile(chip, a.itemsize, usual_rows, streams=route == "ragged" or K % 16 == 0)
+    return routed_tile(a.itemsize, usual_rows, streams=route == "ragged" or K % 16 == 0)
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, tile: Tile) -> Launch:

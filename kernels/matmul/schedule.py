@@ -67,6 +67,33 @@ MOST_GENERAL_OUTPUTS = 2**20
 FLOAT64 = [Tile(32, 32, 32, 4, 2)]
 
 
+class Stream(NamedTuple):
+    """A tile of gluon_kernel.py."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+
+    def programs(self, widths: list[int]) -> int:
+        return sum(ceil_div(N, self.columns) for N in widths)
+
+
+PART = 64  # terms of a stream, which fill one line of shared memory
+# Two programs on one processor share its tensor cores. So the first two of a ladder, which serve while each program can
+# have a processor, take over half of its memory. The last leaves room for another program.
+STREAMS = {
+    8: [Stream(8, 32, 512, 4), Stream(8, 64, 256, 5), Stream(8, 64, 256, 3)],
+    16: [Stream(16, 32, 512, 4), Stream(16, 64, 256, 5), Stream(16, 64, 128, 4)],
+    32: [Stream(32, 32, 256, 5), Stream(32, 64, 256, 4), Stream(32, 64, 128, 4)],
+}
+
+
+def choose_stream(chip: Chip, M: int, widths: list[int]) -> Stream:
+    ladder = next(each for rows, each in STREAMS.items() if rows >= M)
+    return next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
+
+
 def reference_tile(itemsize: int) -> Tile:
     """The tile that fits every chip, and against which the others are checked."""
     return Tile(64, 64, 32, 4, 3) if itemsize < 8 else FLOAT64[0]
@@ -95,9 +122,9 @@ def choose_tile(chip: Chip, problem: Problem) -> Tile:
     return _trimmed(choice, chip, problem.itemsize)
 
 
-def routed_tile(chip: Chip, itemsize: int, rows: int, streams: bool) -> Tile:
+def routed_tile(itemsize: int, rows: int, streams: bool) -> Tile:
     """For products of about `rows` rows each, whose true sizes are known only on the device."""
-    if itemsize > 2 or not chip.proven or not streams:
+    if itemsize > 2 or not streams:
         return reference_tile(itemsize)
     return Tile(16, 64, 128, 4, 4) if rows <= 16 else STREAMING[2] if rows <= 128 else STREAMING[3]
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import hashlib
 import os
 import shutil
 import stat
@@ -24,6 +25,16 @@ def use_private_caches() -> Path:
         default = os.path.expanduser(os.environ.get("TRITON_HOME", "~")) + "/.triton/cache"
         moving.repair_triton_paths(_choose_folder("TRITON_CACHE_DIR", default))
     return _choose_folder("TORCHINDUCTOR_CACHE_DIR", default_cache_dir())
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of all our code that a cached kernel or graph may follow from."""
+    digest = hashlib.sha256()
+    for folder in (Path(__file__).parents[2] / name for name in ("passes", "kernels")):
+        for path in sorted(folder.resolve().rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
 
 
 def has_private_headers() -> bool:

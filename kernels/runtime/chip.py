@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-# Where the tests have shown that every tile gives the same bits: (compute capability, Triton release).
+# Where the tests have shown that every schedule gives the same bits, which spares the checks of first_use.py:
+# (compute capability, Triton release).
 PROVEN = {((9, 0), "3.6")}
 
 
@@ -35,8 +36,8 @@ class Chip(NamedTuple):
 
     @property
     def runs_gluon(self) -> bool:
-        """Whether it takes the kernels that are scheduled by hand. Gluon changes from release to release."""
-        return self.proven and self.overlaps_launches
+        """Whether it has the instructions of the kernels that are scheduled by hand."""
+        return self.capability == (9, 0) and self.overlaps_launches
 
 
 HOPPER = Chip((9, 0), 132, 232_448)  # the H100 and H200, on which the launch choices were measured

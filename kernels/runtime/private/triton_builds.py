@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.compiler import make_backend
 from triton.runtime import cache, driver
 
 
@@ -54,3 +56,9 @@ def start_driver() -> None:
 def hash_triton() -> None:
     """Every kernel's cache key holds a hash of Triton's own files, some hundred megabytes."""
     cache.triton_key()
+
+
+def toolchain() -> str:
+    """What every kernel's cache key holds beside its own source and options."""
+    backend = make_backend(driver.active.get_current_target())
+    return repr((cache.triton_key(), backend.hash(), sorted(get_cache_invalidating_env_vars().items())))

@@ -18,11 +18,11 @@ def chip(triton_device):
     return chip_of(torch.device("cuda", 0)) if GPU else HOPPER
 
 
-def routed(chip, route, a, b, routes):
+def routed(route, a, b, routes):
     from bi_compile.kernels.matmul.routed_gpu import plan, tile_for
 
     out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
-    plan(out, a, b, routes, route, False, tile_for(a, b, route, chip)).run(a.device)
+    plan(out, a, b, routes, route, False, tile_for(a, b, route)).run(a.device)
     return out
 
 
@@ -43,10 +43,10 @@ def test_experts_have_the_bits_of_the_plain_product(triton_device, chip, dtype, 
     counts = torch.tensor(counts, device=triton_device)
     ids = torch.arange(4, device=triton_device).repeat_interleave(counts)
     want = torch.stack([plain(chip, a[:-2], matrix) for matrix in b.mT])[ids, torch.arange(len(ids))]
-    grouped = routed(chip, "grouped", a, b.mT, counts.cumsum(0).int())
+    grouped = routed("grouped", a, b.mT, counts.cumsum(0).int())
     assert_same_bits(grouped, torch.cat([want, want.new_zeros(2, 72)]))
-    assert_same_bits(routed(chip, "gather", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
-    missing = routed(chip, "gather", a[:3], b.mT, ids.new_tensor([4, 3, -5]))
+    assert_same_bits(routed("gather", a[-5:-2], b.mT, ids[-3:] - 4), want[-3:])
+    missing = routed("gather", a[:3], b.mT, ids.new_tensor([4, 3, -5]))
     assert missing.isnan().all(1).tolist() == [True, False, True]
 
 
@@ -65,7 +65,7 @@ def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
 
     def run(x):
         out = x.new_full((len(x), 2, 3, 4, outputs), torch.nan)
-        plan(out, x, weight, bias, tuple(geometry), False, chip).run(x.device)
+        plan(out, x, weight, bias, tuple(geometry), False).run(x.device)
         return out
 
     operands = (each.double().cpu() for each in (x[-1:], weight, bias))
@@ -102,5 +102,5 @@ def test_a_ragged_product_is_one_plain_product_for_each_group(triton_device, chi
     a, b = (mixed(300, width, dtype=dtype, device=triton_device) for width in (160, 72))
     out, bounds = a.new_full((3, 160, 72), torch.nan), [(0, 37), (37, 37), (37, 290)]
     ends = torch.tensor([37, 37, 290], device=triton_device)
-    plan(out, a.T, b, ends, "ragged", False, tile_for(a.T, b, "ragged", chip)).run(a.device)
+    plan(out, a.T, b, ends, "ragged", False, tile_for(a.T, b, "ragged")).run(a.device)
     assert_same_bits(list(out), [plain(chip, a[start:end].T, b[start:end]) for start, end in bounds])

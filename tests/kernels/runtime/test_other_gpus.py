@@ -17,6 +17,7 @@ from bi_compile.kernels.matmul import gpu as products
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.matmul.schedule import Tile
 from bi_compile.kernels.runtime import chip as chips
+from bi_compile.kernels.runtime import first_use
 from bi_compile.kernels.runtime.chip import HOPPER, Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import Launch
@@ -106,7 +107,7 @@ def test_the_check_of_a_tile_sees_a_fault_in_any_one_layout(triton_device, monke
 @pytest.mark.gpu
 @dtypes(torch.bfloat16, torch.float32)
 @pytest.mark.parametrize("rows", [16, 1024])
-def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, dtype, rows):
+def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, tmp_path, dtype, rows):
     def spy(launch, device, stock=Launch.run):
         checked.add(launch.compile().hash)
         stock(launch, device)
@@ -124,11 +125,13 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
         assert_close_to(got, left.double() @ right.double() + (0 if bias is None else bias), 8)
     monkeypatch.setattr(chips, "PROVEN", ())
     monkeypatch.setattr(Launch, "run", spy)
-    monkeypatch.setattr(products, "_verdicts", {})
+    monkeypatch.setattr(first_use, "_verdicts", {})
+    monkeypatch.setattr(first_use, "_folder", lambda _: tmp_path)
+    monkeypatch.setattr(products, "_by_hand", lambda *_, **__: None)
     for launcher in (products._one, products._siblings):
         monkeypatch.setattr(launcher, "known", {})
     assert_same_bits(results(), want)
-    assert all(products._verdicts.values())
+    assert all(first_use._verdicts.values())
     plans = [plan.launches for launcher in (products._one, products._siblings) for plan in launcher.known.values()]
     assert {step.kernel.hash for plan in plans for step in plan} <= checked
 
