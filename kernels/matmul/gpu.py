@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -18,6 +19,9 @@ from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
 from bi_compile.kernels.runtime.launcher import Launcher
+
+# gluon_kernel.py lays views of several sizes over one ring of shared memory, which Triton 3.8 refuses.
+HAS_OVERLAPPING_VIEWS = triton.__version__.startswith("3.6.")
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
@@ -57,7 +61,7 @@ def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
 
 
 def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> list[Launch] | None:
-    is_few = chip.runs_gluon and a.ndim == 2 and len(a) <= FEW
+    is_few = chip.runs_gluon and HAS_OVERLAPPING_VIEWS and a.ndim == 2 and len(a) <= FEW
     if not (
         is_few and all(describe(out, a, b, chip).streams for out, b, _ in products) and suits_a_stream(a, products)
     ):
