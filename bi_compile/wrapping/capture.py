@@ -23,13 +23,17 @@ class HostWatch(RecordingMode):
     """Notes whether a call involves the host. A capture of it would fail, and leave PyTorch unable to go on."""
 
     needs_host = False
+    number: Tensor | None = None  # one that has just become a tensor on the host, as the 0 of `x[:1] = 0` does
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **(kwargs or {}))
         given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         made = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
-        if operator is aten.lift_fresh.default and result.is_cpu and not result.ndim:  # the 0 of `x[:1] = 0`
+        if operator is aten.lift_fresh.default and result.is_cpu and not result.ndim and self.number is None:
+            self.number = result
             return result
+        if self.number is not None and any(x is self.number for x in given):
+            self.number, self.needs_host = None, self.needs_host or operator is not aten.fill_.Tensor
         if operator.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
             waits = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
         else:  # `lift_fresh` follows a copy that no mode sees
@@ -43,8 +47,9 @@ class HostWatch(RecordingMode):
 class Graph:
     """Destroying a CUDA graph ends any capture on that thread, and Python may collect a model at any time."""
 
-    def __init__(self, graph: torch.cuda.CUDAGraph) -> None:
-        self.replay, self.pool = graph.replay, graph.pool()
+    def __init__(self, graph: torch.cuda.CUDAGraph, growth: int) -> None:
+        """`growth` is that of its pool, in bytes."""
+        self.replay, self.pool, self.growth = graph.replay, graph.pool(), growth
         weakref.finalize(self, _release, graph).atexit = False
 
 
@@ -77,13 +82,14 @@ def captured(call: Callable[[], Any], device: torch.device, pool: Any = None) ->
     with _one_at_a_time, torch.cuda.device(device), _without_cached_casts(), _without_collection():
         graph, queue = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         before, stream = _last.graphs.get(queue) or (None, torch.cuda.Stream())
+        reserved = torch.cuda.memory_reserved()
         with torch.cuda.stream(stream):
             graph.capture_begin(before.pool if before and not pool else pool, capture_error_mode="thread_local")
             try:
                 result = call()
             finally:
                 graph.capture_end()
-    made = Graph(graph)
+        made = Graph(graph, torch.cuda.memory_reserved() - reserved)
     _last.graphs[queue] = before if pool else made, stream
     return made, result
 

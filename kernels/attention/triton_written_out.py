@@ -228,6 +228,8 @@ def weigh_values(  # type: ignore[no-untyped-def]
         if tl.max(first) == origin:
             result = _weighted_from(operands, 0, K, SEGMENT, DEPTH, True, SIZES)
             anchors = tl.where(anchors % PERIOD == 0, K, anchors)
+        else:  # an output without an anchor may still have a NaN among its factors
+            anchors = tl.where(anchors == K, 0, anchors)
         anchor = tl.min(anchors)
         while anchor < K:
             again = _weighted_from(operands, anchor, K, SEGMENT, DEPTH, False, SIZES)

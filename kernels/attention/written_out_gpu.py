@@ -50,9 +50,8 @@ def plan(
     for low in range(0, tokens, len(scores)):
         count = min(len(scores), tokens - low)
         part = scores, table, starts, lengths, low, count, *table.shape, window, room
-        tall, short = (
-            (count * sizes.GROUP // rows + len(table)) * key_heads for rows in (tiles.rows, tiles.softmax[0])
-        )
+        tall = (count * sizes.GROUP // tiles.rows + len(table)) * key_heads
+        short = (count * sizes.GROUP // tiles.softmax[0] + len(table)) * key_heads
         shares = max(min(16 * chip.processors // tall, room // COLUMNS), 1)
         launches += [
             Launch(score_pages, (tall, shares), (*part, pages - 1, q, k, *q.stride()[:2], scale, cap), of_scores),

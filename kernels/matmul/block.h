@@ -27,9 +27,52 @@ class Accumulator {
   Scratch<double> totals;
   T *panel, *spare;
 
+#if HAS_PAIRS
+  // As `chain`, for operands that are dense along k. False if a term is out of range, and `sums` is then not done.
+  bool chain_in_pairs(Block block, int64_t first, int64_t end) {
+    constexpr int64_t N = LANES<Pair>;
+    const Tensor &a = p.a, &b = p.b;
+    auto pairs = [](T* memory) { return reinterpret_cast<Pair*>(memory); };
+    PairReader reader;
+    for (int64_t k = first; k < end; k += 2 * BLOCK_DEPTH) {
+      int64_t terms = std::min(2 * BLOCK_DEPTH, end - k), depth = ceil_div(terms, 2), pitch = ceil_div(depth, N) * N;
+      for (int64_t row = 0; row < block.rows; row++) {
+        auto from = a.at<BFloat16>(0, block.batch, block.row + row, k);
+        for (int64_t i = 0; i < depth; i += N) store(spare + row * pitch + i, reader.read(from + 2 * i, terms - 2 * i));
+      }
+      for (int64_t c = 0; c < block.columns; c += WIDTH<T>) {
+        for (int64_t part = c; part < c + WIDTH<T>; part += N) {
+          const BFloat16* starts[N];
+          for (int64_t lane = 0; lane < N; lane++) {
+            starts[lane] = b.at<BFloat16>(0, block.batch, k, block.column + std::min(part + lane, block.columns - 1));
+          }
+          for (int64_t i = 0; i < depth; i += N) {
+            Vector<Pair> square[N];
+            UNROLL for (int lane = 0; lane < N; lane++) {
+              square[lane] = reader.read(starts[lane] + 2 * i, terms - 2 * i);
+              __builtin_prefetch(starts[lane] + 2 * i + WIDTH<T> * b.stride[3], 0, 2);
+            }
+            transpose<Pair>(square);
+            UNROLL for (int lane = 0; lane < N; lane++) store(panel + (i + lane) * WIDTH<T> + part - c, square[lane]);
+          }
+        }
+        if (!reader.were_all_in_range()) return false;
+        Scalars<Pair> rows = {pairs(spare), pitch, 1};
+        k_loop(pairs(sums + c * block.rows), rows, pairs(panel), block.rows, depth, k > first);
+      }
+    }
+    return first < end;
+  }
+#endif
+
   template <class S>
   void chain(Block block, int64_t k, int64_t end) {
     const Tensor &a = p.a, &b = p.b;
+#if HAS_PAIRS
+    if constexpr (std::is_same_v<S, BFloat16>) {
+      if (a.stride[3] == 1 && b.stride[2] == 1 && takes_pairs() && chain_in_pairs(block, k, end)) return;
+    }
+#endif
     bool resume = false;
     do {
       int64_t depth = std::min(BLOCK_DEPTH, end - k);

@@ -5,6 +5,7 @@
 #include <new>
 
 #include "../runtime/storage.h"
+#include "pairs.h"
 
 // A panel is a matrix of WIDTH columns, stored row by row.
 constexpr int PANEL_VECTORS = 2;

@@ -85,6 +85,7 @@ def test_captures_share_their_memory():
     (lambda x: x[torch.arange(2, device="cuda")] * 2.5, False),
     (lambda x: x.__setitem__(slice(1), 0), False),
     (lambda x: torch.tensor(1.0).cuda(), True),
+    (lambda x: torch.where(x > 0, torch.tensor(0.0), x), True),
 ])  # fmt: skip
 def test_the_host_is_noticed(step, needs_host):
     x = torch.randn(4, device="cuda")

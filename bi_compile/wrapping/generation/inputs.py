@@ -17,6 +17,7 @@ from bi_compile.wrapping.hugging_face.tiles import Tiles
 HEIGHTS = 1 << np.arange(8)  # of a tile
 LEAST_KEYS = 64  # of a padded step's tiles
 CHOICE_NUMBERS = 3  # that the choice of one token needs
+LEAST_WIDTH = 64  # of a table that is narrowed
 LEAST_HISTORY = 512  # tokens, in a padded step
 NO_TOKEN = 2**40  # before the first one of a history
 
@@ -53,6 +54,11 @@ class Sizes(NamedTuple):
         tokens, logits, requests, tiles, keys, history = (size and 1 << (size - 1).bit_length() for size in sizes)
         logits, requests = max(logits, requests), requests + 1
         return self._replace(tokens=tokens, logits=logits, requests=requests, history=history, tiles=tiles, keys=keys)
+
+    def narrowed(self, chunks: list[Chunk]) -> "Sizes":
+        """Attention's working memory follows the table's width, which one long request of a call would set for all."""
+        pages = max(len(each) for chunk in chunks for each in chunk.request.pages)
+        return self._replace(width=min(self.width, max(1 << (pages - 1).bit_length(), LEAST_WIDTH)))
 
     def sections(self, buffer: Any) -> "Sections":
         """Each begins at a multiple of 16 bytes."""

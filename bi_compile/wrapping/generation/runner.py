@@ -25,7 +25,7 @@ MOST_CAPTURED = 1024  # tokens. A longer step keeps the GPU busy for as long as 
 MOST_KEPT = 64  # tokens. The memory of a larger graph is given back at the end of a call
 MOST_KEYS_KEPT = 8192  # the same, for the keys that written-out attention gathers, and for a row's history
 MOST_GRAPHS_KEPT = 64  # each setting of the sampler has its own
-MOST_BYTES_KEPT = 2**26  # of the logits and scores that the graphs return
+MOST_BYTES_KEPT = 2**28  # by all graphs, for their logits and their working memory
 ASKS_AFTER = 2.0  # seconds of replaying eager work, before a step asks again whether compiling pays
 
 Step = Callable[[], list[Tensor]]
@@ -68,7 +68,7 @@ class Runner:
         finally:
             self.layers.clear()
             self.seen = {each for each in self.seen if _is_kept(each)}
-            held = sum(x.nbytes for each in self.records.values() for x in each.results)
+            held = sum(each.graph.growth for each in self.records.values())
             are_many = len(self.records) > MOST_GRAPHS_KEPT or held > MOST_BYTES_KEPT
             if are_many or not all(_is_kept(sizes) for sizes, _ in self.records):
                 self.records = {}
@@ -79,6 +79,8 @@ class Runner:
         is_decode = sizes.tokens == len(chunks)
         if may_capture := self.may_capture and sizes.tokens <= MOST_CAPTURED and (is_decode or not sizes.tiles):
             sizes = sizes.padded()
+        else:
+            sizes = sizes.narrowed(chunks)
         key = sizes, choice.key
         record = self.records.get(key) if may_capture else None
         with state.suspended():

@@ -39,6 +39,7 @@ def settings_of(model: Any, parts: Iterable[nn.Module]) -> list[Any]:
     for part in parts:
         attributes = vars(part)
         found += type(part), [_plain(attributes[name]) for name in attributes if name not in _BOOKKEEPING]
+        found += [x.dtype for x in eager.weights_of(part)]
         configs[id(attributes.get("config"))] = attributes.get("config")
         kinds.add(type(part))
     found += [_plain(getattr(each, "__dict__", None)) for each in configs.values()]

@@ -68,7 +68,11 @@ def try_out(model: Any, compiler: Compiler, page: int, has_tiles: bool = False) 
     """A model that writes its attention out gets tiles, unless our operator serves it."""
     devices = [model.device] * (model.device.type == "cuda")
     try:
-        with torch.random.fork_rng(devices, enabled=any(each.training for each in model.modules())):
+        with (
+            torch.random.fork_rng(devices, enabled=any(each.training for each in model.modules())),
+            torch.inference_mode(False),  # in which a mode would see composite operators, and not their steps
+            torch.no_grad(),
+        ):
             return _try_out(model, compiler, page, has_tiles)
     except (torch.OutOfMemoryError, Warning):
         raise
@@ -94,10 +98,8 @@ def _try_out(model: Any, compiler: Compiler, page: int, has_tiles: bool) -> Find
 
         def attend_by(self, function: Any, module: Any, *given: Any, **named: Any) -> Any:
             if not has_tiles:
-                own, settings = (
-                    functools.partial(function, module, **named),
-                    written_out.settings_of(module, given[0], named),
-                )
+                own = functools.partial(function, module, **named)
+                settings = written_out.settings_of(module, given[0], named)
                 if len(given) > 3 or not written_out.is_ours(own, [*given], page, *settings):
                     raise Unserved("our operator would take other steps")
             return super().attend_by(function, module, *given, **named)

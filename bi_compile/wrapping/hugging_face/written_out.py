@@ -13,7 +13,7 @@ from bi_compile.kernels.runtime.private.dispatcher import RecordingMode
 
 aten = torch.ops.aten
 KEYS = 160  # of the sample, which fill whole pages and more than one tile
-_MOVES = aten.clone, aten._unsafe_view, aten._to_copy, aten.cat
+_MOVES = aten.clone, aten._unsafe_view, aten.cat
 
 
 def settings_of(module: Any, q: Tensor, named: dict[str, Any]) -> tuple[Any, ...]:
@@ -34,7 +34,7 @@ def is_ours(function: Callable[..., Any], heads: list[Tensor], page: int, *setti
     values = (draw.normal(0, 2, (1, x.shape[1], KEYS, x.shape[3])) for x in heads)
     q, k, v = (torch.from_numpy(x * (abs(x) > 0.05)).to(dtype).to(device) for x in values)  # zeros move the anchors
     mask = q.new_zeros(1, 1, KEYS, KEYS).masked_fill(places > places[:, None], torch.finfo(dtype).min)
-    with _Steps() as watch:
+    with _Steps(dtype) as watch:
         want = function(q, k, v, mask)[0][0]
     steps = [(aten.bmm,), (aten.mul, scale), *[(aten.div, cap), (aten.tanh,), (aten.mul, cap)] * (cap is not None)]
     steps += [(aten.add,), *[(aten.max,), (aten.sub,)] * (sinks is not None), (aten._softmax,), (aten.bmm,)]
@@ -50,14 +50,16 @@ def is_ours(function: Callable[..., Any], heads: list[Tensor], page: int, *setti
 
 
 class _Steps(RecordingMode):
-    """Notes each operator that computes, with its factor or divisor."""
+    """Notes each operator that computes, with its factor or divisor, and each conversion to a third type."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
+        self.dtypes = dtype, torch.float32
         self.steps: list[tuple[Any, ...]] = []
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (operator.is_view or (name := operator.overloadpacket) in _MOVES):
+        name, result = operator.overloadpacket, operator(*args, **(kwargs or {}))
+        if not (operator.is_view or name in _MOVES or (name is aten._to_copy and result.dtype in self.dtypes)):
             numbers = [x for x in args if not isinstance(x, Tensor)] if torch.Tag.pointwise in operator.tags else []
             self.steps.append((name, *numbers, *(kwargs or {}).values()))
-        return operator(*args, **(kwargs or {}))
+        return result

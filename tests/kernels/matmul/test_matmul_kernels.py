@@ -155,3 +155,16 @@ def test_a_single_row_streams_whatever_stride_inductor_gives_it():
     row, weight = torch.empty(512).as_strided((1, 512), (0, 1)), torch.empty(64, 512)
     assert describe(torch.empty(1, 64), row, weight.T, HOPPER).streams
     assert not describe(torch.empty(1, 64), row[:, 1:], weight.T[1:], HOPPER).streams
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-55, 2.0**-66, 2.0**-130, 2.0**63, torch.inf])
+@pytest.mark.parametrize(("M", "N", "K"), [(1, 33, 7), (29, 70, 1001), (250, 16, 384)])
+def test_a_cpu_gives_bfloat16_terms_the_bits_of_float32_ones(scale, M, N, K):
+    """Some take them in pairs, by an instruction that flushes subnormals. The late terms decide whether it may."""
+    a, b = (torch.randn(size, K).sign() * (1 + torch.rand(size, K)) for size in (M, N))
+    for x in (a, b):
+        x[-1] *= torch.arange(K) >= K - 5
+        x[-1, -5:] *= scale
+    a, b = a.bfloat16(), b.bfloat16().T
+    product = functools.partial(torch.ops.bi_compile.matmul, bias=None, out_dtype=torch.float32, tf32=False)
+    assert_same_bits(product(a, b), product(a.float(), b.float()))

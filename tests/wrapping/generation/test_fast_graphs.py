@@ -46,7 +46,7 @@ def captures(monkeypatch):
         def replay():
             results[:] = call()
 
-        return types.SimpleNamespace(replay=replay, pool=None), (results := [])
+        return types.SimpleNamespace(replay=replay, pool=None, growth=2**20), (results := [])
 
     if DEVICE == "cpu":
         try_out = served.try_out
@@ -118,11 +118,20 @@ def test_the_graph_holds_every_processor_and_gives_the_scores(monkeypatch, steps
     monkeypatch.setattr(inputs, "LEAST_HISTORY", 16)  # which the rows outgrow
     model, given = wrap(llama(torch.bfloat16), compile=False), batch(9, 4, 1)
     assert_as_plain(model, steps, given, **EVERYTHING, max_new_tokens=40)
-    made, calls, choose = len(captures), [], Choice.__call__
+    assert len(captures) >= 3
+    given |= EVERYTHING | KEPT | {"min_new_tokens": 40, "max_new_tokens": 40}
+    calls, choose = [], Choice.__call__
     monkeypatch.setattr(Choice, "__call__", lambda *x: calls.append(1) or choose(*x))
-    model.generate(**given, **EVERYTHING, **KEPT, max_new_tokens=40)
-    assert made >= 3
-    assert DEVICE == "cpu" or len(calls) <= 2 < len(steps)  # a prefill is captured when it comes again
+    model.generate(**given)
+    assert DEVICE == "cpu" or len(calls) <= 2 * 4  # each size is run and captured once, of 40 steps
+
+
+def test_graphs_that_hold_much_memory_do_not_outlast_their_call(monkeypatch, captures):
+    model = wrap(llama(torch.bfloat16), compile=False)
+    for most, is_kept in ((2**30, True), (0, False)):
+        monkeypatch.setattr(runner, "MOST_BYTES_KEPT", most)
+        logits(model, (9, 4))
+        assert bool(vars(model.generate)["served"].idle[0].records) == is_kept
 
 
 @pytest.mark.gpu

@@ -5,10 +5,11 @@ import sys
 import pytest
 import torch
 from fast_loop import CAPPED, SINKS, assert_as_plain, batch
-from support import DEVICE
+from support import DEVICE, slow
 from tiny_models import build, wrap
 
-from bi_compile.wrapping.generation import served
+from bi_compile.wrapping.generation import inputs, runner, served
+from bi_compile.wrapping.generation.scheduler import Limits
 
 
 @pytest.fixture
@@ -32,9 +33,10 @@ CHANGES = {
 }
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)], ids=str)
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_another_function_is_called_on_gathered_keys(monkeypatch, steps, findings, change):
-    model = build("gemma2", torch.float32, **CAPPED)
+def test_another_function_is_called_on_gathered_keys(monkeypatch, steps, findings, change, dtype):
+    model = build("gemma2", dtype, **CAPPED)
     home = sys.modules[type(model).__module__]
 
     def changed(module, q, *rest, stock=home.eager_attention_forward, **named):
@@ -50,3 +52,25 @@ def test_under_autocast(steps):
     model = wrap(build("gpt_oss", torch.float32, **SINKS), compile=False)
     with torch.autocast(DEVICE, torch.bfloat16):
         assert_as_plain(model, steps, batch(3, 70))
+
+
+def test_a_first_call_in_inference_mode_and_sinks_that_change_their_type(steps, findings):
+    model = wrap(build("gpt_oss", torch.bfloat16, **SINKS), compile=False)
+    with torch.inference_mode():
+        assert_as_plain(model, steps, batch(3, 9))
+    sinks = model.model.layers[0].self_attn.sinks
+    sinks.data = sinks.data.float()
+    assert_as_plain(model, steps, batch(3, 9))
+    assert [each.has_tiles for each in findings] == [False, True]
+
+
+def test_a_long_request_does_not_widen_the_steps_of_the_others(monkeypatch, steps):
+    widths, packed = [], inputs.packed
+    monkeypatch.setattr(
+        inputs, "packed", lambda chunks, sizes, *x: widths.append(sizes.width) or packed(chunks, sizes, *x)
+    )
+    monkeypatch.setattr(inputs, "LEAST_WIDTH", 2)
+    monkeypatch.setattr(runner, "MOST_CAPTURED", 0)
+    monkeypatch.setitem(served.LIMITS, DEVICE, Limits(16, 1, 2))
+    assert_as_plain(wrap(build("gemma2", torch.bfloat16, **CAPPED), compile=False), steps, batch(3, 70))
+    assert 2 in widths and max(widths) >= 39
