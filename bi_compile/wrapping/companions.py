@@ -1,5 +1,6 @@
 """The entries that keep a module wrapped when it is copied or changed, or else say that it is not."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -42,6 +43,8 @@ def add_companions(entry: Compiled) -> None:
         kinds |= {"init_continuous_batching": ContinuousBatching, "generate_batch": BatchGeneration}
     if hasattr(type(entry.module), "_get_candidate_generator"):
         kinds |= {"_get_candidate_generator": Candidates, "_extract_generation_mode_kwargs": LoopArguments}
+    if hasattr(type(entry.module), "_optimize_model_for_decode"):
+        kinds["_optimize_model_for_decode"] = DecodeExperts
     for name, kind in kinds.items():
         if vars(entry.module).get(name) is None:
             vars(entry.module)[name] = kind(entry.module, name, None, entry.compiler)
@@ -85,6 +88,13 @@ class Candidates(Companion):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return seeding.with_exact_drafts(self.method(*args, **kwargs))
+
+
+class DecodeExperts(Companion):
+    """transformers 5.17 decodes with batched experts on a GPU. Autocast reaches those, and not the prefill's."""
+
+    def __call__(self) -> Any:
+        return contextlib.nullcontext() if torch.is_autocast_enabled(self.module.device.type) else self.method()
 
 
 class StepInputs(Companion):

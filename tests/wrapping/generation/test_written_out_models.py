@@ -1,9 +1,11 @@
 """A model's own attention function is replaced by the paged operator only if it is the same function."""
 
+import contextlib
 import sys
 
 import pytest
 import torch
+import transformers
 from fast_loop import CAPPED, SINKS, assert_as_plain, batch
 from support import DEVICE, slow
 from tiny_models import build, wrap
@@ -74,3 +76,16 @@ def test_a_long_request_does_not_widen_the_steps_of_the_others(monkeypatch, step
     monkeypatch.setitem(served.LIMITS, DEVICE, Limits(16, 1, 2))
     assert_as_plain(wrap(build("gemma2", torch.bfloat16, **CAPPED), compile=False), steps, batch(3, 70))
     assert 2 in widths and max(widths) >= 39
+
+
+def test_decode_keeps_the_experts_of_prefill_under_autocast(monkeypatch, steps):
+    """On a GPU, transformers 5.17 switches to experts that autocast reaches. Here it does on any device."""
+
+    @contextlib.contextmanager
+    def switching(model):
+        model.set_experts_implementation("batched_mm")
+        yield
+        model.set_experts_implementation("grouped_mm")
+
+    monkeypatch.setattr(transformers.GenerationMixin, "_optimize_model_for_decode", switching, raising=False)
+    test_under_autocast(steps)
