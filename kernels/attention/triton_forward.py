@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from bi_compile.kernels.attention import triton_softmax as softmax
-from bi_compile.kernels.attention.triton_rows import NEVER, locate, survey, survey_unmasked, visible
+from bi_compile.kernels.attention.triton_rows import NEVER, locate, narrowed, survey, survey_unmasked, visible
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
@@ -120,9 +120,7 @@ def attend(  # type: ignore[no-untyped-def]
             strict = tl.zeros((), tl.int32)
             while tl.max(pending.to(tl.int32)) > 0:
                 active = pending & ((anchor == tl.min(tl.where(pending, anchor, NEVER))) | (first >= end))
-                if strict > 0:
-                    active &= first == tl.min(tl.where(active, first, NEVER))
-                    active &= end == tl.max(tl.where(active, end, 0))
+                active = narrowed(strict, active, first, end)
                 origin, simple, ranges = survey(first, end, plain, anchor, active)
                 if mask is None or (TAKES == "all" and simple):
                     state = softmax.sweep(heads, None, None, origin, ranges, BLOCKS)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from bi_compile.kernels.attention import triton_softmax as softmax
 from bi_compile.kernels.attention.triton_forward import store_rows
-from bi_compile.kernels.attention.triton_rows import survey
+from bi_compile.kernels.attention.triton_rows import narrowed, survey
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 SEARCHED = tl.constexpr(128)  # requests at a time
@@ -101,9 +101,7 @@ def attend_pages(  # type: ignore[no-untyped-def]
         place = (token * (HEADS * GROUP) + head) * tl.num_programs(1) + tl.program_id(1)
         strict = tl.zeros((), tl.int32)
         while tl.max(pending.to(tl.int32)) > 0:  # a spoiled row is done again, among the rows of its token
-            active = pending
-            if strict > 0:
-                active &= end == tl.max(tl.where(pending, end, 0))
+            active = narrowed(strict, pending, None, end)
             origin, _, ranges = survey(first, end, rows * 0, rows * 0, active)
             state = softmax.sweep(heads, None, None, origin, ranges, BLOCKS)
             spoiled = active & softmax.spoiled(state, ranges)

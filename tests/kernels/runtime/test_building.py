@@ -81,3 +81,22 @@ def test_a_new_length_builds_no_kernel_for_rotary_angles_or_for_decode(monkeypat
     pytest.importorskip("triton")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     assert python(VARIANTS, Path(__file__).parent) == ["1", "1"]
+
+
+PIPELINES = """
+import torch, triton
+from ahead_of_time import HOPPER, AbsentGpu, attention, paged
+from bi_compile.kernels.attention.schedule import Schedule
+
+triton.runtime.driver.set_active(AbsentGpu(90))
+out, k = torch.empty(2, 1, 8, 64).bfloat16(), torch.empty(2, 4, 512, 64).bfloat16()
+call = attention.Call(out.transpose(1, 2), k, k, None, torch.empty(2, 1, 1, 4).int(), None, False, 1.0, 0)
+for launch in (*attention.plan(out, None, call, Schedule(16, 4, 2, False), HOPPER), paged(HOPPER, 64, 4096)[1][-1]):
+    print(launch.kernel.__name__, "cp.async" in launch.compile().asm["ptx"])
+"""
+
+
+def test_attention_fetches_its_keys_ahead_with_the_installed_triton(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert python(PIPELINES, Path(__file__).parent) == ["attend", "True", "attend_pages", "True"]
