@@ -94,7 +94,8 @@ class DecodeExperts(Companion):
     """transformers 5.17 decodes with batched experts on a GPU. Autocast reaches those, and not the prefill's."""
 
     def __call__(self) -> Any:
-        return contextlib.nullcontext() if torch.is_autocast_enabled(self.module.device.type) else self.method()
+        device: Any = self.module.device
+        return contextlib.nullcontext() if torch.is_autocast_enabled(device.type) else self.method()
 
 
 class StepInputs(Companion):

@@ -41,21 +41,8 @@ class Accumulator {
         for (int64_t i = 0; i < depth; i += N) store(spare + row * pitch + i, reader.read(from + 2 * i, terms - 2 * i));
       }
       for (int64_t c = 0; c < block.columns; c += WIDTH<T>) {
-        for (int64_t part = c; part < c + WIDTH<T>; part += N) {
-          const BFloat16* starts[N];
-          for (int64_t lane = 0; lane < N; lane++) {
-            starts[lane] = b.at<BFloat16>(0, block.batch, k, block.column + std::min(part + lane, block.columns - 1));
-          }
-          for (int64_t i = 0; i < depth; i += N) {
-            Vector<Pair> square[N];
-            UNROLL for (int lane = 0; lane < N; lane++) {
-              square[lane] = reader.read(starts[lane] + 2 * i, terms - 2 * i);
-              __builtin_prefetch(starts[lane] + 2 * i + WIDTH<T> * b.stride[3], 0, 2);
-            }
-            transpose<Pair>(square);
-            UNROLL for (int lane = 0; lane < N; lane++) store(panel + (i + lane) * WIDTH<T> + part - c, square[lane]);
-          }
-        }
+        auto columns = b.at<BFloat16>(0, block.batch, k, block.column + c);
+        reader.pack(pairs(panel), WIDTH<T>, columns, b.stride[3], terms, block.columns - c);
         if (!reader.were_all_in_range()) return false;
         Scalars<Pair> rows = {pairs(spare), pitch, 1};
         k_loop(pairs(sums + c * block.rows), rows, pairs(panel), block.rows, depth, k > first);

@@ -56,6 +56,26 @@ class PairReader {
     return pairs << 16 | pairs >> 16;
   }
 
+  // As `pack_panel`, for columns that are dense along k. The last one fills the panel's width.
+  INLINE void pack(Pair* panel, int64_t width, const BFloat16* from, int64_t stride, int64_t terms, int64_t columns) {
+    constexpr int N = LANES<Pair>;
+    for (int64_t c = 0; c < width; c += N) {
+      const BFloat16* starts[N];
+      for (int i = 0; i < N; i++) starts[i] = from + std::min(c + i, columns - 1) * stride;
+      for (int64_t k = 0; k < terms; k += 2 * N) {
+        Vector<Pair> block[N];
+        if (k + 2 * N <= terms) {
+          UNROLL for (int i = 0; i < N; i++) block[i] = read(starts[i] + k, 2 * N);
+          UNROLL for (int i = 0; i < N; i++) __builtin_prefetch(starts[i] + k + width * stride, 0, 2);
+        } else {
+          UNROLL for (int i = 0; i < N; i++) block[i] = read(starts[i] + k, terms - k);
+        }
+        transpose<Pair>(block);
+        UNROLL for (int i = 0; i < N; i++) store(panel + (k / 2 + i) * width + c, block[i]);
+      }
+    }
+  }
+
   bool were_all_in_range() const {
     auto outside = farthest >= SPAN;
     return _mm512_test_epi32_mask(bits_as<__m512i>(outside), bits_as<__m512i>(outside)) == 0;
