@@ -1,10 +1,10 @@
 // Runs a program of program.py. Each step is a loop over one stretch of a row, which stays in the cache.
+// Rows that are reduced, and are short or lie side by side, are taken across instead: each has a lane of its own.
 //
-// Free: the length of a stretch, the vector width and the threads.
+// Free: the length of a stretch, the way, the vector width and the threads.
 #include <vector>
 
-#include "../matmul/panel.h"
-#include "lanes.h"
+#include "../reduce/lane_sums.h"
 // This defines the functions and FUNCTIONS, and numbers the operations.
 #include "generated.h"
 
@@ -12,6 +12,7 @@ namespace {
 using namespace bi_compile;
 
 constexpr int64_t STRETCH = 512, WORK_PER_THREAD = 1 << 15;
+constexpr int64_t SHORT_ROW = 24, LONGEST_ROW_ACROSS = 1 << 13;
 
 struct Step {
   int64_t operation, varies, operands[3];
@@ -26,6 +27,11 @@ struct Plan {
   const int64_t* sizes() const { return results() + result_count; }
   Dtype dtype(int64_t tensor) const { return Dtype(strides(tensor)[-1]); }
   const int64_t* strides(int64_t tensor) const { return sizes() + rank + tensor * (rank + 1) + 1; }
+
+  bool goes_across() const {
+    if (!reduces || rank < 2 || sizes()[rank - 2] < LANES<float> / 2 || sizes()[rank - 1] > LONGEST_ROW_ACROSS) return false;
+    return sizes()[rank - 1] <= SHORT_ROW || strides(result_count)[rank - 2] == 1;
+  }
 };
 
 // The values of a step: one vector after the other, or with a pace of 0 the same one again and again.
@@ -72,6 +78,14 @@ float largest(Values<float> x, int64_t count) {
   return result;
 }
 
+Vector<float> across_rows(int64_t operation, Values<float> x, int64_t count) {
+  auto term = [&](int64_t i) { return x[i * LANES<float>]; };
+  if (operation != AMAX) return lane_sums(count, term, operation == MEAN);
+  auto best = term(0);
+  for (int64_t i = 1; i < count; i++) best = best > term(i) ? best : best == best ? term(i) : best;
+  return best;
+}
+
 // The arithmetic of `exact_sum`. A term on its grid has up to 37 bits, and is added as two parts that fit 32.
 float exact_sum(Values<float> x, int64_t count, bool mean) {
   using Whole = Vector<int32_t>;
@@ -108,7 +122,9 @@ class Machine {
   static constexpr int N = LANES<T>;
   const Plan& plan;
   char* const* data;
-  const int64_t last = plan.rank - 1;
+  const bool is_across = plan.goes_across();
+  const int64_t last = plan.rank - 1, along = last - is_across;  // the dimension of the lanes
+  const int64_t lines = is_across ? plan.sizes()[last] : 1;
   std::vector<Values<T>> values;
   std::vector<T*> registers;
   std::vector<int64_t> offsets;
@@ -121,32 +137,36 @@ class Machine {
   }
 
   void read(int64_t step, int64_t tensor, int64_t count) {
-    int64_t stride = plan.strides(tensor)[last];
-    values[step] = {registers[step], stride ? -1 : 0};
+    int64_t stride = plan.strides(tensor)[along], pitch = plan.strides(tensor)[last];
+    values[step] = {registers[step], stride || is_across ? -1 : 0};
     with_tensor(tensor, [&](auto* from) {
       using S = std::remove_pointer_t<decltype(from)>;
       if constexpr (std::is_same_v<S, T>) {
-        if (stride == 1 && count % N == 0) return void(values[step].data = from);
+        if (stride == 1 && count % N == 0 && !is_across) return void(values[step].data = from);
       }
-      for (int64_t i = 0; i < (stride ? count : 1); i += N) {
-        auto v = widen<T>(from + i * stride, stride, stride ? count - i : N);
-        store(registers[step] + i, std::is_same_v<S, Bool> ? (v == 0 ? splat<T>(1) : Vector<T>{}) : v);
+      for (int64_t line = 0; line < lines; line++, from += pitch) {
+        for (int64_t i = 0; i < (stride ? count : 1); i += N) {
+          auto v = widen<T>(from + i * stride, stride, stride ? count - i : N);
+          store(registers[step] + line * N + i, std::is_same_v<S, Bool> ? (v == 0 ? splat<T>(1) : Vector<T>{}) : v);
+        }
       }
     });
   }
 
   void write(int64_t tensor, Values<T> x, int64_t count) {
-    int64_t stride = plan.strides(tensor)[last];
+    int64_t stride = plan.strides(tensor)[along], pitch = plan.strides(tensor)[last];
     count = stride ? count : 1;
     with_tensor(tensor, [&](auto* to) {
       using S = std::remove_pointer_t<decltype(to)>;
-      if constexpr (std::is_same_v<S, Bool>) {
-        for (int64_t i = 0; i < count; i++) to[i * stride].set = x.data[i & x.pace] != 0;
-      } else {
-        for (int64_t i = 0; i < count; i += N) {
-          S lanes[N];
-          narrow_into<T>(stride == 1 ? to + i : lanes, x[i], stride == 1 ? count - i : N);
-          for (int64_t j = 0; stride != 1 && j < std::min<int64_t>(N, count - i); j++) to[(i + j) * stride] = lanes[j];
+      for (int64_t first = 0; first < (pitch ? lines : 1) * N; first += N, to += pitch) {
+        if constexpr (std::is_same_v<S, Bool>) {
+          for (int64_t i = 0; i < count; i++) to[i * stride].set = x.data[((first + i - i % N) & x.pace) + i % N] != 0;
+        } else {
+          for (int64_t i = 0; i < count; i += N) {
+            S lanes[N];
+            narrow_into<T>(stride == 1 ? to + i : lanes, x[first + i], stride == 1 ? count - i : N);
+            for (int64_t j = 0; stride != 1 && j < std::min<int64_t>(N, count - i); j++) to[(i + j) * stride] = lanes[j];
+          }
         }
       }
     });
@@ -156,7 +176,7 @@ class Machine {
     const auto a = values[step.operands[0]], b = values[step.operands[1]], c = values[step.operands[2]];
     const auto one = splat<T>(1), zero = Vector<T>{};
     T* out = registers[place];
-    int64_t end = step.varies ? count : 1;
+    int64_t end = !step.varies ? 1 : is_across ? lines * N : count;
 #define EACH(operation, ...) \
   case operation:            \
     for (int64_t i = 0; i < end; i += N) store(out + i, Vector<T>(__VA_ARGS__)); \
@@ -184,6 +204,7 @@ class Machine {
       FUNCTIONS
       default:
         if constexpr (std::is_same_v<T, float>) {
+          if (is_across) return store(out, across_rows(step.operation, a, lines));
           store(out, splat(step.operation == AMAX ? largest(a, count) : exact_sum(a, count, step.operation == MEAN)));
         }
     }
@@ -202,9 +223,10 @@ class Machine {
     }
   }
 
+  // `row` counts over the dimensions before that of the lanes, and `column` along it.
   void run(int64_t row, int64_t column, int64_t count) {
-    for (int64_t tensor = 0; tensor < plan.tensor_count; tensor++) offsets[tensor] = column * plan.strides(tensor)[last];
-    for (int64_t dim = last - 1; dim >= 0; row /= plan.sizes()[dim--]) {
+    for (int64_t tensor = 0; tensor < plan.tensor_count; tensor++) offsets[tensor] = column * plan.strides(tensor)[along];
+    for (int64_t dim = along - 1; dim >= 0; row /= plan.sizes()[dim--]) {
       int64_t index = row % plan.sizes()[dim];
       for (int64_t tensor = 0; tensor < plan.tensor_count; tensor++) offsets[tensor] += index * plan.strides(tensor)[dim];
     }
@@ -219,19 +241,21 @@ class Machine {
 
 template <class T>
 bool run_typed(const Plan& plan, char* const* data, const void* constants, int64_t threads) {
-  int64_t columns = plan.sizes()[plan.rank - 1], rows = 1, room = 0;
-  for (int64_t dim = 0; dim < plan.rank - 1; dim++) rows *= plan.sizes()[dim];
-  int64_t width = ceil_div(plan.reduces ? columns : std::min(columns, STRETCH), LANES<T>) * LANES<T>;
+  bool is_across = plan.goes_across();
+  int64_t along = plan.rank - 1 - is_across, lines = is_across ? plan.sizes()[along + 1] : 1;
+  int64_t columns = plan.sizes()[along], rows = 1, room = 0;
+  for (int64_t dim = 0; dim < along; dim++) rows *= plan.sizes()[dim];
+  int64_t width = ceil_div(is_across ? 1 : plan.reduces ? columns : std::min(columns, STRETCH), LANES<T>) * LANES<T>;
   int64_t stretches = ceil_div(columns, width), tasks = rows * stretches;
-  for (int64_t place = 0; place < plan.step_count; place++) room += Machine<T>::room(plan.steps()[place], width);
-  threads = std::clamp<int64_t>(rows * columns / WORK_PER_THREAD, 1, std::min(threads, tasks));
+  for (int64_t place = 0; place < plan.step_count; place++) room += Machine<T>::room(plan.steps()[place], lines * width);
+  threads = std::clamp<int64_t>(rows * columns * lines / WORK_PER_THREAD, 1, std::min(threads, tasks));
 
   bool done = true;
 #pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : done)
   {
     Scratch<T> scratch(room);
     if ((done = scratch.data != nullptr)) {
-      Machine<T> machine(plan, data, constants, scratch.data, width);
+      Machine<T> machine(plan, data, constants, scratch.data, lines * width);
 #pragma omp for schedule(static) nowait
       for (int64_t task = 0; task < tasks; task++) {
         int64_t column = task % stretches * width;

@@ -8,7 +8,7 @@ namespace bi_compile {
 
 // Of term(i) for i < count. Each is asked for twice: once for the grid, and once to be added.
 template <class Term>
-INLINE Vector<float> lane_sums(int64_t count, Term term) {
+INLINE Vector<float> lane_sums(int64_t count, Term term, bool mean = false) {
   using Real = Vector<float>;
   using Whole = Vector<int32_t>;
   using Wrapping = Vector<uint32_t>;
@@ -38,7 +38,8 @@ INLINE Vector<float> lane_sums(int64_t count, Term term) {
     highs += __builtin_convertvector(bits_as<Whole>(high_run), Total);
     lows += __builtin_convertvector(bits_as<Whole>(low_run), Total);
   }
-  Real sums = (__builtin_convertvector(highs * 0x1p18 + lows, Real) * 0x1p-35f + 0.0f) * bits_as<Real>(exponent << 23);
+  Real sums = __builtin_convertvector(highs * 0x1p18 + lows, Real) * 0x1p-35f + 0.0f;
+  sums = (mean ? sums / float(count) : sums) * bits_as<Real>(exponent << 23);
   if (!any(top >= INFINITE)) return sums;
 
   Real special = {};

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from support import assert_same_bits, changed, compiled, dtypes, mixed
+from torch.utils._pytree import tree_leaves
 
 from bi_compile import set_batch_invariant_mode
 from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
@@ -66,3 +67,25 @@ def test_rows(monkeypatch, dtype, height, count, width):
 def test_a_row_out_of_range_is_refused(row):
     with pytest.raises(IndexError, match="out of range for 3 rows"):
         add_rows(values(3, 8), torch.tensor([0, row]), values(2, 8))
+
+
+OVER_ROWS = {
+    "sum": lambda x, dim: x.sum(dim),
+    "mean": lambda x, dim: x.mean(dim),
+    "softmax": lambda x, dim: x.softmax(dim),
+    "var": lambda x, dim: torch.var_mean(x, dim, correction=0),
+    "layer_norm": lambda x, dim: torch.layer_norm(x.movedim(dim, -1), [x.shape[dim]], x.new_ones(x.shape[dim]) * 3),
+}
+
+
+@dtypes(torch.float32, torch.bfloat16)
+@pytest.mark.parametrize("function", OVER_ROWS.values(), ids=OVER_ROWS)
+@pytest.mark.parametrize(("shape", "dim"), [((37, 4), 1), ((3, 40, 1), 2), ((2, 2100, 19), 1), ((5, 33, 24), 2)])
+def test_rows_that_are_taken_across_have_the_bits_of_single_rows(function, dtype, shape, dim):
+    x = with_edges(values(*shape, dtype=dtype), 9)
+    with set_batch_invariant_mode():
+        rows = x.movedim(dim, -1).flatten(0, -2)
+        got = tree_leaves(function(x, dim))
+        want = [torch.stack(each) for each in zip(*(tree_leaves(function(row, 0)) for row in rows), strict=True)]
+    is_in_place = function is OVER_ROWS["softmax"]
+    assert_same_bits([(x.movedim(dim, -1) if is_in_place else x).flatten() for x in got], [*map(torch.flatten, want)])
