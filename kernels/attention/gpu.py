@@ -38,12 +38,15 @@ def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[La
     schedule = scheduling.choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
     plain, case = scheduling.plain(schedule, out.itemsize), ("attention", schedule, *kind_of(call, lse))
 
+    def fitting(schedule: scheduling.Schedule, out: Tensor, lse: Tensor | None, call: Call) -> list[Launch]:
+        return first_to_fit((plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, schedule)), chip)
+
     def check() -> bool:
         sample = dense_like(call, lse)
-        return agree(chip, sample[:2], *(plan(*sample, each, chip) for each in (schedule, plain)))
+        return agree(chip, sample[:2], fitting(schedule, *sample), fitting(plain, *sample))
 
     sound = schedule if schedule == plain or is_sound(chip, out, case, check, schedule.overlapped) else plain
-    return first_to_fit((plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, sound)), chip)
+    return fitting(sound, out, lse, call)
 
 
 def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Schedule, chip: Chip) -> list[Launch]:

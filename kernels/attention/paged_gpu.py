@@ -57,7 +57,8 @@ def _is_sound(chip: Chip, q: Tensor, k: Tensor, v: Tensor, schedule: scheduling.
             plans = [plan_tokens(chip._replace(processors=count), *sample) for count in (1, 2**30)]
         else:
             plans = [plan(chip, schedule, *sample)]
-        return agree(chip, sample[:1], plan(chip, scheduling.PLAIN, *sample), *plans)
+        plain = first_to_fit((plan(chip, each, *sample) for each in scheduling.fallbacks(chip, scheduling.PLAIN)), chip)
+        return agree(chip, sample[:1], plain, *plans)
 
     case = "paged attention", schedule, q.dtype, q.shape[1], k.shape[3], *v.shape[1:]
     return is_sound(chip, q, case, check, by_hand=schedule is None)
