@@ -2,7 +2,7 @@
 
 import math
 from collections import namedtuple
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -38,15 +38,15 @@ def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[La
     schedule = scheduling.choose_schedule(chip, out.itemsize, B * key_heads, L * H // key_heads, S)
     plain, case = scheduling.plain(schedule, out.itemsize), ("attention", schedule, *kind_of(call, lse))
 
-    def fitting(schedule: scheduling.Schedule, out: Tensor, lse: Tensor | None, call: Call) -> list[Launch]:
-        return first_to_fit((plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, schedule)), chip)
+    def plans(schedule: scheduling.Schedule, out: Tensor, lse: Tensor | None, call: Call) -> Iterator[list[Launch]]:
+        return (plan(out, lse, call, each, chip) for each in scheduling.fallbacks(chip, schedule))
 
     def check() -> bool:
         sample = dense_like(call, lse)
-        return agree(chip, sample[:2], fitting(schedule, *sample), fitting(plain, *sample))
+        return agree(chip, sample[:2], [*plans(schedule, *sample)], [*plans(plain, *sample)])
 
-    sound = schedule if schedule == plain or is_sound(chip, out, case, check, schedule.overlapped) else plain
-    return fitting(sound, out, lse, call)
+    sound = schedule if schedule == plain or is_sound(out, case, check, schedule.overlapped) else plain
+    return first_to_fit(plans(sound, out, lse, call), chip)
 
 
 def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Schedule, chip: Chip) -> list[Launch]:

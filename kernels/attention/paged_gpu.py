@@ -57,11 +57,11 @@ def _is_sound(chip: Chip, q: Tensor, k: Tensor, v: Tensor, schedule: scheduling.
             plans = [plan_tokens(chip._replace(processors=count), *sample) for count in (1, 2**30)]
         else:
             plans = [plan(chip, schedule, *sample)]
-        plain = first_to_fit((plan(chip, each, *sample) for each in scheduling.fallbacks(chip, scheduling.PLAIN)), chip)
-        return agree(chip, sample[:1], plain, *plans)
+        plain = [plan(chip, each, *sample) for each in scheduling.fallbacks(chip, scheduling.PLAIN)]
+        return agree(chip, sample[:1], plain, *([each] for each in plans))
 
     case = "paged attention", schedule, q.dtype, q.shape[1], k.shape[3], *v.shape[1:]
-    return is_sound(chip, q, case, check, by_hand=schedule is None)
+    return is_sound(q, case, check, by_hand=schedule is None)
 
 
 def plan(

@@ -64,7 +64,7 @@ def fallbacks(chip: Chip, schedule: Schedule) -> list[Schedule]:
 
 def heights(chip: Chip, rows: int) -> list[int]:
     """`rows` and its halves, as far as they are known to give its bits."""
-    least = 64 if rows >= 64 and chip.has_tall_products and not chip.proven else 16
+    least = 64 if rows >= 64 and chip.has_tall_products else 16
     return [rows >> halvings for halvings in range((rows // least).bit_length())]
 
 

@@ -124,13 +124,13 @@ def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
         batch = ceil_div(RESULTS, math.prod(sides) * len(weight))
         own = noise(x, (batch, *sides, len(weight)), (batch, *corner, x.shape[4]), weight.shape)
         operands: Any = *own, None if bias is None else noise(bias, bias.shape)[0], *settings
-        return agree(chip, own[:1], *([plan(*operands, is_tall=each)] for each in (True, False)))
+        return agree(chip, own[:1], *([[plan(*operands, is_tall=each)]] for each in (True, False)))
 
     launch = plan(out, x, weight, bias, *settings)
     outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
     plentiful = x.itemsize == 2 and outputs >= 256 * launch.options["COLUMNS"] * chip.processors
     case = "convolution", x.dtype, x.shape[4], weight.shape, bias is None, *settings
-    is_tall = plentiful and not is_depthwise(x, weight) and is_sound(chip, x, case, check)
+    is_tall = plentiful and not is_depthwise(x, weight) and is_sound(x, case, check)
     return first_to_fit([[plan(out, x, weight, bias, *settings, is_tall=True) if is_tall else launch]], chip)
 
 

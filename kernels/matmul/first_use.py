@@ -1,4 +1,4 @@
-"""Tells whether a matrix product's kernel gives the reference bits, on a GPU where no test has shown that.
+"""Tells whether a matrix product's kernel gives the reference bits on this GPU.
 
 Triton builds another kernel for each layout, alignment and form of bias. So the check runs on small stand-ins that
 are like the real operands in all of those, and therefore runs the very kernel that will serve them.

@@ -77,10 +77,10 @@ def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> l
         width, tile = RESULTS // stream.rows, reference_tile(a.itemsize)
         left, right = noise(a, (stream.rows, 17 * PART), (width, 17 * PART))
         own = out.new_empty(stream.rows, width), right.T, None if bias is None else noise(bias, [width])[0]
-        return agree(chip, own[:1], by_hand(left, [own]), [_plan_one(left, [own], "ieee", tile, chip)])
+        return agree(chip, own[:1], [by_hand(left, [own])], [[_plan_one(left, [own], "ieee", tile, chip)]])
 
     case = "product by hand", stream, a.dtype, out.dtype, None if bias is None else bias.dtype
-    return first_to_fit([by_hand(a, products)], chip) if is_sound(chip, a, case, check, by_hand=True) else None
+    return first_to_fit([by_hand(a, products)], chip) if is_sound(a, case, check, by_hand=True) else None
 
 
 def suits_a_stream(a: Tensor, products: list[Product]) -> bool:
@@ -98,11 +98,11 @@ def _on_a_tile(
     reference = reference_tile(a.itemsize)
 
     def may_run(tile: Tile) -> bool:
-        if chip.proven or not a.is_cuda or a.shape[-1] == 0:  # a sum of no terms has no order
+        if not a.is_cuda or a.shape[-1] == 0:  # a sum of no terms has no order
             return True
         case = planner.__name__, tile, precision, StandIns.of(a, products)
         check = functools.partial(has_reference_bits, planner, a, products, precision, tile, chip)
-        return is_sound(chip, a, case, check) or (tile == reference and torch.cuda.is_current_stream_capturing())
+        return is_sound(a, case, check) or (tile == reference and torch.cuda.is_current_stream_capturing())
 
     sound = filter(may_run, dict.fromkeys((tile, reference)))
     return first_to_fit(([planner(a, products, precision, each, chip)] for each in sound), chip)

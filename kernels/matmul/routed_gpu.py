@@ -70,11 +70,11 @@ def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, rou
         left, right = (x.mT if is_turned else x for x, is_turned in zip((left, right), by_columns, strict=True))
         own = routes.new_tensor({"grouped": [99, M], "gather": [0, 1] * (M // 2), "ragged": [400, K]}[route])
         result, right = (out.new_empty(2, M, N), right[0]) if route == "ragged" else (out.new_empty(M, N), right)
-        return agree(chip, [result], *([plan(result, left, right, own, route, tf32, tile)] for tile in tiles))
+        return agree(chip, [result], *([[plan(result, left, right, own, route, tf32, tile)]] for tile in tiles))
 
     by_columns = a.stride(-1) != 1, b.stride(-1) != 1
     case = "experts", route, tiles[0], a.dtype, out.dtype, *by_columns
-    sound = tiles if tiles[0] == tiles[1] or is_sound(chip, a, case, check) else tiles[1:]
+    sound = tiles if tiles[0] == tiles[1] or is_sound(a, case, check) else tiles[1:]
     return first_to_fit(([plan(out, a, b, routes, route, tf32, tile)] for tile in sound), chip)
 
 

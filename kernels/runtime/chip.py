@@ -6,10 +6,6 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-# Where the tests have shown that every schedule gives the same bits, which spares the checks of first_use.py:
-# (compute capability, Triton release).
-PROVEN = {((9, 0), "3.6")}
-
 
 class Chip(NamedTuple):
     capability: tuple[int, int]
@@ -29,10 +25,6 @@ class Chip(NamedTuple):
     def overlaps_launches(self) -> bool:
         """Whether a kernel can start before the last one ends, by programmatic dependent launch."""
         return self.capability[0] >= 9 and not triton.knobs.runtime.interpret
-
-    @property
-    def proven(self) -> bool:
-        return (self.capability, ".".join(triton.__version__.split(".")[:2])) in PROVEN
 
     @property
     def runs_gluon(self) -> bool:

@@ -14,10 +14,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.runtime.building import build_together
 from bi_compile.kernels.runtime.caches import source_digest, use_private_caches
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch
+from bi_compile.kernels.runtime.launch import Launch, collected
 from bi_compile.kernels.runtime.private import triton_builds
 
 RESULTS = 2**18  # that a check compares. Another order changes the rounding of only about one 16-bit result in 2^13
@@ -26,16 +27,14 @@ _verdicts: dict[Hashable, bool] = {}
 _log = logging.getLogger(__name__)
 
 
-def is_sound(
-    chip: Chip, like: Tensor, case: tuple[Hashable, ...], check: Callable[[], bool], by_hand: bool = False
-) -> bool:
+def is_sound(like: Tensor, case: tuple[Hashable, ...], check: Callable[[], bool], by_hand: bool = False) -> bool:
     """`case` names all that the check's kernels follow, and has the same `repr` in every process.
 
-    Nothing is checked for a meta tensor or in a capture, where no result could be read.
+    Nothing is checked in a capture, where no result could be read. For a meta tensor, `check` only names its kernels.
     A kernel `by_hand` may fail to build, since Gluon changes from release to release.
     """
-    if chip.proven or like.is_cpu:
-        return chip.proven
+    if like.is_cpu:  # in the interpreter, or for a GPU that is not there
+        return True
     device = like.get_device() if like.is_cuda else torch.cuda.current_device()
     if (key := (device, *case)) not in _verdicts:
         path, verdict = _folder(device) / hashlib.sha256(repr(case).encode()).hexdigest()[:32], None
@@ -43,7 +42,7 @@ def is_sound(
             verdict = _STORED.get(path.read_bytes())
         if verdict is None:
             if like.is_meta or torch.cuda.is_current_stream_capturing():
-                return False
+                return like.is_meta and check()
             verdict = _checked(case, check, path, by_hand)
         _verdicts[key] = verdict
     return _verdicts[key]
@@ -72,13 +71,18 @@ def _folder(device: int) -> Path:
     return use_private_caches() / f"bi_compile-checks-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}"
 
 
-def agree(chip: Chip, results: Sequence[Tensor | None], *plans: list[Launch]) -> bool:
-    """Whether each plan writes all of `results`, with the same values."""
+def agree(chip: Chip, results: Sequence[Tensor | None], *rivals: Sequence[list[Launch]]) -> bool:
+    """Whether each rival writes all of `results`, with the same values. It runs the first of its plans that fits."""
     found, tensors = [], [x for x in results if x is not None]
-    for plan in plans:
+    usual = [launch for plans in rivals for launch in plans[0]]
+    if tensors[0].is_meta:
+        collected.get().extend(usual)
+        return True
+    build_together(launch.compile for launch in usual)
+    for plans in rivals:
         for x in tensors:
             x.fill_(math.nan)
-        for launch in first_to_fit([plan], chip):
+        for launch in first_to_fit(plans, chip):
             launch.run(tensors[0].device)
         found.append([x.clone() for x in tensors])
     return all(torch.equal(a, b) for other in found[1:] for a, b in zip(found[0], other, strict=True))
@@ -86,5 +90,5 @@ def agree(chip: Chip, results: Sequence[Tensor | None], *plans: list[Launch]) ->
 
 def noise(like: Tensor, *shapes: Sequence[int]) -> list[Tensor]:
     """With the type and the device of `like`. PyTorch's own generator is left as it is."""
-    generator = torch.Generator(like.device).manual_seed(0)
+    generator = None if like.is_meta else torch.Generator(like.device).manual_seed(0)
     return [like.new_empty(shape).normal_(generator=generator) for shape in shapes]

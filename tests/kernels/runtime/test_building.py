@@ -52,7 +52,6 @@ from bi_compile.kernels.runtime import building, launch
 
 triton.runtime.driver.set_active(AbsentGpu(90))
 launch.collected.set([])
-type(HOPPER).proven = True
 variants = set()
 building._on_miss = lambda build: variants.add(build.key)
 

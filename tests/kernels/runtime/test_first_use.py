@@ -14,9 +14,7 @@ from bi_compile.kernels.conv import gpu as convolution
 from bi_compile.kernels.matmul import gpu as products
 from bi_compile.kernels.matmul import routed_gpu
 from bi_compile.kernels.matmul.schedule import reference_tile
-from bi_compile.kernels.runtime import chip as chips
 from bi_compile.kernels.runtime import first_use
-from bi_compile.kernels.runtime.chip import HOPPER
 
 ops = torch.ops.bi_compile
 LAUNCHERS = attention._forward, paged_gpu.attend, convolution._launcher, products._one, routed_gpu._launcher
@@ -30,7 +28,6 @@ def new_process(monkeypatch, tmp_path):
         for each in LAUNCHERS:
             monkeypatch.setattr(each, "known", {})
 
-    monkeypatch.setattr(chips, "PROVEN", ())
     monkeypatch.setattr(first_use, "_folder", lambda _: tmp_path / "checks")
     if not torch.cuda.is_available():
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -39,7 +36,7 @@ def new_process(monkeypatch, tmp_path):
 
 
 def is_sound(case, check, **settings):
-    return first_use.is_sound(HOPPER, ON_A_GPU, (case,), check, **settings)
+    return first_use.is_sound(ON_A_GPU, (case,), check, **settings)
 
 
 def test_verdicts_outlast_the_process_unless_their_file_is_damaged(new_process, tmp_path):

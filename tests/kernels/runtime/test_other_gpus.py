@@ -1,4 +1,4 @@
-"""What cannot be run here is compiled ahead of time, and what no test has proven is checked at its first use."""
+"""What cannot be run here is compiled ahead of time, and each tile is checked at its first use."""
 
 import os
 import subprocess
@@ -107,7 +107,7 @@ def test_the_check_of_a_tile_sees_a_fault_in_any_one_layout(triton_device, monke
 @pytest.mark.gpu
 @dtypes(torch.bfloat16, torch.float32)
 @pytest.mark.parametrize("rows", [16, 1024])
-def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, tmp_path, dtype, rows):
+def test_a_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, tmp_path, dtype, rows):
     def spy(launch, device, stock=Launch.run):
         checked.add(launch.compile().hash)
         stock(launch, device)
@@ -123,7 +123,6 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
     want = results()
     for got, (left, right, bias) in zip(want[0], cases.values(), strict=True):
         assert_close_to(got, left.double() @ right.double() + (0 if bias is None else bias), 8)
-    monkeypatch.setattr(chips, "PROVEN", ())
     monkeypatch.setattr(Launch, "run", spy)
     monkeypatch.setattr(first_use, "_verdicts", {})
     monkeypatch.setattr(first_use, "_folder", lambda _: tmp_path)
@@ -137,8 +136,7 @@ def test_an_unproven_gpu_checks_the_very_kernels_that_it_then_runs(monkeypatch, 
 
 
 @pytest.mark.gpu
-def test_an_unproven_gpu_takes_a_product_of_no_terms(monkeypatch):
-    monkeypatch.setattr(chips, "PROVEN", ())
+def test_a_product_of_no_terms_needs_no_check(monkeypatch):
     monkeypatch.setattr(products._one, "known", {})
     bias = mixed(40)
     assert_same_bits(matmul(mixed(30, 0), mixed(0, 40), bias, torch.float32, False), bias.expand(30, 40))
