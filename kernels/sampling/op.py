@@ -50,10 +50,11 @@ def draw(logits: Tensor, *values: Tensor) -> tuple[Tensor, Tensor]:
     if not (logits.is_cuda and len(logits)):
         is_greedy = not (Settings(*values).temperature >= COLDEST).any()
         return _draw_greedily(logits) if is_greedy else draw_by_sorting(logits, Settings(*values))
+    from bi_compile.kernels.runtime.chip import chip_of
     from bi_compile.kernels.sampling.gpu import plan
 
     tokens, cuts = _empty_draw(logits)
-    for launch in plan(tokens, cuts, logits, Settings(*values)):
+    for launch in plan(tokens, cuts, logits, Settings(*values), chip_of(logits.device).overlaps_launches):
         launch.run(logits.device)
     return tokens, cuts
 

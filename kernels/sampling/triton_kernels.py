@@ -1,193 +1,267 @@
 """The draw of kernels/sampling/op.py, without a sort. All sums are of integers, so every block size is free.
 
-The vocabulary is cut into groups of WIDTH tokens. The groups' top ranks and weights give a rank above which lies all
-that top-k or top-p keeps. The few tokens above it are gathered, and the cut is found among them by bisection.
+The vocabulary is cut into groups of WIDTH tokens, and the cut is bracketed between two ranks. For top-k, the groups'
+top ranks give the bracket. For top-p it is estimated from a sample of the tokens, and checked later: a wrong estimate
+costs only time. Tokens above the bracket add to their group's kept weight, and those inside it are gathered.
+Histograms narrow these candidates down, and the cut is found among the last few by bisection.
 The token is then found in two steps: its group by the groups' kept weights, and its place in that group.
 """
 
 import triton
 import triton.language as tl
 
+from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
+from bi_compile.kernels.sampling import triton_search as search
 from bi_compile.kernels.sampling import triton_steps as steps
 
 NO_CUT = tl.constexpr(-(2**63))
 WEIGHTLESS = tl.constexpr(27.0)  # a token this far below the maximum has no weight
-
-
-@triton.jit
-def _maxima(maxima, size, WIDTH: tl.constexpr, GROUPS: tl.constexpr):  # type: ignore[no-untyped-def]
-    groups = tl.arange(0, GROUPS)
-    return tl.load(maxima + tl.program_id(0).to(tl.int64) * GROUPS + groups, groups * WIDTH < size, steps.ABSENT)
+# A row's notes: its top rank, its bracket, the weight that top-p still needs, and how many groups and candidates.
+BEST, LOW, HIGH, NEEDED, LISTED, GATHERED, NOTES = (tl.constexpr(place) for place in range(7))
 
 
 @triton.jit
 def find_maxima(  # type: ignore[no-untyped-def]
-    maxima, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr
-):
-    groups = tl.program_id(1) * PART + tl.arange(0, PART)
-    indices = groups[:, None] * WIDTH + tl.arange(0, WIDTH)
-    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
-    tl.store(maxima + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.max(ranks, 1))
+    maxima, peaks, bins, logits, row_stride, stride, size, settings,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, PART: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """The top rank of each group, and in `peaks` the top score of each part."""
+    let_next_start(EARLY)
+    wait_for_operands(EARLY)
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * PART + tl.arange(0, PART)
+    indices = steps.indices_in(groups, WIDTH)
+    scores = steps.scores_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
+    scores, indices = steps.in_slices(scores), steps.in_slices(indices)
+    highest = tl.max(tl.max(scores, 0), 1)
+    first = tl.min(tl.min(tl.where(scores == highest[None, :, None], indices, steps.LAST_INDEX), 0), 1)
+    tl.store(maxima + row * GROUPS + groups, steps.ranks_of(highest, first))
+    tl.store(peaks + row * (GROUPS // PART) + tl.program_id(1), tl.max(highest))
+    if tl.program_id(1) == 0:
+        tl.store(bins + row * BINS + tl.arange(0, BINS), 0)
 
 
 @triton.jit
 def weigh_groups(  # type: ignore[no-untyped-def]
-    masses, maxima, logits, row_stride, stride, size, settings,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr,
+    masses, bins, peaks, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    BINS: tl.constexpr, PART: tl.constexpr, ONE_IN: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """top-p takes its share of the weight before min-p acts."""
-    given = tl.load(settings[steps.TOP_K] + tl.program_id(0))
+    """top-p takes its share of the weight before min-p acts. Its sample is binned by the square root of the depth."""
+    let_next_start(EARLY)
+    wait_for_operands(EARLY)
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * PART + tl.arange(0, PART)
+    given = tl.load(settings[steps.TOP_K] + row)
+    given = tl.where(tl.load(settings[steps.TEMPERATURE] + row) >= steps.COLDEST, given, 1)
     if (given > 0) & (given < size):
         return
-    best = tl.max(_maxima(maxima, size, WIDTH, GROUPS))
+    line = steps.row_of(logits, row_stride, stride, size, settings)
+    peaks, parts = peaks + row * (GROUPS // PART), tl.arange(0, GROUPS // PART)
+    best = steps.lowest_rank(tl.max(tl.load(peaks + parts, parts < tl.num_programs(1), -steps.INF)))
     _, top_p, least = steps.filters_of(settings, size, best)
-    groups = tl.program_id(1) * PART + tl.arange(0, PART)
-    indices = groups[:, None] * WIDTH + tl.arange(0, WIDTH)
-    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
-    weights = steps.weights_of(ranks, best)
-    weights = tl.where(weights >= tl.where(top_p < 1, 0, least), weights, 0)
-    tl.store(masses + tl.program_id(0).to(tl.int64) * GROUPS + groups, tl.sum(weights, 1))
+    indices = steps.indices_in(groups, WIDTH)
+    scores = steps.scores_at(line, indices)
+    weights = steps.weights_at(tl.where(indices < size, steps.depths_of(scores, best), steps.INF))
+    if top_p < 1:
+        runs = tl.program_id(1) * (PART * WIDTH // ONE_IN) + tl.arange(0, PART * WIDTH // ONE_IN)
+        scrambled = runs.to(tl.uint32) * 0x2C1B3C6D
+        places = ((scrambled ^ scrambled >> 15) * 0x297A2D39 >> 24).to(tl.int32) % ONE_IN
+        depths = steps.depths_of(steps.scores_at(line, runs * ONE_IN + places), best)
+        chosen = tl.minimum(tl.sqrt(depths * (BINS * BINS / WEIGHTLESS)), BINS - 1).to(tl.int32)
+        tl.atomic_add(bins + row * BINS + chosen, steps.weights_at(depths), depths < WEIGHTLESS, sem="relaxed")
+    elif least > 0:
+        weights = tl.where(weights >= least, weights, 0)
+    tl.store(masses + row * GROUPS + groups, steps.group_sums(weights))
 
 
 @triton.jit
-def _sides(ranks, best, cut, WEIGHED: tl.constexpr):  # type: ignore[no-untyped-def]
-    """What `_tally` sums, what it takes the minimum of, and what it takes the maximum of."""
-    above = ranks >= cut
-    amounts = tl.where(above, steps.weights_of(ranks, best), 0) if WEIGHED else above.to(tl.int32)
-    return amounts, tl.where(above, ranks, -steps.ABSENT), tl.where(above, steps.ABSENT, ranks)
+def _depth_of_bin(place, BINS: tl.constexpr):  # type: ignore[no-untyped-def]
+    return place * place * (WEIGHTLESS / (BINS * BINS))
 
 
 @triton.jit
-def _tally(first, rest, best, cut, WEIGHED: tl.constexpr, MORE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The weight or the number of the ranks from `cut` up, the lowest of them, and the highest below it.
+def _estimate(bins, best, dropped, BINS: tl.constexpr, ONE_IN: tl.constexpr, DEVIATIONS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Ranks between which the tokens below very likely come to weigh `dropped`.
 
-    `first` is held in registers. `rest` is None, or the address and the number of the ranks that follow it.
+    A sample says little of the few heavy tokens, and much of those below. Its variance there is at most their weight
+    times the `step` by which one of them moves the estimate.
     """
-    amounts, above, below = _sides(first, best, cut, WEIGHED)
-    amount, lowest, highest = tl.sum(amounts), tl.min(above), tl.max(below)
-    if rest is not None and rest[1] > 0:
-        sums, least, most = _sides(tl.full((MORE,), steps.ABSENT, tl.int64), best, cut, WEIGHED)
-        for start in range(0, rest[1], MORE):
-            places = start + tl.arange(0, MORE)
-            part = _sides(tl.load(rest[0] + places, places < rest[1], steps.ABSENT), best, cut, WEIGHED)
-            sums, least, most = sums + part[0], tl.minimum(least, part[1]), tl.maximum(most, part[2])
-        amount += tl.sum(sums)
-        lowest, highest = tl.minimum(lowest, tl.min(least)), tl.maximum(highest, tl.max(most))
-    return amount, lowest, highest
-
-
-@triton.jit
-def _cut(first, rest, best, low, needed, spare, WEIGHED: tl.constexpr, MORE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The highest rank from `low` up from which the tally is at least `needed`. A count may stop `spare` beyond."""
-    high = best
-    while low < high:
-        amount, lowest, highest = _tally(first, rest, best, (low + high + 1) >> 1, WEIGHED, MORE)
-        low, high = tl.where(amount >= needed, lowest, low), tl.where(amount >= needed, high, highest)
-        if not WEIGHED:
-            high = tl.where((amount >= needed) & (amount <= needed + spare), low, high)
-    return high
-
-
-@triton.jit
-def _bound_by_weight(maxima, masses, best, needed, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    """A rank from which the tokens surely weigh `needed`. A token below a rank weighs hardly more than one at it."""
-    near, far, heaviest = tl.zeros((), tl.float32), tl.full((), WEIGHTLESS, tl.float32), steps.weights_of(maxima, best)
-    for _ in range(8):
-        bound = steps.lowest_rank(steps.score_of(best) - (near + far) * 0.5)
-        light = steps.weights_of(bound, best)
-        surely = tl.maximum(heaviest, masses - WIDTH * (light + (light >> 10) + 1))
-        enough = tl.sum(tl.where(maxima >= bound, surely, 0)) >= needed
-        near, far = tl.where(enough, near, (near + far) * 0.5), tl.where(enough, (near + far) * 0.5, far)
-    return steps.lowest_rank(steps.score_of(best) - far)
+    places, sums = tl.arange(0, BINS), tl.load(bins + tl.arange(0, BINS))
+    below = (tl.sum(sums) - tl.cumsum(sums) + sums).to(tl.float32) * ONE_IN
+    step = tl.exp(-_depth_of_bin(places.to(tl.float32), BINS)) * (steps.FULL_WEIGHT * ONE_IN)
+    margin = DEVIATIONS * tl.sqrt(step * dropped)
+    near = tl.max(tl.where(below > dropped + margin + DEVIATIONS * DEVIATIONS / 2 * step, places - 0.05, 0.0))
+    far = tl.min(tl.where(below < dropped - margin, places + 0.05, BINS))
+    low = steps.lowest_rank(steps.score_of(best) - _depth_of_bin(far, BINS))
+    return low, steps.lowest_rank(steps.score_of(best) - _depth_of_bin(near, BINS)) | steps.LAST_INDEX
 
 
 @triton.jit
 def list_groups(  # type: ignore[no-untyped-def]
-    listed, counts, bounds, masses, maxima, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr
-):
-    """A row's `counts` are of its listed groups and of its candidates."""
+    listed, notes, masses, bins, maxima, size, settings, WIDTH: tl.constexpr, GROUPS: tl.constexpr,
+    BINS: tl.constexpr, ONE_IN: tl.constexpr, DEVIATIONS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """Lists the groups that reach the bracket. A row with a bracket has its masses and bins cleared."""
+    let_next_start(EARLY)
+    wait_for_operands(EARLY)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
-    maxima = _maxima(maxima, size, WIDTH, GROUPS)
-    best = tl.max(maxima)
+    notes, masses, bins = notes + row * NOTES, masses + row * GROUPS, bins + row * BINS
+    maxima = search.ranks_from(maxima + row * GROUPS, 0, tl.cdiv(size, WIDTH), GROUPS)
+    best, count = tl.max(maxima), 0
     top_k, top_p, _ = steps.filters_of(settings, size, best)
-    bound = tl.full((), steps.ABSENT + 1, tl.int64)
-    if top_k > 0:
-        if top_k < tl.cdiv(size, WIDTH):
-            bound = _cut(maxima, None, best, bound, top_k, top_k, False, 1)
-    elif top_p < 1:
-        sums = tl.load(masses + row * GROUPS + groups, maxima != steps.ABSENT, 0)
-        bound = _bound_by_weight(maxima, sums, best, steps.share_of(tl.sum(sums), top_p), WIDTH)
-    else:
-        bound = best + 1
-    chosen = (maxima >= bound).to(tl.int32)
-    tl.store(listed + row * GROUPS + tl.cumsum(chosen) - 1, groups, chosen > 0)
-    tl.store(counts + 2 * row, tl.sum(chosen))
-    tl.store(counts + 2 * row + 1, 0)
-    tl.store(bounds + row, bound)
+    if (top_k > 0) | (top_p < 1):
+        low, high = tl.full((), steps.ABSENT + 1, tl.int64), best
+        if top_k == 0:
+            total = tl.sum(tl.load(masses + groups, groups * WIDTH < size, 0))
+            needed = steps.share_of(total, top_p)
+            low, high = _estimate(bins, best, (total - needed).to(tl.float32), BINS, ONE_IN, DEVIATIONS)
+            tl.store(notes + NEEDED, needed)
+        elif top_k < tl.cdiv(size, WIDTH):
+            low = search.bisect(maxima, None, best, low, best, top_k, top_k, False, 1)
+        count = search.pack(listed + row * GROUPS, groups, maxima >= low)
+        tl.debug_barrier()
+        tl.store(masses + groups, 0)
+        tl.store(bins + tl.arange(0, BINS), 0)
+        tl.store(notes + LOW, low)
+        tl.store(notes + HIGH, high)
+        tl.store(notes + GATHERED, 0)
+    tl.store(notes + BEST, best)
+    tl.store(notes + LISTED, count)
+
+
+@triton.jit
+def _collect(candidates, gathered, bins, line, indices, inside, best, low, high, is_binned, BINS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Few tokens are inside. So a thread notes those of a run as bits, and then reads them again one by one."""
+    RUN: tl.constexpr = min(indices.shape[1], 16)
+    RUNS: tl.constexpr = indices.numel // RUN
+    ones, starts = tl.reshape(inside, (RUNS, RUN)).to(tl.int32), tl.min(tl.reshape(indices, (RUNS, RUN)), 1)
+    both = tl.sum(ones * ((1 << tl.arange(0, RUN)) + 0x10000)[None, :], 1)
+    marks, counts = both & 0xFFFF, both >> 16
+    candidates += tl.atomic_add(gathered, tl.sum(counts).to(tl.int64), sem="relaxed") + tl.cumsum(counts) - counts
+    for turn in range(tl.max(counts)):
+        places = ((marks & -marks).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+        ranks = steps.ranks_at(line, tl.where(marks > 0, starts + places, line[2]))
+        tl.store(candidates + turn, ranks, marks > 0)
+        if is_binned:
+            search.add_to_bins(bins, ranks, best, low, high, BINS)
+        marks &= marks - 1
 
 
 @triton.jit
 def gather(  # type: ignore[no-untyped-def]
-    candidates, listed, counts, bounds, logits, row_stride, stride, size, settings,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, PART: tl.constexpr,
+    candidates, notes, masses, bins, listed, logits, row_stride, stride, size, settings,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, PART: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """The ranks from the bound up, in any order."""
-    row = tl.program_id(0).to(tl.int64)
-    count = tl.load(counts + 2 * row)
+    """The ranks in the bracket, in any order. For top-p, it also bins them, and weighs the tokens above."""
+    let_next_start(EARLY)
+    wait_for_operands(EARLY)
+    row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * PART + tl.arange(0, PART)
+    candidates, notes, bins = candidates + row * size, notes + row * NOTES, bins + row * BINS
+    count = tl.load(notes + LISTED).to(tl.int32)
     if tl.program_id(1) * PART >= count:
         return
-    places = tl.program_id(1) * PART + tl.arange(0, PART * WIDTH) // WIDTH
+    best, low, high = tl.load(notes + BEST), tl.load(notes + LOW), tl.load(notes + HIGH)
+    top_k, _, least = steps.filters_of(settings, size, best)
     groups = tl.load(listed + row * GROUPS + places, places < count, GROUPS).to(tl.int32)
-    indices = groups * WIDTH + tl.arange(0, PART * WIDTH) % WIDTH
-    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), indices)
-    chosen = (ranks >= tl.load(bounds + row)).to(tl.int32)
-    start = tl.atomic_add(counts + 2 * row + 1, tl.sum(chosen).to(tl.int64), sem="relaxed")
-    tl.store(candidates + row * size + start + tl.cumsum(chosen) - 1, ranks, chosen > 0)
+    line, indices = steps.row_of(logits, row_stride, stride, size, settings), steps.indices_in(groups, WIDTH)
+    scores = steps.scores_at(line, indices)
+    above = scores > steps.score_of(high)
+    inside = (steps.ranks_of(scores, indices) >= low) & ~above & (indices < size)
+    _collect(candidates, notes + GATHERED, bins, line, indices, inside, best, low, high, top_k == 0, BINS)
+    if high < best:
+        weights = steps.weights_at(tl.where(above, steps.depths_of(scores, best), steps.INF))
+        sums = steps.group_sums(weights)
+        tl.atomic_add(notes + NEEDED, -tl.sum(sums), sem="relaxed")
+        if least > 0:
+            sums = steps.group_sums(tl.where(weights >= least, weights, 0))
+        tl.store(masses + row * GROUPS + groups, sums, places < count)
 
 
 @triton.jit
 def _add_to_groups(masses, ranks, best, cut, least, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
     weights = steps.weights_of(ranks, best)
-    groups = (steps.LAST_INDEX - (ranks & steps.LAST_INDEX).to(tl.int32)) // WIDTH
-    tl.atomic_add(masses + groups, weights, (ranks >= cut) & (weights >= least), sem="relaxed")
+    tl.atomic_add(masses + steps.index_of(ranks) // WIDTH, weights, (ranks >= cut) & (weights >= least), sem="relaxed")
+
+
+@triton.jit
+def _narrow(candidates, count, masses, best, low, high, least, WIDTH: tl.constexpr, MORE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Leaves the candidates in a range, and gives their number and their extremes. Those above it are kept tokens."""
+    left, lowest, highest = 0, tl.full((MORE,), high, tl.int64), tl.full((MORE,), low, tl.int64)
+    coming = search.ranks_from(candidates, 0, count, MORE)
+    for start in range(0, count, MORE):
+        ranks, coming = coming, search.ranks_from(candidates, start + MORE, count, MORE)
+        inside = (ranks >= low) & (ranks <= high)
+        lowest = tl.where(inside & (ranks < lowest), ranks, lowest)
+        highest = tl.where(inside & (ranks > highest), ranks, highest)
+        tl.debug_barrier()
+        left += search.pack(candidates + left, ranks, inside)
+        _add_to_groups(masses, ranks, best, high + 1, least, WIDTH)
+    return left, tl.min(lowest), tl.max(highest)
+
+
+@triton.jit
+def _close_in(  # type: ignore[no-untyped-def]
+    candidates, count, masses, bins, line, best, low, high, needed, top_p, least,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
+):  # fmt: skip
+    """Narrows the bracket of top-p to FIRST candidates. If the cut is not in it, the whole row takes its place."""
+    is_binned = (needed > 0) & (needed <= tl.sum(tl.load(bins + tl.arange(0, BINS))))
+    if not is_binned:
+        low, high, count, weights = tl.full((), steps.ABSENT + 1, tl.int64), best, 0, tl.zeros((MORE,), tl.int64)
+        for start in range(0, line[2], MORE):
+            ranks = steps.ranks_at(line, start + tl.arange(0, MORE))
+            own = steps.weights_of(ranks, best)
+            count, weights = count + search.pack(candidates + count, ranks, own > 0), weights + own
+        needed = steps.share_of(tl.sum(weights), top_p)
+        tl.store(masses + tl.arange(0, GROUPS), 0)
+    while count > FIRST:
+        if not is_binned:
+            tl.store(bins + tl.arange(0, BINS), 0)
+            tl.debug_barrier()
+            for start in range(0, count, MORE):
+                search.add_to_bins(bins, search.ranks_from(candidates, start, count, MORE), best, low, high, BINS)
+            tl.debug_barrier()
+        low, high, needed = search.bin_that_reaches(bins, low, high, needed, BINS)
+        count, low, high = _narrow(candidates, count, masses, best, low, high, least, WIDTH, MORE)
+        is_binned = False
+        tl.debug_barrier()
+    tl.debug_barrier()
+    return count, low, high, needed
 
 
 @triton.jit
 def pick(  # type: ignore[no-untyped-def]
-    tokens, cuts, candidates, counts, masses, maxima, logits, row_stride, stride, size, settings,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
+    tokens, cuts, candidates, notes, masses, bins, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr,
+    GROUPS: tl.constexpr, BINS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """`cuts` holds the bounds until it is written."""
+    wait_for_operands(EARLY)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
-    masses += row * GROUPS
-    best = tl.max(_maxima(maxima, size, WIDTH, GROUPS))
+    candidates, notes, masses = candidates + row * size, notes + row * NOTES, masses + row * GROUPS
+    line, best = steps.row_of(logits, row_stride, stride, size, settings), tl.load(notes + BEST)
     top_k, top_p, least = steps.filters_of(settings, size, best)
     cut = tl.full((), NO_CUT, tl.int64)
     if (top_k > 0) | (top_p < 1):
-        cut, count = tl.load(cuts + row), tl.load(counts + 2 * row + 1).to(tl.int32)
-        first = tl.load(candidates + row * size + tl.arange(0, FIRST), tl.arange(0, FIRST) < count, steps.ABSENT)
-        rest = candidates + row * size + FIRST, count - FIRST
+        cut, high, needed = tl.load(notes + LOW), tl.load(notes + HIGH), tl.load(notes + NEEDED)
+        count = tl.load(notes + GATHERED).to(tl.int32)
+        if top_k == 0:
+            count, cut, high, needed = _close_in(
+                candidates, count, masses, bins + row * BINS, line, best, cut, high, needed, top_p, least,
+                WIDTH, GROUPS, BINS, FIRST, MORE,
+            )  # fmt: skip
+        first, rest = search.ranks_from(candidates, 0, count, FIRST), (candidates + FIRST, count - FIRST)
         if top_k > 0:
-            cut = _cut(first, rest, best, cut, top_k, 0, False, MORE)
-            total = _tally(first, rest, best, cut, True, MORE)[0]
-        else:
-            total = tl.sum(tl.load(masses + groups, groups * WIDTH < size, 0))
+            cut = search.bisect(first, rest, best, cut, high, top_k, 0, False, MORE)
+            needed = steps.share_of(search.tally(first, rest, best, cut, True, MORE)[0], top_p)
         if top_p < 1:
-            cut = _cut(first, rest, best, cut, steps.share_of(total, top_p), 0, True, MORE)
-        tl.debug_barrier()
-        tl.store(masses + groups, 0)
-        tl.debug_barrier()
+            cut = search.bisect(first, rest, best, cut, high, needed, 0, True, MORE)
         _add_to_groups(masses, first, best, cut, least, WIDTH)
-        for start in range(0, rest[1], MORE):
-            places = start + tl.arange(0, MORE)
-            _add_to_groups(masses, tl.load(rest[0] + places, places < rest[1], steps.ABSENT), best, cut, least, WIDTH)
+        for start in range(FIRST, count, MORE):
+            _add_to_groups(masses, search.ranks_from(candidates, start, count, MORE), best, cut, least, WIDTH)
         tl.debug_barrier()
 
     sums = tl.load(masses + groups, groups * WIDTH < size, 0, volatile=True)
     target = steps.target_in(settings, tl.sum(sums))
     before = tl.cumsum(sums) <= target
     start = tl.sum(before.to(tl.int32)) * WIDTH
-    ranks = steps.ranks_at(steps.row_of(logits, row_stride, stride, size, settings), start + tl.arange(0, WIDTH))
+    ranks = steps.ranks_at(line, start + tl.arange(0, WIDTH))
     weights = steps.weights_of(ranks, best)
     running = tl.cumsum(tl.where((ranks >= cut) & (weights >= least), weights, 0)) + tl.sum(tl.where(before, sums, 0))
     tl.store(tokens + row, start + tl.sum((running <= target).to(tl.int32)))

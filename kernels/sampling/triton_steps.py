@@ -14,12 +14,13 @@ SEED, POSITION, TOP_K, TEMPERATURE, TOP_P, MIN_P = (
     tl.constexpr(sampling.Settings._fields.index(name))
     for name in ("seed", "position", "top_k", "temperature", "top_p", "min_p")
 )
+SLICES = tl.constexpr(4)  # of a group. A thread holds a piece of each, and so exchanges less with the others.
 INF = tl.constexpr(float("inf"))
 
 
 @triton.jit
 def row_of(logits, row_stride, stride, size, settings):  # type: ignore[no-untyped-def]
-    """What `ranks_at` needs to read this program's row."""
+    """What `scores_at` needs to read this program's row."""
     row = tl.program_id(0).to(tl.int64)
     temperature = tl.load(settings[TEMPERATURE] + row)
     return logits + row * row_stride, stride, size, tl.where(temperature >= COLDEST, temperature, 1.0)
@@ -43,12 +44,46 @@ def lowest_rank(scores):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def ranks_at(row, indices):  # type: ignore[no-untyped-def]
+def ranks_of(scores, indices):  # type: ignore[no-untyped-def]
+    return lowest_rank(scores) | (indices ^ LAST_INDEX).to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def index_of(ranks):  # type: ignore[no-untyped-def]
+    return ~ranks.to(tl.int32) & LAST_INDEX
+
+
+@triton.jit
+def indices_in(groups, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A row for each slice of each group. With three dimensions, Triton would give the slices to different threads."""
+    starts = tl.reshape(groups[None, :] * SLICES + tl.arange(0, SLICES)[:, None], (SLICES * groups.shape[0],))
+    return starts[:, None] * (WIDTH // SLICES) + tl.arange(0, WIDTH // SLICES)[None, :]
+
+
+@triton.jit
+def in_slices(x):  # type: ignore[no-untyped-def]
+    """What is laid out like `indices_in`, as [slice, group, place]."""
+    return tl.reshape(x, (SLICES, x.shape[0] // SLICES, x.shape[1]))
+
+
+@triton.jit
+def group_sums(x):  # type: ignore[no-untyped-def]
+    return tl.sum(tl.sum(in_slices(x), 0), 1)
+
+
+@triton.jit
+def scores_at(row, indices):  # type: ignore[no-untyped-def]
+    """-inf beyond the row's end."""
     logits, stride, size, temperature = row
-    scores = tl.div_rn(tl.load(logits + indices.to(tl.int64) * stride, indices < size, 0.0).to(tl.float32), temperature)
-    return tl.where(
-        indices < size, lowest_rank(tl.where(scores == scores, scores, -INF)) | (LAST_INDEX - indices), ABSENT
-    )
+    scores = tl.load(logits + indices.to(tl.int64) * stride, indices < size, -INF).to(tl.float32)
+    if temperature != 1:
+        scores = tl.div_rn(scores, temperature)
+    return tl.where(scores == scores, scores, -INF)
+
+
+@triton.jit
+def ranks_at(row, indices):  # type: ignore[no-untyped-def]
+    return tl.where(indices < row[2], ranks_of(scores_at(row, indices), indices), ABSENT)
 
 
 @triton.jit
@@ -58,15 +93,25 @@ def score_of(ranks):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def weights_of(ranks, best):  # type: ignore[no-untyped-def]
-    scores, row_max = score_of(ranks), score_of(best)
-    exponent = tl.maximum(tl.where(scores == row_max, 0.0, (scores - row_max) * LOG2_E), -64.0)
-    exponent = tl.where(ranks == ABSENT, -64.0, exponent)
+def depths_of(scores, best):  # type: ignore[no-untyped-def]
+    """How far below the row's maximum."""
+    return tl.where(scores == score_of(best), 0.0, score_of(best) - scores)
+
+
+@triton.jit
+def weights_at(depths):  # type: ignore[no-untyped-def]
+    exponent = tl.maximum(depths * -LOG2_E, -64.0)
     whole = tl.floor(exponent + 0.5)
-    power = tl.zeros_like(scores)
-    for step in tl.static_range(7):
+    power = tl.full(depths.shape, POWER_SERIES[0], tl.float32)
+    for step in tl.static_range(1, 7):
         power = power * (exponent - whole) + POWER_SERIES[step]
-    return (power * (whole.to(tl.int32) + 127 + WEIGHT_BITS << 23).to(tl.float32, bitcast=True)).to(tl.int64)
+    biased = (whole + (2.0**23 + 127 + WEIGHT_BITS)).to(tl.int32, bitcast=True)  # in the last bits, unconverted
+    return (power * (biased << 23).to(tl.float32, bitcast=True)).to(tl.int64)
+
+
+@triton.jit
+def weights_of(ranks, best):  # type: ignore[no-untyped-def]
+    return weights_at(tl.where(ranks == ABSENT, INF, depths_of(score_of(ranks), best)))
 
 
 @triton.jit

@@ -124,7 +124,7 @@ def eager_kernels(chip, dtype):
 
 def each_kernel(chip):
     logits, tokens, x = torch.empty(2, 128256), torch.empty(2, dtype=torch.long), torch.empty(2, 256, 256)
-    yield "sampling", sampling.plan(tokens, tokens, logits, settings_for(logits))
+    yield "sampling", sampling.plan(tokens, tokens, logits, settings_for(logits), chip.overlaps_launches)
     requests, sizes = Requests(tokens[None], tokens, tokens), flashinfer_plan.Sizes(4, 2, 16, 0)
     yield "FlashInfer's plan", flashinfer_plan.plan(requests, range(9), sizes, True)[2:]
     yield "substitution", [scan.plan_substitution(x, x, unit=False)]

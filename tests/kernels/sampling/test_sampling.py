@@ -92,9 +92,43 @@ def assert_kernels_follow_the_definition(logits, settings):
     from bi_compile.kernels.sampling.gpu import plan
 
     got = logits.new_empty(2, len(logits), dtype=torch.long)
-    for launch in plan(*got, logits, sampling.Settings(*(each.to(logits.device) for each in settings))):
+    launches = plan(*got, logits, sampling.Settings(*(each.to(logits.device) for each in settings)))
+    for launch in launches:
         launch.run(logits.device)
     assert got.tolist() == [each.tolist() for each in sampling.draw_by_sorting(logits.cpu(), settings)]
+    return got[1], launches[-1].arguments[3]
+
+
+def top_p_brackets(logits, top_p):
+    """For each row, whether the cut is below, inside or above its bracket (-1, 0, 1), and how many tokens are in it."""
+    from bi_compile.kernels.sampling.triton_kernels import GATHERED, HIGH, LOW
+
+    settings = settings_for(logits.cpu(), seed=range(len(logits)), top_p=top_p, min_p=[0, 0.3] * (len(logits) // 2))
+    cuts, notes = assert_kernels_follow_the_definition(logits, settings)
+    low, high, count = (notes[:, place.value] for place in (LOW, HIGH, GATHERED))
+    return ((cuts > high).int() - (cuts < low).int()).tolist(), count.tolist()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_top_p_gathers_few_tokens_of_a_flat_or_a_peaked_row(triton_device):
+    logits = torch.randn(4, 30_000) * torch.tensor([[1], [0.3], [4], [1]])
+    logits[3] = (logits[3] + 20).bfloat16()
+    sides, counts = top_p_brackets(logits.to(triton_device), 0.9)
+    assert sides == [0] * 4 and max(counts) < 4000
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_wrong_estimate_for_top_p_changes_no_token(triton_device, monkeypatch):
+    monkeypatch.setattr("bi_compile.kernels.sampling.gpu.DEVIATIONS", 0.0)
+    sides, _ = top_p_brackets(torch.randn(8, 2100).to(triton_device), 0.7)
+    assert {-1, 1} <= set(sides)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("size", [700, slow(140_000)])  # in the second, a slice of a group is several runs
+def test_top_p_cuts_through_equal_scores(triton_device, size):
+    logits = torch.stack([torch.zeros(size), torch.randint(3, (size,)).float()])
+    assert top_p_brackets(logits.to(triton_device), 0.6)[0] == [0, 0]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -103,15 +137,14 @@ def test_the_kernels_follow_the_definition(triton_device, size):
     settings = every_setting([0.0, 0.8], [0, 5, 100, 1400], [1.0, 0.3, 0.99], [0.0, 0.02])
     logits = mixed(size, len(settings["seed"]), dtype=torch.bfloat16, device=triton_device).T
     assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **settings))
-    if size > 1:
-        logits = odd_rows(size).to(triton_device)
-        for given in ({}, {"top_k": 3}, {"top_p": 0.9}):
-            assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **given))
+    logits = odd_rows(max(size, 7))[:, :size].to(triton_device)
+    for given in ({}, {"top_k": 3}, {"top_p": 0.9}):
+        assert_kernels_follow_the_definition(logits, settings_for(logits.cpu(), **given))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_bound_for_top_p_holds_for_any_spread(triton_device):
+def test_the_bracket_for_top_p_holds_for_any_spread(triton_device):
     shapes = torch.stack([mixed(2500), torch.zeros(2500, device=DEVICE), -torch.arange(2500.0, device=DEVICE)])
     logits = torch.cat([shapes * 0.01, shapes * 30, shapes + 2**28]).to(triton_device)
     for top_p in (0.0, 0.9, 1 - 2**-24):
