@@ -1,16 +1,14 @@
 """Sorting and selection. Of equal values, the one with the lowest index comes first."""
 
-import math
-
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bi_compile.kernels.runtime.checks import require
+from bi_compile.kernels.runtime.checks import FLOATS, require
+from bi_compile.kernels.selection.op import LONG_ROW, top_k
+from bi_compile.passes.nodes import size_hint
 from bi_compile.passes.registry import rewrites
 
 aten = torch.ops.aten
-GROUP, LONG_ROW = 8, 1024  # elements
 
 
 @rewrites(aten.sort.default, aten.sort.stable)
@@ -25,24 +23,16 @@ def _sorted_numbers(x: Tensor, dim: int, descending: bool = False) -> tuple[Tens
 
 @rewrites(aten.topk.default)
 def topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    has_groups = x.is_cpu and x.ndim and largest and x.is_floating_point()
-    if has_groups and guard_or_false((x.shape[dim] >= LONG_ROW) & (x.shape[dim] >= 4 * GROUP * k)):
-        return _top_of_groups(x.movedim(dim, -1), k, dim)
+    dense = torch.contiguous_format  # `contiguous` would guard on whether there is one row
+    if largest and x.dtype in FLOATS and x.ndim and size_hint(x.shape[dim]) >= LONG_ROW:
+        if dim in (-1, x.ndim - 1):
+            return top_k(x, k)
+        values, indices = (each.movedim(-1, dim) for each in top_k(x.movedim(dim, -1), k))
+        return values.clone(memory_format=dense), indices.clone(memory_format=dense)
     values, indices = _sorted_numbers(x, dim, largest)
     if x.ndim == 0:
         return values, indices
-    dense = torch.contiguous_format  # `contiguous` would guard on whether there is one row
     return values.narrow(dim, 0, k).clone(memory_format=dense), indices.narrow(dim, 0, k).clone(memory_format=dense)
-
-
-def _top_of_groups(x: Tensor, k: int, dim: int) -> tuple[Tensor, Tensor]:
-    """Only k groups are sorted. Their maxima are k elements that come before all those of any other group."""
-    groups = aten.constant_pad_nd(x, [0, -x.shape[-1] % GROUP], -math.inf).unflatten(-1, (-1, GROUP))
-    best = sort(topk(groups.amax(-1), k)[1])[0][..., None]
-    values, places = sort(groups.gather(-2, best.expand(*best.shape[:-1], GROUP)).flatten(-2), -1, True)
-    indices = best[..., 0].gather(-1, places[..., :k] // GROUP) * GROUP + places[..., :k] % GROUP
-    values, indices = (each.movedim(-1, dim) for each in (values[..., :k], indices))
-    return values.clone(memory_format=torch.contiguous_format), indices.clone(memory_format=torch.contiguous_format)
 
 
 @rewrites(aten.kthvalue.default)

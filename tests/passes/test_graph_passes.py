@@ -26,6 +26,7 @@ from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
+from bi_compile.kernels.selection.op import top_k
 from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.nodes import named, value
 from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
@@ -230,6 +231,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         merge_block_lists: ([ids[None], ids[None] % 2], [ids.expand(1, 4, 4)] * 2),
         refuse: (ids, ids < 0, ""),
         scan: (x, 2, "cumsum"),
+        top_k: (x.mT, 3),
         substitute: (x[0], x[1, :, :, :5], False),
         write_pages: (x.clone(), x.clone(), x[0], x[1], ids),
         paged_attention: (x[0], x, x, ids[None, :2], ids.new_tensor([0, 4]), ids.new_tensor([7]), 3, None),

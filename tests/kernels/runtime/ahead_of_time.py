@@ -28,6 +28,7 @@ from bi_compile.kernels.runtime.launch import dot_precision
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.kernels.sampling import gpu as sampling
 from bi_compile.kernels.scan import gpu as scan
+from bi_compile.kernels.selection import gpu as selection
 from bi_compile.sampling import settings_for
 
 CHIPS = {
@@ -125,6 +126,7 @@ def eager_kernels(chip, dtype):
 def each_kernel(chip):
     logits, tokens, x = torch.empty(2, 128256), torch.empty(2, dtype=torch.long), torch.empty(2, 256, 256)
     yield "sampling", sampling.plan(tokens, tokens, logits, settings_for(logits), chip.overlaps_launches)
+    yield "top-k", selection.select.plan(chip, logits[:, :50], tokens, logits)
     requests, sizes = Requests(tokens[None], tokens, tokens), flashinfer_plan.Sizes(4, 2, 16, 0)
     yield "FlashInfer's plan", flashinfer_plan.plan(requests, range(9), sizes, True)[2:]
     yield "substitution", [scan.plan_substitution(x, x, unit=False)]

@@ -20,6 +20,7 @@ from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
+from bi_compile.kernels.selection.op import top_k
 from bi_compile.sampling import settings_for
 
 aten = torch.ops.aten
@@ -105,6 +106,7 @@ def calls():
         routed.gather_matmul: (a[:, 0], b, ends % 3, False),
         substitute: (a, a[..., :5], False),
         scan: (a, 2, "cumsum"),
+        top_k: (a, 3),
         draw: (a[0], *settings_for(a[0])),
         exact_sum: (a, [2], False, "any"),
         exact_scatter_sum: (a[:, 0, 0], ends, b[0, 0]),
@@ -123,12 +125,13 @@ SPOILERS = {
 # These changes leave a call valid: a size that no other operand has, or anything about an only operand.
 FREE = {
     "size": {
-        *((operator, 0) for operator in (scan, exact_sum, substitute, draw)),
+        *((operator, 0) for operator in (scan, exact_sum, substitute, draw, top_k)),
         *((operator, 1) for operator in (routed.grouped_matmul, routed.ragged_matmul, routed.gather_matmul)),
         *((operator, 2) for operator in (attention, attention_for_training, routed.ragged_matmul, exact_scatter_sum)),
     },
-    "float": {(scan, 0), (exact_sum, 0), (draw, 0)},
-    "device": {(scan, 0), (exact_sum, 0)},
+    "float": {(scan, 0), (exact_sum, 0), (draw, 0), (top_k, 0)},
+    "device": {(scan, 0), (exact_sum, 0), (top_k, 0)},
+    "rank": {(top_k, 0)},
 }
 
 
@@ -168,6 +171,8 @@ def test_the_checks_pass_valid_calls_and_add_no_guard():
         lambda x: attention(*[x.expand(1, 1, 4, 4)] * 4, None, True, None),
         lambda x: routed.gather_matmul(x, x[None][:0], x[0].long(), False),
         lambda x: scan(x, 0, "sum"),
+        lambda x: top_k(x, 5),
+        lambda x: top_k(x[0, 0], 1),
         lambda x: substitute(x[None].half(), x[None].half(), False),
     ],
 )
