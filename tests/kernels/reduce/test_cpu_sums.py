@@ -89,3 +89,15 @@ def test_rows_that_are_taken_across_have_the_bits_of_single_rows(function, dtype
         want = [torch.stack(each) for each in zip(*(tree_leaves(function(row, 0)) for row in rows), strict=True)]
     is_in_place = function is OVER_ROWS["softmax"]
     assert_same_bits([(x.movedim(dim, -1) if is_in_place else x).flatten() for x in got], [*map(torch.flatten, want)])
+
+
+@pytest.mark.usefixtures("any_build")
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_each_term_is_rounded_to_the_grid_at_every_scale(count):
+    """The two largest cancel, so the sum shows the last points of the grid. Many terms lie halfway between two."""
+    largest = (1.5 * 2.0 ** torch.arange(-149.0, 128, dtype=torch.float64)).repeat(40)
+    sizes = torch.randint(1, 25, (count, len(largest)))
+    small = (torch.rand(sizes.shape) * 2.0**sizes).round() * torch.randn(sizes.shape).sign() * (largest / 1.5 * 2**-37)
+    terms = torch.cat([largest[None], -largest[None], small]).float()
+    got = add_rows(terms[:1], torch.zeros(count + 1, dtype=torch.long), terms[1:])
+    assert_same_bits(got, exact_sum(terms, [0], False, "any"))
