@@ -10,8 +10,8 @@ import torch
 
 import bi_compile
 from benchmarks import models
-from benchmarks.processes import SPAWN, side_by_side
 from benchmarks.timing import Row, copy_bandwidth, wall_microseconds
+from benchmarks.turns import Measure, in_turn
 
 PROMPT, STEPS = 64, 256  # of the calls that give the time of a token
 STOCK_ROWS = 128  # in one call of stock `generate`, whose cache has the longest row's length for all
@@ -33,7 +33,7 @@ TENFOLD = Job(5120, (20, 1000), (10, 500))
 CPU_JOB = Job(32, (10, 200), (8, 64))
 
 
-def _decode(name: str, batch: int, who: str) -> Callable[[], Row]:
+def _decode(name: str, batch: int, who: str) -> Measure:
     model = models.build(name, torch.bfloat16, "cuda")
     settings = {"min_new_tokens": STEPS, "max_new_tokens": STEPS, "do_sample": False, "pad_token_id": 0}
     settings |= {} if who == "ours" else {"cache_implementation": "static"}
@@ -42,9 +42,9 @@ def _decode(name: str, batch: int, who: str) -> Callable[[], Row]:
     call = functools.partial(model.generate, ids, attention_mask=torch.ones_like(ids), **settings)
     call()
 
-    def measure() -> Row:
+    def measure() -> list[Row]:
         floor = models.decoded_bytes(model, batch, PROMPT + STEPS // 2) / copy_bandwidth()
-        return {f"{who}, µs": wall_microseconds([call], rounds=3)[0] / STEPS, "floor, µs": floor}
+        return [{f"{who}, µs": wall_microseconds([call], rounds=3)[0] / STEPS, "floor, µs": floor}]
 
     return measure
 
@@ -70,50 +70,43 @@ def _answer(model: Any, job: Job, who: str) -> int:
     return total
 
 
-def _job(name: str, device: str, job: Job, who: str) -> Callable[[], Row]:
+def _job(name: str, device: str, job: Job, who: str) -> Measure:
     model = models.build(name, torch.bfloat16 if device == "cuda" else torch.float32, device)
     warm_up = job._replace(prompts=min(job.prompts, 512) // 4, answers=(1, 16))
     _answer(bi_compile.wrap(model, compile=True) if who == "ours" else model, warm_up, who.removesuffix("_batch"))
     torch.cuda.empty_cache()
 
-    def measure() -> Row:
+    def measure() -> list[Row]:
         start = time.perf_counter()
         row: Row = {f"{who}, tokens/s": _answer(model, job, who) / (time.perf_counter() - start)}
-        return row | ({f"{who}, peak, MB": torch.cuda.max_memory_allocated() / 1e6} if device == "cuda" else {})
+        return [row | ({f"{who}, peak, MB": torch.cuda.max_memory_allocated() / 1e6} if device == "cuda" else {})]
 
     return measure
-
-
-def _in_turn(everyone_ready: Any, turn: Any, prepare: Callable[..., Callable[[], Row]], arguments: Any) -> Row:
-    try:
-        measure = prepare(*arguments)
-    finally:
-        everyone_ready.wait()
-    with turn:
-        print(f"timed: {arguments}: {(row := measure())}", file=sys.stderr, flush=True)
-        torch.cuda.empty_cache()
-    return row
 
 
 def _rows(prepare: Callable[..., Any], cases: dict[str, tuple[Any, ...]], rivals: list[str]) -> list[dict[str, Any]]:
     """Each is compiled in a process of its own, beside the others, and then timed alone."""
     everyone = ["ours", *rivals]
-    with SPAWN.Manager() as manager:
-        signals = manager.Barrier(len(cases) * len(everyone)), manager.Lock()
-        jobs = [(*signals, prepare, (*case, who)) for case in cases.values() for who in everyone]
-        found = iter(side_by_side(_in_turn, jobs, len(jobs)))
-    return [{"workload": name} | dict(item for _ in everyone for item in next(found).items()) for name in cases]
+    jobs = {(name, who): functools.partial(prepare, *case, who) for name, case in cases.items() for who in everyone}
+    rows: dict[str, Row] = {name: {"workload": name} for name in cases}
+    for (name, who), (row,) in in_turn(jobs, len(jobs)):
+        print(f"timed: {name}, {who}: {row}", file=sys.stderr, flush=True)
+        rows[name] |= row
+    return [*rows.values()]
 
 
 def _with_gains(rows: list[dict[str, Any]], rivals: list[str]) -> list[Row]:
-    return [row | {"gain": row["ours, tokens/s"] / max(row[f"{who}, tokens/s"] for who in rivals)} for row in rows]
+    for row in rows:
+        if "error" not in row:
+            row["gain"] = row["ours, tokens/s"] / max(row[f"{who}, tokens/s"] for who in rivals)
+    return rows
 
 
 def tokens() -> list[Row]:
     """One model at a time, so that 80 GB are enough."""
     cases = ({f"{name}, batch {batch}": (name, batch) for batch in batches} for name, batches in DECODES.items())
     rows = [row for each in cases for row in _rows(_decode, each, ["stock"])]
-    return [row | {"ratio": row["ours, µs"] / row["stock, µs"]} for row in rows]
+    return [row if "error" in row else row | {"ratio": row["ours, µs"] / row["stock, µs"]} for row in rows]
 
 
 def jobs() -> list[Row]:
