@@ -16,6 +16,9 @@ _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size
 DECODERS = {
     "llama": ("llama", (4, 4096, 14336, 32, 8), {"vocab_size": 128256}),  # the 8B model's layers
     "llama-8b": ("llama", (32, 4096, 14336, 32, 8), {"vocab_size": 128256}),
+    "qwen2.5": ("qwen2", (4, 3584, 18944, 28, 4), {"vocab_size": 152064, "head_dim": 128}),  # the 7B model's layers
+    "qwen3.5": ("qwen3_5_text", (2, 4096, 12288, 16, 4), {"full_attention_interval": 2}),  # one of each of the 9B's
+    "mamba2": ("mamba2", (4, 4096), {"chunk_size": 128}),  # stock torch 2.11 cannot compile chunks of 256
     "qwen3-moe": ("qwen3_moe", (4, 2048, 6144, 32, 4), _EXPERTS),  # those of Qwen3-30B-A3B
     "qwen3-1.7b": ("qwen3", (28, 2048, 6144, 16, 8), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "gemma2-2b": ("gemma2", (26, 2304, 9216, 8, 4), {"attn_implementation": "eager"}),  # which has its soft cap
@@ -26,9 +29,26 @@ ENCODERS = {
     "minilm": ("bert", (6, 384, 1536, 12), {}),
     "resnet": ("resnet", (), {}),
 }
+UNET = {  # the first two of Stable Diffusion 1.5's four levels, with one layer in a block in the place of two
+    "block_out_channels": (320, 640),
+    "down_block_types": ("CrossAttnDownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+    "cross_attention_dim": 768,
+    "layers_per_block": 1,
+}
+
+
+def _unet(dtype: torch.dtype, device: str, **changes: Any) -> Any:
+    from diffusers import UNet2DConditionModel
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        return UNet2DConditionModel(**UNET | changes).type(dtype).eval()
 
 
 def build(name: str, dtype: torch.dtype, device: str, **changes: Any) -> Any:
+    if name == "unet":
+        return _unet(dtype, device, **changes)
     kind, sizes, others = (DECODERS | ENCODERS)[name]
     config = transformers.AutoConfig.for_model(kind, **dict(zip(_SIZES, sizes, strict=False)) | others | changes)
     auto = transformers.AutoModelForCausalLM if name in DECODERS else transformers.AutoModel
@@ -107,3 +127,11 @@ def encode(model: Any, run: Run, batch: int, length: int) -> Step:
 def classify(model: Any, run: Run, batch: int, length: int) -> Step:
     images = torch.randn(batch, 3, length, length, device=model.device, dtype=model.dtype)
     return lambda: run(pixel_values=images).pooler_output
+
+
+def denoise(model: Any, run: Run, batch: int, length: int) -> Step:
+    """Of latents of `length` x `length`, with prompts of 77 tokens."""
+    shapes = (model.config.in_channels, length, length), (77, model.config.cross_attention_dim)
+    latents, prompts = (torch.randn(batch, *shape, device=model.device, dtype=model.dtype) for shape in shapes)
+    timesteps = torch.full((batch,), 500, device=model.device)
+    return lambda: run(latents, timesteps, prompts, return_dict=False)[0]
