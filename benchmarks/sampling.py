@@ -2,16 +2,17 @@
 
 import functools
 import importlib.util
-import itertools
 
 import torch
 from torch import Tensor
 
 from benchmarks.timing import Row, captured, microseconds
+from benchmarks.turns import Job, Measure
 from bi_compile import sample
 
 VOCABULARY = 128256
 FILTERS = {"top-k 50, top-p 0.9": (50, 0.9), "top-p 0.9": (0, 0.9), "none": (0, 1.0)}
+DEVIATIONS = {"peaked": 4, "flat": 1}  # of the logits
 
 
 def ours(logits: Tensor, top_k: int, top_p: float, keys: Tensor) -> Tensor:
@@ -36,12 +37,23 @@ def by_sorting(logits: Tensor, top_k: int, top_p: float, keys: Tensor) -> Tensor
     return indices.gather(1, torch.multinomial(shares * (shares.cumsum(-1) - shares < top_p), 1))
 
 
-def measure() -> list[Row]:
+def _prepare(name: str, deviation: int, batch: int) -> Measure:
+    torch.manual_seed(0)
     samplers = [ours, by_sorting] + [by_flashinfer] * bool(importlib.util.find_spec("flashinfer"))
-    rows: list[Row] = []
-    for (name, filters), batch in itertools.product(FILTERS.items(), (1, 64)):
-        logits, keys = 4 * torch.randn(batch, VOCABULARY, device="cuda"), torch.arange(batch, device="cuda")
-        steps = [captured(functools.partial(sampler, logits, *filters, keys)) for sampler in samplers]
+    logits, keys = deviation * torch.randn(batch, VOCABULARY, device="cuda"), torch.arange(batch, device="cuda")
+    steps = [captured(functools.partial(sampler, logits, *FILTERS[name], keys)) for sampler in samplers]
+
+    def measure() -> list[Row]:
         times = zip(("ours, µs", "PyTorch, µs", "FlashInfer, µs"), microseconds(steps, rounds=60), strict=False)
-        rows.append({"filters": name, "batch": batch} | dict(times))
-    return rows
+        return [dict(times)]
+
+    return measure
+
+
+JOBS: dict[str, Job] = {
+    f"{name}, {logits}, batch {batch}": functools.partial(_prepare, name, deviation, batch)
+    for logits, deviation in DEVIATIONS.items()
+    for name, (_, top_p) in FILTERS.items()
+    for batch in (1, 64)
+    if logits == "peaked" or top_p < 1
+}

@@ -1,9 +1,8 @@
 """Whole models beside stock torch.compile: time, peak memory and the first compilation."""
 
-import faulthandler
+import functools
 import os
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 from benchmarks import models, peer
 from benchmarks.processes import SPAWN, side_by_side
 from benchmarks.timing import Row, Step, captured, copy_bandwidth, microseconds, wall_microseconds
+from benchmarks.turns import Job, Measure
 
 CACHES = "BENCHMARK_CACHES"  # the variable that names an empty folder for this run
 BACKENDS = {"ours": "batch_invariant", "stock": "inductor"}
@@ -44,6 +44,14 @@ TENFOLD = {
     "Llama prefill, 1 x 40960": Workload("llama", models.prefill, 1, 40960, graphs=False),
     "Llama decode, batch 320, KV 1024": Workload("llama", models.decode, 320, 1024, graphs=False),
 }
+QWEN = {
+    name.replace("Llama", "Qwen2.5"): work._replace(model="qwen2.5") for name, work in GPU.items() if "Llama" in name
+}
+ARCHITECTURES = {
+    "Qwen3.5 prefill, 1 x 1024": Workload("qwen3.5", models.prefill, 1, 1024),
+    "Mamba-2 prefill, 1 x 1024": Workload("mamba2", models.prefill, 1, 1024),
+    "U-Net step, batch 8, 64 x 64": Workload("unet", models.denoise, 8, 64),
+}
 CPU = {
     "MiniLM, 32 x 128": Workload("minilm", models.encode, 32, 128, False, torch.float32),
     "SmolLM2 decode, batch 1, KV 256": Workload("smollm2", models.decode, 1, 256, False, torch.float32),
@@ -51,10 +59,11 @@ CPU = {
     "SmolLM2 decode, batch 1, KV 256, bfloat16": Workload("smollm2", models.decode, 1, 256, False),
     "SmolLM2 prefill, 1 x 256, bfloat16": Workload("smollm2", models.prefill, 1, 256, False),
 }
+ALL = GPU | TENFOLD | QWEN | ARCHITECTURES | CPU
 
 
 def _compiled_step(name: str, model: Any, backend: str) -> Step:
-    work = (GPU | TENFOLD | CPU)[name]
+    work = ALL[name]
     folder = Path(os.environ[CACHES], re.sub(r"\W", "_", name), backend)
     os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder)}
     run = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
@@ -63,7 +72,7 @@ def _compiled_step(name: str, model: Any, backend: str) -> Step:
 
 @torch.no_grad()
 def _first_call(name: str, backend: str) -> float:
-    step = _compiled_step(name, models.build(GPU[name].model, GPU[name].dtype, "cuda"), backend)
+    step = _compiled_step(name, models.build(ALL[name].model, ALL[name].dtype, "cuda"), backend)
     start = time.perf_counter()
     step()
     torch.cuda.synchronize()
@@ -78,38 +87,34 @@ def _peak_bytes(step: Step) -> int:
     return torch.cuda.max_memory_allocated() - before
 
 
-@torch.no_grad()
-def _on_gpu(name: str, everyone_ready: Any, turn: Any) -> Row:
-    faulthandler.enable()
-    work, steps, row = (GPU | TENFOLD)[name], {}, {}
-    try:
-        model = models.build(work.model, work.dtype, "cuda")
-        weights = torch.cuda.memory_allocated()
-        for who, backend in BACKENDS.items():
-            others = torch.cuda.memory_allocated()
-            steps[who] = _compiled_step(name, model, backend)
-            steps[who]()
-            row[f"{who}, peak, MB"] = (weights + torch.cuda.memory_allocated() - others + _peak_bytes(steps[who])) / 1e6
-            torch.cuda.empty_cache()
-        if work.graphs:
-            steps = {who: captured(step) for who, step in steps.items()}
-            if peer.installed() and work.model == "llama":
-                steps[peer.NAME] = peer.captured(work.step(model, model, work.batch, work.length))
-        torch.cuda.synchronize()
-        print(f"compiled: {name}", file=sys.stderr, flush=True)
-    finally:
-        everyone_ready.wait()
-    with turn:
-        times = microseconds([*steps.values()], rounds=60) if work.graphs else wall_microseconds([*steps.values()])
-        if work.graphs and (work.model, work.step) == ("llama", models.decode):
-            row["floor, µs"] = models.decoded_bytes(model, work.batch, work.length) / copy_bandwidth()
+def _on_gpu(name: str) -> Measure:
+    work, steps, row = ALL[name], {}, {}
+    filler = SPAWN.Process(target=_first_call, args=(name, BACKENDS["stock"]), daemon=True)
+    if name in ARCHITECTURES:  # which are slow to compile, so stock's cache is filled while ours compiles
+        filler.start()
+    model = models.build(work.model, work.dtype, "cuda")
+    weights = torch.cuda.memory_allocated()
+    for who, backend in BACKENDS.items():
+        if who == "stock" and filler.is_alive():
+            filler.join()
+        others = torch.cuda.memory_allocated()
+        steps[who] = _compiled_step(name, model, backend)
+        steps[who]()
+        row[f"{who}, peak, MB"] = (weights + torch.cuda.memory_allocated() - others + _peak_bytes(steps[who])) / 1e6
         torch.cuda.empty_cache()
-        print(f"timed: {name}: {times[0] / times[1]:.2f}", file=sys.stderr, flush=True)
-    return (
-        {"workload": name, "ratio": times[0] / times[1]}
-        | dict(zip((f"{who}, µs" for who in steps), times, strict=True))
-        | row
-    )
+    if work.graphs:
+        steps = {who: captured(step) for who, step in steps.items()}
+        if peer.installed() and work.model == "llama":
+            steps[peer.NAME] = peer.captured(work.step(model, model, work.batch, work.length))
+
+    def measure() -> list[Row]:
+        times = microseconds([*steps.values()], rounds=60) if work.graphs else wall_microseconds([*steps.values()])
+        if work.graphs and work.step is models.decode and work.model in ("llama", "qwen2.5"):
+            row["floor, µs"] = models.decoded_bytes(model, work.batch, work.length) / copy_bandwidth()
+        columns = {f"{who}, µs": time for who, time in zip(steps, times, strict=True)}
+        return [{"ratio": times[0] / times[1]} | columns | row]
+
+    return measure
 
 
 @torch.no_grad()
@@ -132,12 +137,8 @@ def first_calls() -> list[Row]:
     ]
 
 
-def on_gpu(names: Iterable[str] = GPU) -> list[Row]:
-    """The rows are compiled side by side, and then timed in turn."""
-    names = list(names)
-    with SPAWN.Manager() as manager:
-        signals = manager.Barrier(len(names)), manager.Lock()
-        return side_by_side(_on_gpu, [(name, *signals) for name in names], len(names))
+def jobs(names: Iterable[str]) -> dict[str, Job]:
+    return {name: functools.partial(_on_gpu, name) for name in names}
 
 
 def on_cpu() -> list[Row]:
