@@ -85,6 +85,22 @@ def test_scans_equal_the_cpus(triton_device, kind):
     assert_same_bits(out.cpu(), scan(x.cpu(), 1, kind))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_guessed_sums_of_long_lines_equal_the_cpus(triton_device, dtype):
+    from bi_compile.kernels.scan import gpu
+
+    z = torch.randn(128_256 if triton_device == "cuda" else 2500, device=triton_device)
+    weights = (6 * z).softmax(0)
+    wild = z * (9 * z.flip(0)).exp()  # most of its sums are rounded, and they change their exponent
+    lines = [z, weights, weights.sort().values, -weights.sort(descending=True).values, wild, z * -0.0, z, z]
+    x = torch.stack(lines, 1)[None].to(dtype)
+    x[0, 999, -1], x[0, 999:1001, -2] = torch.nan, torch.inf
+    launch = gpu.plan_scan(out := torch.empty_like(x), x, "cumsum")
+    launch.run(x.device)
+    assert launch.kernel is gpu.sum_long_lines
+    assert_same_bits(out.cpu(), scan(x.cpu(), 1, "cumsum"))
+
+
 @pytest.mark.parametrize("unit", [False, True])
 def test_substitution_equals_the_cpus(triton_device, unit):
     from bi_compile.kernels.scan.gpu import plan_substitution
