@@ -93,7 +93,7 @@ def gradient_blocks(chip: Chip, itemsize: int, dim: int, value_dim: int) -> tupl
     if itemsize > 2 or max(dim, value_dim) > 128 or not roomy:
         small = GradientBlocks(64 if itemsize == 2 else 32, 32, *sizes, 4, 2 if roomy else 1)
         return small, small
-    return GradientBlocks(128, 64, *sizes, 8, 3), GradientBlocks(128, 32, *sizes, 8, 3)
+    return GradientBlocks(128, 64, *sizes, 8, 3), GradientBlocks(64, 32, *sizes, 4, 3)
 
 
 def _block(size: int, widest: int) -> int:

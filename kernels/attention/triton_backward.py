@@ -140,10 +140,11 @@ def _survey(  # type: ignore[no-untyped-def]
     lse, summary, stride, L, S, first_key, end_key, chosen, CAUSAL: tl.constexpr
 ):
     """Among the queries that take part: the first with the `chosen` anchor, and the range of those with it that reach
-    the given keys. Then, of all that reach them, the next anchor and whether all are plain."""
+    the given keys. Then, of all that reach them, the next anchor and whether all are plain. Last, the query from which
+    on all have that anchor and see all those keys."""
     origin, low = tl.full((SCAN,), NEVER, tl.int32), tl.full((SCAN,), NEVER, tl.int32)
     high, following = tl.zeros((SCAN,), tl.int32), tl.full((SCAN,), NEVER, tl.int32)
-    all_plain = tl.full((SCAN,), 1, tl.int32)
+    all_plain, inner = tl.full((SCAN,), 1, tl.int32), tl.zeros((SCAN,), tl.int32)
     for start in range(0, L, SCAN):
         rows = start + tl.arange(0, SCAN)
         first, end, plain, anchor = _summaries(summary, stride, rows, L, S, CAUSAL)
@@ -154,7 +155,8 @@ def _survey(  # type: ignore[no-untyped-def]
         high = tl.where(reaches & (anchor == chosen), rows + 1, high)
         following = tl.where(reaches & (anchor > chosen), tl.minimum(following, anchor), following)
         all_plain = tl.where(reaches, all_plain & plain, all_plain)
-    return tl.min(origin), tl.min(low), tl.max(high), tl.min(following), tl.min(all_plain)
+        inner = tl.where((rows >= L) | ((anchor == chosen) & (first <= first_key) & (end >= end_key)), inner, rows + 1)
+    return tl.min(origin), tl.min(low), tl.max(high), tl.min(following), tl.min(all_plain), tl.max(inner)
 
 
 @triton.jit(do_not_specialize=_DYNAMIC)
@@ -170,11 +172,11 @@ def key_gradients(  # type: ignore[no-untyped-def]
     pair = (tl.program_id(0) // tiles).to(tl.int64)
     batch, head, first_key = pair // heads, pair % heads, tl.program_id(0) % tiles * ROWS
     places = first_key + tl.arange(0, ROWS)
-    lse += pair * L
+    lse, projections = lse + pair * L, projections + pair * L
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
         mask += batch * strides.mask_batch + head * strides.mask_head + places.to(tl.int64)[:, None] * strides.mask_key
-    _, _, _, chosen, all_plain = _survey(lse, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL)
+    _, _, _, chosen, all_plain, _ = _survey(lse, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL)
     if mask is not None and (all_plain == 0) != READS_MASK:
         return
     q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
@@ -186,7 +188,7 @@ def key_gradients(  # type: ignore[no-untyped-def]
 
     key_acc, value_acc = tl.zeros((ROWS, DIM_BLOCK), accumulator), tl.zeros((ROWS, VALUE_BLOCK), accumulator)
     while chosen < NEVER:
-        origin, low, high, following, _plain = _survey(
+        origin, low, high, following, _plain, inner = _survey(
             lse, summary, summary_row, L, S, first_key, first_key + ROWS, chosen, CAUSAL
         )
         for tile in range(low - (low - origin) % STEP, high, STEP):
@@ -194,23 +196,25 @@ def key_gradients(  # type: ignore[no-untyped-def]
             read = (rows >= low) & (rows < high)
             queries = _lines(q, strides.q_row, rows, read, DIM, DIM_BLOCK)
             upstream = _lines(gradient, gradient_row, rows, read, VALUE_DIM, VALUE_BLOCK)
-            row_lse = tl.load(lse + rows, read, INF)[None, :]
-            projection = tl.load(projections + pair * L + rows, read, 0.0)[None, :]
-            first, end, _is_plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
-            end = tl.where(read & (anchor == chosen), end, 0)
-            seen = (places[:, None] >= first[None, :]) & (places[:, None] < end[None, :])
+            row_lse = tl.load(lse + tile + tl.arange(0, STEP), tl.arange(0, STEP) < high - tile)[None, :]
+            projection = tl.load(projections + tile + tl.arange(0, STEP), tl.arange(0, STEP) < high - tile)[None, :]
             scores = _inner_products(keys, queries, DIM, PRECISION) * factor
             of_weights = _inner_products(values, upstream, VALUE_DIM, PRECISION)
             if READS_MASK:
                 wanted = (places < S)[:, None] & read[None, :]
                 scores = biased(scores, tl.load(mask + rows.to(tl.int64)[None, :] * strides.mask_row, wanted, -INF))
-            weights = tl.where(seen, tl.exp2(scores - row_lse), 0.0)
+            weights = tl.exp2(scores - row_lse)
             used = weights
             if seeds is not None:
                 keep = kept(tl.load(seeds + pair * L + rows, read)[None, :], places[:, None], threshold)
                 used, of_weights = tl.where(keep, weights, 0.0), tl.where(keep, of_weights, 0.0)
-            of_scores = tl.where(seen, weights * (of_weights - projection), 0.0).to(narrow)
-            used = used.to(narrow)
+            of_scores = weights * (of_weights - projection)
+            if (tile < tl.maximum(inner, low)) | (tile + STEP > high):
+                first, end, _is_plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
+                end = tl.where(read & (anchor == chosen), end, 0)
+                seen = (places[:, None] >= first[None, :]) & (places[:, None] < end[None, :])
+                used, of_scores = tl.where(seen, used, 0.0), tl.where(seen, of_scores, 0.0)
+            used, of_scores = used.to(narrow), of_scores.to(narrow)
             value_acc = tl.dot(used, upstream[2], value_acc, input_precision=PRECISION, out_dtype=accumulator)
             key_acc = tl.dot(of_scores, queries[2], key_acc, input_precision=PRECISION, out_dtype=accumulator)
         chosen = following

@@ -8,8 +8,6 @@ import triton.language as tl
 NEVER = tl.constexpr(2**31 - 1)
 # Each row's visible keys, then the keys that any row of a tile sees, and those that all of them see.
 Ranges = namedtuple("Ranges", "first end low high shared_low shared_high")
-# Where a loop's bounds follow from a branch, Triton 3.8 makes its loads one element wide, and pipelines none.
-MAY_BRANCH = tl.constexpr(triton.__version__.startswith("3.6."))
 
 
 @triton.jit
@@ -69,17 +67,10 @@ def survey(first, end, plain, anchor, active):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _with_one_range(active, first, end):  # type: ignore[no-untyped-def]
-    if first is not None:
-        active &= first == tl.min(tl.where(active, first, NEVER))
-    return active & (end == tl.max(tl.where(active, end, 0)))
-
-
-@triton.jit
 def narrowed(strict, active, first, end):  # type: ignore[no-untyped-def]
-    """If `strict`, only those of the active rows that see one range of keys. `first` is None if it follows `end`."""
-    if not MAY_BRANCH:
-        active = tl.where(strict > 0, _with_one_range(active, first, end), active)
-    elif strict > 0:
-        active = _with_one_range(active, first, end)
-    return active
+    """If `strict`, only those of the active rows that see one range of keys. `first` is None if it follows `end`.
+
+    It does not branch: where a loop's bounds follow from a branch, Triton 3.8 makes its loads one element wide.
+    """
+    alike = active if first is None else active & (first == tl.min(tl.where(active, first, NEVER)))
+    return tl.where(strict > 0, alike & (end == tl.max(tl.where(alike, end, 0))), active)
