@@ -36,8 +36,8 @@ def on_grid(x, max_bits):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def sum_from_grid(points, max_bits, specials, count):  # type: ignore[no-untyped-def]
-    """With a count, the mean."""
-    total = tl.sum(points, 1, keep_dims=True).to(tl.float64).to(tl.float32) * 2.0**-35 + 0.0
+    """With a count, the mean. Triton would make one rounding of two conversions in a row."""
+    total = (tl.sum(points, 1, keep_dims=True).to(tl.float64) * 2.0**-35).to(tl.float32) + 0.0
     if count is not None:
         total = tl.div_rn(total, count.to(tl.float32))
     total *= (_exponent(max_bits) << 23).to(tl.float32, bitcast=True)

@@ -1,6 +1,7 @@
 """Changes to Inductor's code generation, made only while it compiles one of our graphs."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from bi_compile.passes.inductor.math_library import kernel_options
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 _WITH_SUBNORMALS = {"disable_ftz": True}  # in the math library, from which even `floor` comes
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
+_WIDE_INTEGERS = torch.int32, torch.int64, torch.uint32, torch.uint64
+_LAST_STORES = re.compile(r"(?:^    tl\.store\(.*\n){2,}(?=\s*\Z)", re.MULTILINE)
 
 
 def one_formula_everywhere() -> contextlib.AbstractContextManager[None]:
@@ -34,6 +37,8 @@ def _replacements() -> Iterator[Hook]:
     if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
         yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
     yield triton.TritonOverrides, "truediv", _rounded_division()
+    yield triton.TritonOverrides, "to_dtype", _rounding_integers()
+    yield triton.TritonKernel, "codegen_kernel", _storing_the_last_result_first()
     # Triton's `-x` is `0 - x`, which leaves 0 without a sign.
     yield triton.TritonOverrides, "neg", _for_floats("neg", triton.TritonOverrides, lambda _, __, x: f"{x} * -1.0")
     yield from _numbers_in_float64()
@@ -53,6 +58,34 @@ def _rounded_division() -> Any:
         return f"tl.div_rn(tl.cast({x}, tl.float32), tl.cast({y}, tl.float32))"
 
     return staticmethod(truediv)
+
+
+def _rounding_integers() -> Any:
+    """Triton merges an integer's conversion with a narrowing that follows it in the same kernel, and so rounds once."""
+    stock = triton.TritonOverrides.to_dtype
+
+    def to_dtype(x: Any, dtype: torch.dtype, src_dtype: Any = None, use_compute_types: bool = True) -> str:
+        text = stock(x, dtype, src_dtype, use_compute_types)
+        if not text.endswith((".to(tl.float32)", ".to(tl.float64)")) or src_dtype not in (None, *_WIDE_INTEGERS):
+            return text
+        return f"({text} + 0.0)" if src_dtype else f"({text} + 0.0 if {x}.dtype.is_int() else {text})"
+
+    return staticmethod(to_dtype)
+
+
+def _storing_the_last_result_first() -> Callable[..., str]:
+    """Triton 3.6 can fail on a reduction that stores a value and then one that follows from it, as a mean loss does."""
+    stock = triton.TritonKernel.codegen_kernel
+
+    def reverse(stores: re.Match[str]) -> str:
+        lines = stores[0].splitlines(keepends=True)
+        return "".join(lines[::-1] if len({line.split()[0] for line in lines}) == len(lines) else lines)
+
+    def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
+        code = stock(kernel, *args, **kwargs)
+        return _LAST_STORES.sub(reverse, code) if kernel.features.is_reduction() else code
+
+    return codegen_kernel
 
 
 def _numbers_in_float64() -> Iterator[Hook]:
