@@ -22,18 +22,19 @@ from bi_compile.passes.inductor.settings import pinned_settings
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.numerics import experts, rounding
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
-from bi_compile.passes.optimize import attention_inputs, materialize, merged_products
+from bi_compile.passes.optimize import activations, attention_inputs, losses, materialize, merged_products
 from bi_compile.passes.optimize.precompile import precompile
 from bi_compile.passes.rules.engines import tracing_for
 from bi_compile.passes.rules.flex import rewrite_flex_attention
 from bi_compile.passes.rules.precision import tf32_allowed
 
 # These only save time. Any of them may be left out, and no bit changes.
-JOINT_OPTIMIZATIONS = [attention_inputs.undo_repeated_heads]
+JOINT_OPTIMIZATIONS = [attention_inputs.undo_repeated_heads, losses.sum_one_hot_rows]
 OPTIMIZATIONS = [
     attention_inputs.share_mask_summaries,
     attention_inputs.share_page_tables,
     attention_inputs.share_heads_in_products,
+    activations.fuse_into_products,
     merged_products.group_sibling_products,
     Graph.eliminate_dead_code,
     precompile,

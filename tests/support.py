@@ -13,6 +13,7 @@ from bi_compile.passes.pipeline import prepare
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
+DIFFERENCE = '[[["input",[0]],["input",[1]],["sub",[0,1]]],2,""]'  # an activation of two products
 
 
 def slow(*values):

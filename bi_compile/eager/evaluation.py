@@ -10,7 +10,6 @@ from torch import Tensor
 from bi_compile.eager import experts, fusion, state
 from bi_compile.eager.optimizers import IN_PLACE
 from bi_compile.eager.reporting import report_draw, report_uncovered
-from bi_compile.eager.tracing import decomposition_of
 from bi_compile.kernels.pointwise.printing import ARITIES
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private import dispatcher
@@ -18,6 +17,7 @@ from bi_compile.kernels.runtime.private.core import OpOverload, schema, tree_lea
 from bi_compile.passes.audit.classify import Kind, classify, draws, is_exact_for_any_operands, name_of
 from bi_compile.passes.numerics.duplicate_writes import LAST_WRITES
 from bi_compile.passes.numerics.rounding import CLAMPS, MAXIMA
+from bi_compile.passes.programs import decomposition_of
 from bi_compile.passes.registry import REWRITES, rule_for
 
 aten = torch.ops.aten

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.eager.tracing import Trace, Unfusable, trace
 from bi_compile.kernels.pointwise import call
 from bi_compile.kernels.pointwise.program import STORED_TYPES
 from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.replay import replaying
+from bi_compile.passes.programs import Trace, Unfusable, trace
 from bi_compile.passes.rules.reductions import chosen_dims
 
 aten = torch.ops.aten

@@ -9,12 +9,12 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.triton_rows import locate, number_of, survey, survey_unmasked, visible
 from bi_compile.kernels.attention.triton_softmax import INF, lse_of, merged, normalized, shift
-from bi_compile.kernels.runtime.gluon import thread_barrier
+from bi_compile.kernels.runtime.gluon import Ring, await_full, claim, new_ring, release, thread_barrier
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 ROWS = gl.constexpr(64)  # of each warp group
@@ -22,7 +22,6 @@ SEGMENT = gl.constexpr(schedule.SEGMENT)
 
 Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
 Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
-Ring = namedtuple("Ring", "full free")  # the barriers of buffers that are used in turn
 Buffers = namedtuple("Buffers", "q k v ones results query_ring tile_ring")
 
 
@@ -60,39 +59,18 @@ def _job(work, summary, buffers, turn):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _claim(ring, step, SIZE: gl.constexpr):  # type: ignore[no-untyped-def]
-    """Waits until a buffer is free. Returns its place, and the barrier to which SIZE bytes will report."""
-    place = step % ring.free.shape[0]
-    mbarrier.wait(ring.free.index(place), step // ring.free.shape[0] % 2 ^ 1)
-    mbarrier.expect(ring.full.index(place), SIZE)
-    return place, ring.full.index(place)
-
-
-@gluon.jit
-def _await(ring, step):  # type: ignore[no-untyped-def]
-    mbarrier.wait(ring.full.index(step % ring.full.shape[0]), step // ring.full.shape[0] % 2)
-    return step % ring.full.shape[0]
-
-
-@gluon.jit
-def _release(ring, step):  # type: ignore[no-untyped-def]
-    thread_barrier()  # one thread arrives for all
-    mbarrier.arrive(ring.free.index(step % ring.free.shape[0]))
-
-
-@gluon.jit
 def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
     GROUP: gl.constexpr = q.block_shape[2]
     step = 0
     for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job = Job(*_job(work, summary, buffers, turn))
-        place, full = _claim(buffers.query_ring, turn // gl.num_programs(0), 2 * q.block_type.nbytes)
+        place, full = claim(buffers.query_ring, turn // gl.num_programs(0), 2 * q.block_type.nbytes)
         for half in gl.static_range(2):
             corner = [job.batch, (job.top + half * ROWS) // GROUP, job.head, 0]
             tma.async_copy_global_to_shared(q, corner, full, buffers.q.index(2 * place + half))
         key_head = job.head // GROUP // work.repeats
         for tile in range(job.first_tile, job.high, k.block_shape[2]):
-            stage, arrived = _claim(buffers.tile_ring, step, k.block_type.nbytes + v.block_type.nbytes)
+            stage, arrived = claim(buffers.tile_ring, step, k.block_type.nbytes + v.block_type.nbytes)
             tma.async_copy_global_to_shared(k, [job.batch, key_head, tile, 0], arrived, buffers.k.index(stage))
             tma.async_copy_global_to_shared(v, [job.batch, key_head, tile, 0], arrived, buffers.v.index(stage))
             step += 1
@@ -105,7 +83,7 @@ def _matrix(buffer):  # type: ignore[no-untyped-def]
 
 @gluon.jit
 def _start_scores(queries, buffers, step):  # type: ignore[no-untyped-def]
-    keys = _matrix(buffers.k.index(_await(buffers.tile_ring, step))).permute((1, 0))
+    keys = _matrix(buffers.k.index(await_full(buffers.tile_ring, step))).permute((1, 0))
     unused = gl.full((ROWS, keys.shape[1]), 0, gl.float32, _accumulator(keys.shape[1]))
     return hopper.warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
 
@@ -161,13 +139,13 @@ def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: igno
             acc, denominators, weights, wide = hopper.warpgroup_mma_wait(0, [mixing, counting, weights, wide])
             denominators = denominators * _rows_of(denominators, decay)[:, None]
             acc = acc * _rows_of(acc, decay)[:, None]
-        _release(buffers.tile_ring, step)
+        release(buffers.tile_ring, step)
         goes_on = ~starts_segment
         weights, row_max, step = gl.convert_layout(wide.to(queries.dtype), OPERAND), next_max, step + 1
     counting = hopper.warpgroup_mma(weights, buffers.ones, denominators, use_acc=goes_on, is_async=True)
     mixing = _start_mixing(weights, buffers, step, acc, goes_on)
     denominators, acc, weights = hopper.warpgroup_mma_wait(0, [counting, mixing, weights])
-    _release(buffers.tile_ring, step)
+    release(buffers.tile_ring, step)
     return _merge(state, row_max, denominators, acc), step + 1
 
 
@@ -184,11 +162,11 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
         first, end, _, _ = _visible(work, summary, job.batch, job.head, rows, GROUP)
         row_max = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, ACC))
         state = row_max, gl.zeros_like(row_max), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, ACC)
-        queries = _matrix(buffers.q.index(2 * _await(buffers.query_ring, count) + HALF))
+        queries = _matrix(buffers.q.index(2 * await_full(buffers.query_ring, count) + HALF))
         if job.first_tile < job.high:
             state, step = _sweep(queries, buffers, step, state, job, first, end, work.scale)
         tma.store_wait(0)
-        _release(buffers.query_ring, count)
+        release(buffers.query_ring, count)
 
         row_max, denominator, acc = state
         _matrix(buffers.results.index(HALF)).store(normalized(denominator, acc).to(out.dtype))
@@ -204,16 +182,6 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
         flag = left + number_of(job.pair, top // ROWS, work.pairs, gl.cdiv(work.L * GROUP, ROWS), work.band)
         gl.store(flag, (~job.simple | (check != check)).to(gl.int32), top < work.L * GROUP)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _ring(COUNT: gl.constexpr):  # type: ignore[no-untyped-def]
-    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for place in gl.static_range(COUNT):
-        mbarrier.init(full.index(place), 1)
-        mbarrier.init(free.index(place), 2)
-    return full, free
 
 
 @gluon.jit
@@ -236,7 +204,7 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
     """
     unit = gl.full((k.block_shape[2], 8), 1, q.dtype, gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1]))
     ones = gl.allocate_shared_memory(q.dtype, unit.shape, gl.NVMMASharedLayout(128, 16, transposed=True), unit)
-    rings = Ring(*_ring(2)), Ring(*_ring(STAGES))
+    rings = Ring(*new_ring(2, 2)), Ring(*new_ring(STAGES, 2))
     buffers = Buffers(_blocks(4, q), _blocks(STAGES, k), _blocks(STAGES, v), ones, _blocks(2, out), *rings)
     hopper.fence_async_shared()
     jobs, strides = pairs * gl.cdiv(L * q.block_shape[2], 2 * ROWS), (summary_batch, summary_head, summary_row)

@@ -15,7 +15,15 @@ from bi_compile.kernels.matmul.k_loop import k_loop
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.runtime.launch import (
+    Launch,
+    ceil_div,
+    dot_precision,
+    let_next_start,
+    power_of_two_from,
+    starting,
+    wait_for_operands,
+)
 from bi_compile.kernels.runtime.launcher import Launcher
 
 Image = namedtuple("Image", "samples rows positions sizes strides geometry taps wide")  # as a tile's rows see it
@@ -66,7 +74,7 @@ def convolve(  # type: ignore[no-untyped-def]
     out, x, weight, bias, M, steps, out_d, out_h, out_w, in_d, in_h, in_w, x_batch, x_d, x_h, x_w, x_channel,
     GEOMETRY: tl.constexpr, TAPS: tl.constexpr, GROUPS: tl.constexpr,
     CHANNELS: tl.constexpr, OUTPUTS: tl.constexpr, DEPTHWISE: tl.constexpr, WIDE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """CHANNELS and OUTPUTS are those of one group. A DEPTHWISE program spans groups, and takes one tap at a time.
 
@@ -89,6 +97,8 @@ def convolve(  # type: ignore[no-untyped-def]
     acc = tl.zeros((ROWS, COLUMNS), accumulator)
     places, sizes, strides, k = (d, h, w), (in_d, in_h, in_w), (x_d, x_h, x_w, x_channel), tl.arange(0, DEPTH)
     rows, columns = m < M, column < WIDTH
+    let_next_start(EARLY)
+    wait_for_operands(EARLY)
     if DEPTHWISE:
         for tap in range(steps):
             x_tile = _gather(Image(x, rows, places, sizes, strides, GEOMETRY, TAPS, WIDE), tap, n // OUTPUTS, columns)
@@ -124,17 +134,19 @@ def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
         batch = ceil_div(RESULTS, math.prod(sides) * len(weight))
         own = noise(x, (batch, *sides, len(weight)), (batch, *corner, x.shape[4]), weight.shape)
         operands: Any = *own, None if bias is None else noise(bias, bias.shape)[0], *settings
-        return agree(chip, own[:1], *([[plan(*operands, is_tall=each)]] for each in (True, False)))
+        return agree(chip, own[:1], *([[plan(chip, *operands, is_tall=each)]] for each in (True, False)))
 
-    launch = plan(out, x, weight, bias, *settings)
+    launch = plan(chip, out, x, weight, bias, *settings)
     outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
     plentiful = x.itemsize == 2 and outputs >= 256 * launch.options["COLUMNS"] * chip.processors
     case = "convolution", x.dtype, x.shape[4], weight.shape, bias is None, *settings
     is_tall = plentiful and not is_depthwise(x, weight) and is_sound(x, case, check)
-    return first_to_fit([[plan(out, x, weight, bias, *settings, is_tall=True) if is_tall else launch]], chip)
+    return first_to_fit([[plan(chip, out, x, weight, bias, *settings, is_tall=True) if is_tall else launch]], chip)
 
 
-def plan(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, is_tall: bool = False) -> Launch:
+def plan(
+    chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, is_tall: bool = False
+) -> Launch:
     """`settings` are `tf32` and, before it, the strides, paddings, dilations and spacings, three of each."""
     geometry, tf32 = settings
     channels, depthwise = weight.shape[4], is_depthwise(x, weight)
@@ -162,4 +174,4 @@ def plan(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings:
     }
     grid = (ceil_div(M, rows) * ceil_div(width, columns) * (1 if depthwise else groups),)
     sizes = M, ceil_div(K, depth), *out.shape[1:4], *x.shape[1:4]
-    return Launch(convolve, grid, (*tensors, *sizes, *x.stride()), options)
+    return Launch(convolve, grid, (*tensors, *sizes, *x.stride()), options | starting(chip.overlaps_launches))

@@ -17,43 +17,33 @@ from bi_compile.kernels.runtime.gluon import thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 PART = gl.constexpr(schedule.PART)
-TALL = gl.constexpr(64)  # the columns of one instruction. A narrower tile reads on past its own, and drops those sums
-UNIT = gl.constexpr(8)  # lines
+TALL = gl.constexpr(schedule.TALL)
 
-# Each stage of `memory` has the parts of b, and then those of a. `filled` has a barrier for each stage.
-Ring = namedtuple("Ring", "memory filled a b column steps")
+Ring = namedtuple("Ring", "weights rows filled a b column steps")  # the first three have an entry for each stage
 
 
 @gluon.jit
-def _stage(ring, step):  # type: ignore[no-untyped-def]
-    """Its barrier, and the first lines of b and of a."""
-    place, PARTS = step % ring.filled.shape[0], ring.b.block_shape[0]
-    line = place * (PARTS * (ring.b.block_shape[1] + ring.a.block_shape[1]))
-    return ring.filled.index(place), line, line + PARTS * ring.b.block_shape[1]
+def _parts(stages):  # type: ignore[no-untyped-def]
+    SHAPE: gl.constexpr = [stages.shape[0] * stages.shape[1], stages.shape[2], PART]
+    return stages._reinterpret(stages.dtype, SHAPE, gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
-def _lines(ring, first, COUNT: gl.constexpr):  # type: ignore[no-untyped-def]
-    return ring.memory.index(first // UNIT)._reinterpret(ring.a.dtype, [COUNT, PART], ring.memory.layout)
-
-
-@gluon.jit
-def _copy(ring, source, origin, step, filled, line, wanted):  # type: ignore[no-untyped-def]
-    target = ring.memory.index(line // UNIT)._reinterpret(source.dtype, source.block_shape, source.layout)
-    tma.async_copy_global_to_shared(source, [step * source.block_shape[0], origin, 0], filled, target, wanted)
+def _copy(ring, source, stages, origin, step, wanted):  # type: ignore[no-untyped-def]
+    stage, corner = step % ring.filled.shape[0], [step * source.block_shape[0], origin, 0]
+    tma.async_copy_global_to_shared(source, corner, ring.filled.index(stage), stages.index(stage), wanted)
 
 
 @gluon.jit
 def _fetch_b(ring, step, wanted):  # type: ignore[no-untyped-def]
-    filled, line, _ = _stage(ring, step)
-    mbarrier.expect(filled, ring.a.block_type.nbytes + ring.b.block_type.nbytes, wanted & (step < ring.steps))
-    _copy(ring, ring.b, ring.column, step, filled, line, wanted & (step < ring.steps))
+    SIZE: gl.constexpr = ring.a.block_type.nbytes + ring.b.block_type.nbytes
+    mbarrier.expect(ring.filled.index(step % ring.filled.shape[0]), SIZE, wanted & (step < ring.steps))
+    _copy(ring, ring.b, ring.weights, ring.column, step, wanted & (step < ring.steps))
 
 
 @gluon.jit
 def _fetch_a(ring, step, wanted):  # type: ignore[no-untyped-def]
-    filled, _, line = _stage(ring, step)
-    _copy(ring, ring.a, 0, step, filled, line, wanted & (step < ring.steps))
+    _copy(ring, ring.a, ring.rows, 0, step, wanted & (step < ring.steps))
 
 
 @gluon.jit(do_not_specialize=["N", "N_2", "N_3", "M", "steps", "settled"])
@@ -77,13 +67,14 @@ def stream_siblings(  # type: ignore[no-untyped-def]
             if bias is not None:
                 bias = bias_3 if later else bias_2
 
-    UNITS: gl.constexpr = STAGES * PARTS * (COLUMNS + ROWS) // UNIT
-    memory = gl.allocate_shared_memory(a.dtype, [UNITS, UNIT, PART], gl.NVMMASharedLayout(128, 16))
+    SPARE: gl.constexpr = int(COLUMNS < TALL)  # a stage, into which the last part may read on
+    weights = gl.allocate_shared_memory(a.dtype, [STAGES + SPARE, PARTS, COLUMNS, PART], b.layout)
+    rows = gl.allocate_shared_memory(a.dtype, [STAGES, PARTS, ROWS, PART], a.layout)
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(barriers.index(stage), 1)
     hopper.fence_async_shared()
-    ring = Ring(memory, barriers, a, b, tile * COLUMNS, steps)
+    ring = Ring(weights, rows, barriers, a, b, tile * COLUMNS, steps)
     for stage in gl.static_range(STAGES):
         _fetch_b(ring, stage, settled != 0)
     wait_for_operands(True)
@@ -94,11 +85,15 @@ def stream_siblings(  # type: ignore[no-untyped-def]
     zeros = gl.zeros((TALL, ROWS), gl.float32, SUMS)
     acc = hopper.warpgroup_mma_init(zeros)
     for step in range(steps):
-        filled, of_b, of_a = _stage(ring, step)
-        mbarrier.wait(filled, step // STAGES % 2)
+        mbarrier.wait(barriers.index(step % STAGES), step // STAGES % 2)
         for part in gl.static_range(PARTS):
-            weights, rows = _lines(ring, of_b + part * COLUMNS, TALL), _lines(ring, of_a + part * ROWS, ROWS)
-            acc = hopper.warpgroup_mma(weights, rows.permute((1, 0)), acc, is_async=True)
+            left, right = (
+                _parts(weights).index(step % STAGES * PARTS + part),
+                _parts(rows).index(step % STAGES * PARTS + part),
+            )
+            if COLUMNS < TALL:
+                left = left._reinterpret(a.dtype, [TALL, PART], left.layout)
+            acc = hopper.warpgroup_mma(left, right.permute((1, 0)), acc, is_async=True)
             if part == 0:  # the stage of the step before is free once only this part is pending
                 hopper.warpgroup_mma_wait(1, [zeros])
                 thread_barrier()

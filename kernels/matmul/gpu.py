@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.matmul.first_use import Product, StandIns
 from bi_compile.kernels.matmul.op import FEW
-from bi_compile.kernels.matmul.schedule import PART, Problem, Tile, choose_stream, choose_tile, reference_tile
+from bi_compile.kernels.matmul.schedule import GENERAL, PART, Problem, Tile, choose_stream, choose_tile, reference_tile
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
 from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
@@ -19,9 +19,6 @@ from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
 from bi_compile.kernels.runtime.launcher import Launcher
-
-# gluon_kernel.py lays views of several sizes over one ring of shared memory, which Triton 3.8 refuses.
-HAS_OVERLAPPING_VIEWS = triton.__version__.startswith("3.6.")
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
@@ -39,7 +36,7 @@ def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases:
 def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
     if launches := _by_hand(chip, a, [(out, b, bias)], settled=False):
         return launches
-    tile = choose_tile(chip, describe(out, a, b, chip))
+    tile = choose_tile(chip, describe(out, a, b, chip), tf32)
     return _on_a_tile(_plan_one, a, [(out, b, bias)], dot_precision(a.dtype, tf32), tile, chip)
 
 
@@ -56,15 +53,13 @@ def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
     alike = dense_biases and len({b.stride() for _, b, _ in products}) == 1
     if count == 1 or len(a) > FEW or not alike or not all(problem.streams for problem in problems):
         return [launch for out, b, bias in products for launch in _one.plan(chip, out, a, b, bias, tf32)]
-    tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)))
+    tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)), tf32)
     return _on_a_tile(plan_siblings, a, products, dot_precision(a.dtype, tf32), tile, chip)
 
 
 def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> list[Launch] | None:
-    is_few = chip.runs_gluon and HAS_OVERLAPPING_VIEWS and a.ndim == 2 and len(a) <= FEW
-    if not (
-        is_few and all(describe(out, a, b, chip).streams for out, b, _ in products) and suits_a_stream(a, products)
-    ):
+    is_few = chip.runs_gluon and a.ndim == 2 and len(a) <= FEW and a.shape[1] % PART == 0
+    if not (is_few and all(is_linear_layer(a, b, bias) for _, b, bias in products)):
         return None
     (out, _, bias), stream = products[0], choose_stream(chip, len(a), [b.shape[1] for _, b, _ in products])
 
@@ -83,12 +78,15 @@ def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> l
     return first_to_fit([by_hand(a, products)], chip) if is_sound(a, case, check, by_hand=True) else None
 
 
-def suits_a_stream(a: Tensor, products: list[Product]) -> bool:
-    """For operands that are aligned. These are the layouts of a linear layer."""
-    has_dense_terms = a.stride(1) == 1 and all(b.stride(0) == 1 for _, b, _ in products)
-    biases = [(bias, b.shape[1]) for _, b, bias in products if bias is not None]
-    has_rows_as_biases = all(x.shape in ((N,), (1, N)) and x.is_contiguous() for x, N in biases)
-    return a.itemsize == 2 and a.shape[1] % PART == 0 and has_dense_terms and has_rows_as_biases
+def is_linear_layer(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
+    """Whether the operands have the layouts of one in 16 bits, and can be streamed."""
+    has_row = bias is None or (bias.shape in (b.shape[1:], (1, b.shape[1])) and bias.is_contiguous())
+    return a.itemsize == 2 and a.stride(1) == b.stride(0) == 1 and has_row and _streams(a, b)
+
+
+def _streams(a: Tensor, b: Tensor) -> bool:
+    is_long = a.shape[-1] > 128 or (a.shape[-1] >= 64 and a.shape[-2] * b.shape[-1] >= 2**22)
+    return is_long and _aligned(a) and _aligned(b)
 
 
 def _on_a_tile(
@@ -128,7 +126,7 @@ def _plan_one(a: Tensor, products: list[Product], precision: str, tile: Tile, ch
 
 
 def describe(out: Tensor, a: Tensor, b: Tensor, chip: Chip) -> Problem:
-    streams = a.shape[-1] > 128 and _aligned(a) and _aligned(b)
+    streams = _streams(a, b)
     tma = streams and chip.has_tma and a.ndim == 2 and min(out.shape) > 1
     (M, K), N = a.shape[-2:], out.shape[-1]
     return Problem(len(a) if a.ndim == 3 else 1, M, N, K, a.itemsize, streams, tma, tma and _stores_by_tma(out))
@@ -145,6 +143,9 @@ def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, ch
 
 
 def _options(tile: Tile, precision: str, row_bias: bool, chip: Chip) -> dict[str, Any]:
+    """The reference tile keeps Triton's own bf16x6, so that thirds.py is checked against it."""
+    if precision == "bf16x6" and tile not in (reference_tile(4), GENERAL) and not triton.knobs.runtime.interpret:
+        precision = "thirds"
     return tile.options() | starting(chip.overlaps_launches) | {"ROW_BIAS": row_bias, "PRECISION": precision}
 
 

@@ -6,6 +6,8 @@ A loader is called as `load(operand, cursor, step)`. It returns that step's tile
 import triton
 import triton.language as tl
 
+from bi_compile.kernels.matmul.thirds import six_products
+
 
 @triton.jit
 def k_loop(  # type: ignore[no-untyped-def]
@@ -18,6 +20,8 @@ def k_loop(  # type: ignore[no-untyped-def]
         b_tile, b_cursor = load_b(b, b_cursor, step)
         if SWAPPED:
             acc = tl.dot(b_tile, a_tile, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+        elif PRECISION == "thirds":
+            acc = six_products(a_tile, b_tile) + acc
         else:
             acc = tl.dot(a_tile, b_tile, acc, input_precision=PRECISION, out_dtype=acc.dtype)
     return acc
@@ -48,6 +52,37 @@ def strided_product(  # type: ignore[no-untyped-def]
         acc, steps, _load_strided, (rows, k_in_a, a_k), (a, remaining),
         _load_strided, (columns, k_in_b, b_k), (b, remaining), PRECISION, SWAPPED,
     )  # fmt: skip
+
+
+@triton.jit
+def _added_in_order(acc, parts):  # type: ignore[no-untyped-def]
+    """Along the last axis of `parts`."""
+    HALF: tl.constexpr = parts.shape[2] // 2
+    if HALF == 1:
+        first, second = parts.split()
+        return acc + first + second
+    else:
+        first, second = parts.reshape(acc.shape[0], acc.shape[1], 2, HALF).permute(0, 1, 3, 2).split()
+        return _added_in_order(_added_in_order(acc, first), second)
+
+
+@triton.jit
+def product_in_parts(a, b, a_k, b_k, rows, columns, K, steps, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """`strided_product` in bf16x6, which sums each 32 terms from 0 and only then adds them to the accumulator.
+
+    So each warp takes 32 of a step's terms, and their sums are added in order.
+    """
+    k = tl.arange(0, DEPTH // 32)[:, None, None] * 32
+    k_in_a, k_in_b = k + tl.arange(0, 32)[None, None, :], k + tl.arange(0, 32)[None, :, None]
+    remaining = K
+    a_cursor = a[None] + k_in_a.to(tl.int64) * a_k, remaining
+    b_cursor = b[None] + k_in_b.to(tl.int64) * b_k, remaining
+    acc = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
+    for step in range(steps):
+        a_tile, a_cursor = _load_strided((rows[None], k_in_a, a_k), a_cursor, step)
+        b_tile, b_cursor = _load_strided((columns[None], k_in_b, b_k), b_cursor, step)
+        acc = _added_in_order(acc, six_products(a_tile, b_tile).permute(1, 2, 0))
+    return acc
 
 
 @triton.jit

@@ -30,7 +30,7 @@ def check_product(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dt
         broadcasts("bias", bias.shape, left)
 
 
-def _check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], *_: bool) -> None:
+def check_products(a: Tensor, matrices: list[Tensor], biases: list[Tensor], *_: bool) -> None:
     floats(a, *matrices, *biases)
     require(1 <= len(matrices) <= 3, "one to three matrices")
     require(len(biases) in (0, len(matrices)), "all biases or none")
@@ -85,12 +85,18 @@ def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tenso
 _SIBLINGS = "(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32, bool settled) -> Tensor[]"
 
 
-@define(_SIBLINGS, _empty_products, _check_products)
+@define(_SIBLINGS, _empty_products, check_products)
 def sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool) -> list[Tensor]:
     """The `matmul` of a matrix with each of up to three, such as q, k and v. All have a vector as bias, or none.
 
     `settled` promises that no kernel which may still be running writes to the matrices.
     """
+    return multiply_siblings(a, matrices, biases, tf32, settled)
+
+
+def multiply_siblings(
+    a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool
+) -> list[Tensor]:
     outs = _empty_products(a, matrices)
     if on_gpu(a) and not segment_of(a) and all(map(Tensor.numel, outs)):
         from bi_compile.kernels.matmul import gpu

@@ -1,11 +1,14 @@
 """Which tile a matrix product runs on. The choice follows the sizes at run time and changes no bit.
 
-float32 is the exception: bf16x6 sums its six partial products for each step, so all its tiles are 32 deep, and none
-is swapped. Each ladder runs from small tiles to large ones; `python -m benchmarks.tiles` measures them.
+float32 is the exception: bf16x6 sums its six partial products for each step, so its tiles are 32 deep or are cut
+into such parts, and none is swapped. Each ladder runs from small tiles to large ones;
+`python -m benchmarks.tiles` measures them.
 """
 
 import functools
 from typing import Any, Literal, NamedTuple
+
+import triton
 
 from bi_compile.kernels.matmul.op import FEW
 from bi_compile.kernels.runtime.chip import Chip
@@ -52,15 +55,23 @@ TMA = [
 ]
 STORED_BY_TMA = [Tile(128, 128, 64, 4, 6, "persistent"), Tile(128, 256, 64, 8, 4, "persistent")]
 STORED_PLAINLY = [Tile(128, 128, 64, 8, 6, "tma"), Tile(128, 256, 64, 8, 4, "tma")]
+ACTIVATED = Tile(128, 256, 64, 8, 3)  # of gluon_activated.py
 STREAMING = [Tile(64, 32, 128, 4, 4), Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 4), Tile(128, 128, 64, 4, 3)]
 ANY_LAYOUT = [Tile(16, 32, 64, 4, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 32, 8, 3)]
 FLOAT32 = [
     Tile(16, 16, 32, 2, 8),
     Tile(64, 16, 32, 4, 6),
     Tile(64, 32, 32, 4, 5),
-    Tile(64, 64, 32, 4, 3),
+    Tile(64, 64, 32, 4, 4),
     Tile(64, 128, 32, 4, 3),
 ]
+# Each warp takes a part of a step. With each tile stands the number of its programs that a processor is given.
+IN_PARTS = {
+    Tile(16, 8, 512, 16, 3): 1,
+    Tile(16, 16, 256, 8, 3): 2,
+    Tile(16, 32, 256, 8, 3): 2,
+    Tile(16, 32, 128, 4, 3): 6,
+}
 # One kernel for all sizes and strides, where Triton's build of another would cost far more than it could ever save.
 GENERAL = Tile(16, 16, 32, 2, 1, "general")
 MOST_GENERAL_OUTPUTS = 2**20
@@ -80,6 +91,7 @@ class Stream(NamedTuple):
 
 
 PART = 64  # terms of a stream, which fill one line of shared memory
+TALL = 64  # the columns of one instruction. A narrower stream reads on past its own, and drops those sums
 # Two programs on one processor share its tensor cores. So the first two of a ladder, which serve while each program can
 # have a processor, take over half of its memory. The last leaves room for another program.
 STREAMS = {
@@ -87,10 +99,11 @@ STREAMS = {
     16: [Stream(16, 32, 512, 4), Stream(16, 64, 256, 5), Stream(16, 64, 128, 4)],
     32: [Stream(32, 32, 256, 5), Stream(32, 64, 256, 4), Stream(32, 64, 128, 4)],
 }
+HAS_OVERLAPPING_VIEWS = triton.__version__.startswith("3.6.")  # of shared memory, which only the narrow streams need
 
 
 def choose_stream(chip: Chip, M: int, widths: list[int]) -> Stream:
-    ladder = next(each for rows, each in STREAMS.items() if rows >= M)
+    ladder = next(each for rows, each in STREAMS.items() if rows >= M)[0 if HAS_OVERLAPPING_VIEWS else 1 :]
     return next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
 
 
@@ -102,20 +115,22 @@ def reference_tile(itemsize: int) -> Tile:
 def tiles(chip: Chip, itemsize: int) -> list[Tile]:
     """Every tile that `choose_tile` can return, the reference first."""
     halves = FEW_ROWS + STREAMING + ANY_LAYOUT + (TMA + STORED_BY_TMA + STORED_PLAINLY if chip.has_tma else [])
-    ladder = [reference_tile(itemsize), *{2: halves, 4: [*FLOAT32, GENERAL], 8: FLOAT64}[itemsize]]
+    ladder = [reference_tile(itemsize), *{2: halves, 4: [*FLOAT32, *IN_PARTS, GENERAL], 8: FLOAT64}[itemsize]]
     return list(dict.fromkeys(_trimmed(tile, chip, itemsize) for tile in ladder))
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(chip: Chip, problem: Problem) -> Tile:
+def choose_tile(chip: Chip, problem: Problem, tf32: bool = False) -> Tile:
     """The smallest tile that covers the result in one wave of programs, or else the largest that its rows can use."""
 
     def waves(tile: Tile) -> int:
         programs = problem.batches * ceil_div(problem.M, tile.rows) * ceil_div(problem.N, tile.columns)
         paired = tile == PAIRED and tile.rows >= problem.M
-        return ceil_div(programs, chip.processors * (2 if problem.itemsize > 2 or paired else 1))
+        return ceil_div(programs, chip.processors * IN_PARTS.get(tile, 2 if problem.itemsize > 2 or paired else 1))
 
     ladder = _ladder(problem)
+    if problem.itemsize == 4 and problem.streams and problem.K > 128 and not tf32:
+        ladder = [*IN_PARTS, *(ladder[2:] if problem.M > 48 else [])]
     choice = next((tile for tile in ladder if waves(tile) == 1), ladder[-1])
     if choice.columns == 256 and waves(ladder[-2]) < 1.85 * waves(choice):  # a tile twice as wide takes 1.85 as long
         choice = ladder[-2]

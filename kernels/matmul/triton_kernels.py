@@ -8,14 +8,14 @@ Free:     every field of Tile, but for the exceptions that schedule.py states.
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.matmul.k_loop import k_loop, load_by_tma, strided_product
+from bi_compile.kernels.matmul.k_loop import k_loop, load_by_tma, product_in_parts, strided_product
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
 
 
 @triton.jit
-def _tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+def tile_origin(tile, M, N, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
     per_group = GROUP * tl.cdiv(N, COLUMNS)
     first = tile // per_group * GROUP
     height = tl.minimum(tl.cdiv(M, ROWS) - first, GROUP)
@@ -41,13 +41,16 @@ def _one_tile(  # type: ignore[no-untyped-def]
     SWAPPED: tl.constexpr, EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """SWAPPED computes the transpose, which puts a few rows on the tensor core's short side."""
-    row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
+    row_tile, column_tile = tile_origin(tile, M, N, ROWS, COLUMNS)
     let_next_start(EARLY)
     wait_for_operands(EARLY)
     m = row_tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     n = column_tile.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
     m, n = (m[None, :], n[:, None]) if SWAPPED else (m[:, None], n[None, :])
-    acc = strided_product(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH, PRECISION, SWAPPED)
+    if PRECISION == "thirds" and DEPTH > 32:
+        acc = product_in_parts(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH)
+    else:
+        acc = strided_product(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, K, steps, DEPTH, PRECISION, SWAPPED)
     acc = with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS)
     tl.store(out + m * N + n, acc, (m < M) & (n < N))
 
@@ -112,7 +115,7 @@ def tma_matmul(  # type: ignore[no-untyped-def]
     wait_for_operands(EARLY)
     finished = tl.program_id(0) - tl.num_programs(0)  # a counter of its own lets the store overlap the next loads
     for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=PERSISTENT):
-        row_tile, column_tile = _tile_origin(tile, M, N, ROWS, COLUMNS)
+        row_tile, column_tile = tile_origin(tile, M, N, ROWS, COLUMNS)
         row, column = row_tile * ROWS, column_tile * COLUMNS
         acc = k_loop(
             tl.zeros((ROWS, COLUMNS), tl.float32), steps,
@@ -121,7 +124,7 @@ def tma_matmul(  # type: ignore[no-untyped-def]
         )  # fmt: skip
 
         finished += tl.num_programs(0)
-        row_tile, column_tile = _tile_origin(finished, M, N, ROWS, COLUMNS)
+        row_tile, column_tile = tile_origin(finished, M, N, ROWS, COLUMNS)
         row, column = row_tile * ROWS, column_tile * COLUMNS
         m = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None]
         n = (column + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]

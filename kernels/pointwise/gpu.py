@@ -13,10 +13,10 @@ from torch import Tensor
 
 from bi_compile.kernels.pointwise.layout import Layout
 from bi_compile.kernels.pointwise.program import Program
-from bi_compile.kernels.pointwise.triton_source import UNIT, Variant, source
+from bi_compile.kernels.pointwise.triton_source import UNIT, Variant, function_source, source
 from bi_compile.kernels.runtime.binding import Bind, Start
 from bi_compile.kernels.runtime.chip import Chip, chip_of
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
+from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, starting
 from bi_compile.kernels.runtime.private.triton_launch import start_of
 
 RUN = (1, 1024)
@@ -26,7 +26,16 @@ ACROSS_ROWS = (32, 32)  # for rows whose elements lie apart, as in a sum over th
 
 @functools.cache
 def _kernel(program: Program, variant: Variant) -> Any:
-    text = source(program, variant)
+    return _defined(source(program, variant))
+
+
+@functools.cache
+def function(program: Program, constants: bytes) -> Any:
+    """For another kernel to call, which must have the options `ROUNDING`."""
+    return _defined(function_source(program, constants))
+
+
+def _defined(text: str) -> Any:
     name = f"<bi_compile program {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name  # where Triton reads the source
     namespace: dict[str, Any] = {"__name__": __name__}
@@ -54,7 +63,7 @@ def plan(program: Program, layout: Layout, tensors: Sequence[Tensor], chip: Chip
     numbers = [count if program.reduces else count // unit, *sizes[:-1], length // unit]
     numbers += [s // (unit if pace == 1 else 1) for each, pace in zip(strides, paces, strict=True) for s in each]
     constants = [0 for step in program.steps if step.operation == "constant"]
-    options = {"num_warps": max(4, tile[1] // 512), "enable_fp_fusion": False, "enable_reflect_ftz": False}
+    options = {"num_warps": max(4, tile[1] // 512)} | ROUNDING
     grid = ceil_div(count, tile[0] if program.reduces else tile[1])
     return Launch(kernel, (grid,), (*tensors, *numbers, *constants), options | starting(chip.overlaps_launches))
 

@@ -9,6 +9,8 @@ from bi_compile.kernels.pointwise.formula import Printer, Term, Type, arity
 from bi_compile.kernels.pointwise.functions import FROM_LIBRARY, FUNCTIONS
 
 ARITIES = {name: arity(function) for name, function in FUNCTIONS.items()} | FROM_LIBRARY
+# The upper half of this pair is the rounded float32. One value alone would go through a unit that is four times slower.
+TO_BFLOAT16 = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
 
 
 def _from_library(name: str, prefix: str, *operands: str) -> str:

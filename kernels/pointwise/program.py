@@ -34,6 +34,10 @@ class Program:
     results: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def arity(self) -> int:
+        return sum(step.operation == "input" for step in self.steps)
+
     @functools.cached_property
     def reduces(self) -> bool:
         return any(step.operation in REDUCTIONS for step in self.steps)

@@ -1,11 +1,12 @@
 """Writes the Triton kernel of a program. Sizes, strides and constants are its arguments."""
 
+import struct
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
 
-from bi_compile.kernels.pointwise.printing import ARITIES, triton_call
+from bi_compile.kernels.pointwise.printing import ARITIES, TO_BFLOAT16, triton_call
 from bi_compile.kernels.pointwise.program import REDUCTIONS, Program
 
 _FORMS = {
@@ -16,8 +17,9 @@ _FORMS = {
     "trunc": "libdevice.trunc({0})", "round": "libdevice.nearbyint({0})",
     "to_bfloat16": "{0}.to(tl.bfloat16).to({type})", "to_float16": "{0}.to(tl.float16).to({type})",
 }  # fmt: skip
+_ROUNDED = f"tl.inline_asm_elementwise({TO_BFLOAT16!r}, '=r,f', [{{0}}], tl.float32, True, 1)"
 _FORMS_OF = {
-    torch.float32: _FORMS | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"},
+    torch.float32: _FORMS | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})", "to_bfloat16": _ROUNDED},
     torch.float64: _FORMS | {"div": "{0} / {1}", "sqrt": "libdevice.sqrt({0})"},
 }
 _HEAD = """import triton
@@ -43,10 +45,20 @@ class Variant(NamedTuple):
     loops: bool  # whether a row may be longer than the tile
 
 
+def _type(dtype: torch.dtype) -> str:
+    return "tl.float64" if dtype == torch.float64 else "tl.float32"
+
+
+def _step(operation: str, dtype: torch.dtype, *operands: str) -> str:
+    if operation in ARITIES:
+        return triton_call(operation, dtype == torch.float64, *operands)
+    return _FORMS_OF[dtype][operation].format(*operands, type=_type(dtype))
+
+
 class _Writer:
     def __init__(self, program: Program, variant: Variant) -> None:
         self.program, self.variant = program, variant
-        self.type = "tl.float64" if program.dtype == torch.float64 else "tl.float32"
+        self.type = _type(program.dtype)
         self.lines: list[str] = []
         self.known: set[int] = set()
         self.indent = ""
@@ -85,10 +97,8 @@ class _Writer:
             text = f"constant{operands[0]}.to({self.type}, bitcast=True)"
         elif operation in REDUCTIONS:
             text = self.reduction(name, operation, operands[0])
-        elif operation in ARITIES:
-            text = triton_call(operation, self.program.dtype == torch.float64, *map(self.value, operands))
         else:
-            text = _FORMS_OF[self.program.dtype][operation].format(*map(self.value, operands), type=self.type)
+            text = _step(operation, self.program.dtype, *map(self.value, operands))
         self.line(f"{name} = {text}")
         self.known.add(place)
         return name
@@ -148,3 +158,17 @@ def source(program: Program, variant: Variant) -> str:
     decorator = f"@triton.jit(do_not_specialize={numbers + constants}, do_not_specialize_on_alignment={loose})"
     body = "".join(f"    {line}\n" for line in _Writer(program, variant).body())
     return f"{_HEAD}\n{decorator}\ndef kernel({', '.join(parameters)}, EARLY: tl.constexpr):\n{body}"
+
+
+def function_source(program: Program, constants: bytes) -> str:
+    """A module whose `kernel` is for other kernels to call. The program takes float32 tiles, and reduces nothing."""
+    words, lines = [word for (word,) in struct.iter_unpack("i", constants)], []
+    for place, (operation, operands) in enumerate(program.steps):
+        if operation == "constant":
+            text = f"tl.cast({words[operands[0]]}, tl.int32).to(tl.float32, bitcast=True)"
+        else:
+            names = [f"{'x' if operation == 'input' else 'v'}{each}" for each in operands]
+            text = names[0] if operation == "input" else _step(operation, program.dtype, *names)
+        lines.append(f"    v{place} = {text}\n")
+    inputs = ", ".join(f"x{place}" for place in range(program.arity))
+    return f"{_HEAD}\n@triton.jit\ndef kernel({inputs}):\n{''.join(lines)}    return v{program.results[0]}\n"

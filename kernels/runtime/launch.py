@@ -11,6 +11,8 @@ from bi_compile.kernels.runtime import math_library
 from bi_compile.kernels.runtime.binding import recording
 from bi_compile.kernels.runtime.building import watched
 
+ROUNDING = {"enable_fp_fusion": False, "enable_reflect_ftz": False}  # once for each step, and with subnormals
+
 
 class Launch(NamedTuple):
     kernel: Any

@@ -12,7 +12,7 @@ TOKENS_IN_A_PART, WARPS_FOR_A_PART = 2048, 4
 MOST_WARPS_FOR_A_ROW = 8
 CANDIDATES_IN_REGISTERS = 256  # enough for the usual top-k
 CANDIDATES_IN_A_STEP = 2048
-SAMPLE_ONE_IN = 8  # a larger sample narrows the bracket of top-p, and costs more atomic additions
+SAMPLE_ONE_IN = 16  # a larger sample narrows the bracket of top-p, and costs more atomic additions
 DEVIATIONS = 4.0  # of the sample's error, on each side of the estimate
 
 

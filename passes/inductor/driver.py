@@ -21,7 +21,8 @@ from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.direct_calls import calling_directly
 from bi_compile.passes.inductor.graph_records import recording_graphs
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
-from bi_compile.passes.inductor.paged_steps import tuned_for_decode
+from bi_compile.passes.inductor.small_kernels import starting_early
+from bi_compile.passes.inductor.sums import partitioning_as_for_sums
 from bi_compile.passes.optimize.precompile import builders
 from bi_compile.passes.registry import INTERCEPTS, Rule, present
 
@@ -39,7 +40,7 @@ def compile_with_rules(
     """`is_clean` sees each rewritten graph before Inductor does, and may raise. `finish` sees it after all passes."""
     with config.patch(dict(settings)), intercepting(), leaving_the_process_its_library(), shortcuts.while_tracing():
         inner = functools.partial(_compile_rewritten, is_clean, finish)
-        with _requiring("audit", unless=("aot_autograd", "autograd_cache_hit")):
+        with partitioning_as_for_sums(), _requiring("audit", unless=("aot_autograd", "autograd_cache_hit")):
             return compile_fx(module, inputs, inner, config_patches=dict(settings), decompositions=decompositions())
 
 
@@ -104,7 +105,7 @@ def _compile_rewritten(
         one_formula_everywhere(),
         calling_directly(),
         recording_graphs(),
-        tuned_for_decode(module.graph),
+        starting_early(module.graph, kwargs.get("is_inference", False)),
         leaving_the_process_its_library(),
         builders(),
         shortcuts.while_generating(),

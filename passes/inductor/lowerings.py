@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
+from bi_compile.kernels.pointwise.printing import TO_BFLOAT16
 from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.private.inductor import lowering, ops
@@ -19,8 +20,15 @@ lowering.register_lowering(exact_sum, type_promotion_kind=None)(lower_exact_sum)
 @lowering.register_lowering(round_to_dtype, type_promotion_kind=None)
 def _lower_round_to_dtype(x: Any) -> Any:
     """Down to the tensor's own type, and up again to the float32 in which a fused kernel holds it."""
-    dtype = x.get_dtype()
-    return lowering.make_pointwise(lambda v: ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype))(x)
+    dtype, is_on_gpu = x.get_dtype(), x.get_device().type == "cuda"
+
+    def rounded(v: Any) -> Any:
+        if is_on_gpu and dtype == torch.bfloat16:
+            wide = ops.to_dtype(v, torch.float32, src_dtype=dtype)
+            return ops.inline_asm_elementwise(wide, asm=TO_BFLOAT16, constraints="=r,f", dtype=torch.float32)
+        return ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype, src_dtype=dtype)
+
+    return lowering.make_pointwise(rounded)(x)
 
 
 @lowering.register_lowering(realize, type_promotion_kind=None)

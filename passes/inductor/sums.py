@@ -4,6 +4,7 @@ These are the steps of its definition in kernels/reduce/op.py. As nodes of a gra
 sum, which is half of a transformer's graph. Here each loop is one function.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,12 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from bi_compile.kernels.reduce.op import FORMATS, GRID, LIMB_BITS, integer_type, needs_limbs
-from bi_compile.kernels.runtime.private.inductor import convert_shape_to_symint, lowering, ops
+from bi_compile.kernels.reduce.op import FORMATS, GRID, LIMB_BITS, exact_sum, integer_type, needs_limbs
+from bi_compile.kernels.runtime.private.core import patched
+from bi_compile.kernels.runtime.private.inductor import convert_shape_to_symint, lowering, ops, partitioners
 
 aten = torch.ops.aten
+NEAREST_INTEGER = "cvt.rni.s64.f32 $0, $1;"  # one slow instruction in the place of two
 
 
 def lower_exact_sum(x: Any, dims: list[int], mean: bool, terms: str) -> Any:
@@ -22,6 +25,17 @@ def lower_exact_sum(x: Any, dims: list[int], mean: bool, terms: str) -> Any:
     if guard_or_false(summed.count == 0):
         return summed.filled(math.nan if mean else 0)
     return summed.of_weights() if terms == "weights" else summed.of_any(signed=terms == "any")
+
+
+def partitioning_as_for_sums() -> contextlib.AbstractContextManager[None]:
+    """AOTAutograd takes an unknown operator for a kernel call, and would save a softmax of the logits in float32."""
+    stock = partitioners.get_default_op_list
+
+    def get_default_op_list() -> Any:
+        (kinds := stock()).fusible_ops.add(exact_sum.overloadpacket)
+        return kinds
+
+    return patched([(partitioners, "get_default_op_list", get_default_op_list)])
 
 
 class _Sum:
@@ -76,6 +90,8 @@ class _Sum:
 
     def _points(self, term: Any, level: int) -> Any:
         scaled = term * self._float(GRID)
+        if self.x.get_device().type == "cuda" and self.dtype == torch.float32:
+            return ops.inline_asm_elementwise(scaled, asm=NEAREST_INTEGER, constraints="=l,f", dtype=torch.int64)
         points = ops.round(scaled)
         points = ops.round((scaled - points) * self._float(GRID)) if level else points
         return _converted(points, self.dtype, self.whole)

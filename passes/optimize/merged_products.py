@@ -45,17 +45,17 @@ def group_sibling_products(graph: Graph) -> None:
             node.replace_all_uses_with(call_before(first, operator.getitem, products, place))
 
 
+def is_paged_step(graph: Graph) -> bool:
+    return bool(calls(graph, paged_attention, paged_written_out_attention))
+
+
 def _settled_inputs(graph: Graph) -> set[Node]:
     """The model's own tensors that a paged step only reads. A product may fetch those before its rows are there.
 
     Such a step begins with a copy, which waits for all earlier work, and runs no code of the user's.
     """
     inputs = graph.find_nodes(op="placeholder")
-    own = (
-        [inputs[place] for place in static_inputs()]
-        if calls(graph, paged_attention, paged_written_out_attention)
-        else []
-    )
+    own = [inputs[place] for place in static_inputs()] if is_paged_step(graph) else []
     return {node for node in own if all(getattr(user.target, "is_view", False) for user in node.users)}
 
 

@@ -13,6 +13,7 @@ from torch.fx import Graph
 
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
 from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
@@ -20,7 +21,7 @@ from bi_compile.kernels.runtime.private.core import tree_map_only, without_dispa
 from bi_compile.passes.nodes import size_hint, tensors, value
 
 THREADS = 4
-_PRODUCTS = matmul, sibling_matmul, anchored_matmul, gather_matmul, grouped_matmul, ragged_matmul
+_PRODUCTS = matmul, activated_matmul, sibling_matmul, anchored_matmul, gather_matmul, grouped_matmul, ragged_matmul
 _PRECOMPILED = {*_PRODUCTS, convolution, attention, attention_for_training, attention_backward}
 _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("threads")
 

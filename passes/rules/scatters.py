@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
 
 from bi_compile.kernels.indexing.op import in_range, refuse
-from bi_compile.kernels.reduce.cpu_op import NARROW_FLOATS, add_rows
-from bi_compile.kernels.reduce.op import exact_scatter_sum
+from bi_compile.kernels.reduce.op import exact_scatter_sum, needs_limbs
+from bi_compile.kernels.reduce.rows_op import NARROW_FLOATS, add_rows
 from bi_compile.kernels.runtime.checks import INDICES, alike, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.kernels.runtime.private.core import canonicalize_dim, decompositions
@@ -20,7 +20,7 @@ from bi_compile.passes.rules.precision import widened
 
 aten = torch.ops.aten
 MASKS = (torch.bool, torch.uint8)
-LEAST_COLUMNS = 8  # for the CPU's kernel, whose vectors run along a row
+LEAST_COLUMNS = {"cpu": 8, "cuda": 128}  # for `add_rows`, whose vectors or threads run along a row
 
 
 def _places(x: Tensor) -> Tensor:
@@ -46,7 +46,8 @@ def _rows_added(x: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
     """
     if guard_or_false(terms.numel() == 0):
         return x + 0.0
-    if x.is_cpu and x.dtype in NARROW_FLOATS and size_hint(x.shape[1]) >= LEAST_COLUMNS:
+    is_wide = x.dtype in NARROW_FLOATS and size_hint(x.shape[1]) >= LEAST_COLUMNS.get(x.device.type, math.inf)
+    if is_wide and (x.is_cpu or not needs_limbs(rows.shape[0] + 1)):
         return add_rows(x, rows, terms)
     if size_hint(x.shape[0]) <= 8 * size_hint(rows.shape[0]):
         return _row_sums(widened(x), rows, terms).to(x.dtype)
@@ -69,7 +70,8 @@ def embedding_backward(gradient: Tensor, ids: Tensor, count: int, padding_idx: i
     terms = widened(gradient).reshape(ids.shape[0], size)
     if scale_grad_by_freq:
         terms = terms / ids.new_zeros(count).scatter_add(0, ids, torch.ones_like(ids))[ids, None]
-    return _rows_added(gradient.new_zeros(count, size), ids, torch.where((ids == padding_idx)[:, None], 0, terms))
+    terms = torch.where((ids == padding_idx)[:, None], 0, terms)
+    return _rows_added(gradient.new_zeros(size).expand(count, size), ids, terms)
 
 
 @rewrites(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
@@ -137,7 +139,7 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: floa
     if not x.is_floating_point():
         return decompositions.index_add(x, dim, index, source, alpha=bool(alpha) if x.dtype == torch.bool else alpha)
     terms = widened(source) if alpha == 1 else widened(source) * alpha
-    if not (x.is_cpu and x.ndim and source.ndim):
+    if not (x.ndim and source.ndim):
         return _added(x, _places(x).index_select(dim, index), terms)
     slices = x.movedim(dim, 0)
     old, new = (each.reshape(each.shape[0], math.prod(slices.shape[1:])) for each in (slices, terms.movedim(dim, 0)))

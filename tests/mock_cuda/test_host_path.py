@@ -1,7 +1,11 @@
 """What a GPU is asked to do, with the installed torch and Triton."""
 
+import contextlib
+import os
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -80,8 +84,22 @@ def a_record_of_a_training_graph_returns_the_same_layouts():
     assert len(repeats) == 1 and calls[-1] == calls[0] and len(calls[0][2]) > 3
 
 
+def a_mean_loss_compiles_and_rounds_its_sums_twice():
+    """With what AOTAutograd saves by itself, Triton 3.6 fails unless the loss is stored before its terms' count."""
+    from support import compiled
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    from bi_compile.passes.inductor import driver
+
+    logits, labels = torch.zeros(4, 256, 32000).bfloat16().cuda().requires_grad_(), torch.zeros(4, 256).long().cuda()
+    with torch.enable_grad(), mock.patch.object(driver, "partitioning_as_for_sums", contextlib.nullcontext):
+        compiled(lambda x, y: ForCausalLMLoss(x, y, 32000))(logits, labels)
+    code = [path.read_text() for path in Path(os.environ["TRITON_CACHE_DIR"]).rglob("*nll_loss*.ptx")]
+    assert any("cvt.rn.f64.s64" in each for each in code)
+
+
 @pytest.mark.skipif(not mock_cuda.is_possible(), reason="needs torch for CUDA 13, and no GPU")
-def test_a_wrapped_model_is_repeated_from_records(tmp_path):
+def test_the_calls_of_compiled_graphs(tmp_path):
     environment = mock_cuda.environment(tmp_path)
     run = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
@@ -93,3 +111,4 @@ if __name__ == "__main__":
         a_record_asks_for_what_the_generated_code_does()
         a_record_does_not_serve_the_same_sizes_with_other_strides()
         a_record_of_a_training_graph_returns_the_same_layouts()
+        a_mean_loss_compiles_and_rounds_its_sums_twice()

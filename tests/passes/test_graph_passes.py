@@ -3,7 +3,7 @@
 import flashinfer_stand_in
 import pytest
 import torch
-from support import DEVICE, assert_same_bits, compiled, mixed
+from support import DEVICE, DIFFERENCE, assert_same_bits, compiled, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -18,11 +18,13 @@ from bi_compile.kernels.attention.written_out_op import paged_written_out_attent
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.indexing.op import refuse
 from bi_compile.kernels.matmul import routed_op as routed
+from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype, special_function
-from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
+from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
+from bi_compile.kernels.reduce.rows_op import add_rows
 from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
@@ -214,6 +216,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         summarize_mask: (additive_mask(mask, torch.float32),),
         realize: (x,),
         sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False, False),
+        activated_matmul: (x[0, 0].half(), [x[1, 0].T.half(), x[1, 1].T.half()], [], DIFFERENCE),
         round_to_dtype: (x.half(),),
         no_constant_fold: (x,),
         special_function: (x.mT.abs() + 2, "zeta", [], [x.mT.abs() + 1]),

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import count_calls, counters
+from torch._functorch import partitioners
 from torch._inductor import async_compile, config, ir, loop_body, lowering, scheduler, select_algorithm, sizevars
 from torch._inductor import compile_fx as graph_compiler
 from torch._inductor.codegen import common, cpp, simd, triton, wrapper

@@ -9,8 +9,9 @@ from support import assert_same_bits, changed, compiled, dtypes, mixed
 from torch.utils._pytree import tree_leaves
 
 from bi_compile import set_batch_invariant_mode
-from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
+from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.op import exact_sum
+from bi_compile.kernels.reduce.rows_op import add_rows
 from bi_compile.kernels.runtime import build
 from bi_compile.passes.rules import scatters
 
@@ -55,7 +56,7 @@ def test_cdist_has_one_result_with_and_without_a_gradient_under_both_executors()
 @dtypes(torch.float32, torch.bfloat16, torch.float16)
 @pytest.mark.parametrize(("height", "count", "width"), [(500, 40, 37), (2, 9000, 16), (7, 60, 8), (3, 0, 9)])
 def test_rows(monkeypatch, dtype, height, count, width):
-    monkeypatch.setattr(scatters, "LEAST_COLUMNS", math.inf)
+    monkeypatch.setattr(scatters, "LEAST_COLUMNS", {})
     x, rows, terms = values(height, width, dtype=dtype), torch.randint(height, (count,)), values(width, count).T
     cases = [(x, terms), (x * 0, terms * 1e-40), (x.T.contiguous().T, terms.abs().contiguous() + 99)]
     cases += [(with_edges(x.clone(), height * 3), with_edges(terms.contiguous(), 20) if count else terms)]

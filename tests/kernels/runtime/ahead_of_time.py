@@ -4,6 +4,7 @@ For each launch it prints the call, the bytes of shared memory, the chip's limit
 """
 
 import itertools
+import re
 import sys
 
 import torch
@@ -15,13 +16,16 @@ from bi_compile.kernels.attention import gpu as attention
 from bi_compile.kernels.attention.paged_op import Requests
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
 from bi_compile.kernels.conv import gpu as convolution
+from bi_compile.kernels.matmul import activated_gpu
 from bi_compile.kernels.matmul import anchored_gpu as anchored_matmul
 from bi_compile.kernels.matmul import gpu as matmul
 from bi_compile.kernels.matmul import routed_gpu as routed_matmul
 from bi_compile.kernels.matmul.schedule import tiles
 from bi_compile.kernels.pointwise import gpu as pointwise
+from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.kernels.pointwise.layout import Layout
 from bi_compile.kernels.pointwise.program import Step, program_of
+from bi_compile.kernels.reduce import rows_gpu
 from bi_compile.kernels.runtime.chip import HOPPER, Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import dot_precision
@@ -108,7 +112,13 @@ def small_kernels(chip, dtype):
     yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, x[0], False)
     image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)
     yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, False)
-    yield "scan", [scan.plan_scan(x, x[None], "logcumsumexp")]
+    yield "scan", [scan.plan_scan(x, x[None], "logcumsumexp"), scan.plan_scan(x, x.view(2, -1, 1), "cumsum")]
+    if dtype != torch.float64:
+        yield "added rows", rows_gpu.plan(x, x, x.float(), *routes.long().sort())
+    if dtype.itemsize == 2 and chip.runs_gluon:
+        steps = Step("input", (0,)), Step("erf", (0,)), Step("input", (1,)), Step("constant", (0,))
+        program = program_of((*steps, Step("where", (1, 2, 3))), (4,), torch.float32)
+        yield "activated", [activated_gpu.plan(chip, x, x, x, x.T, x[0], Activation.of(program, [-0.5]))]
 
 
 def eager_kernels(chip, dtype):
@@ -133,6 +143,7 @@ def each_kernel(chip):
     yield from small_kernels(chip, torch.bfloat16)
     yield from eager_kernels(chip, torch.bfloat16)
     yield product(chip, 1, 512, 512)
+    yield product(chip, 1, 512, 512, torch.float32)
     yield product(chip, 1024, 2048, 256, form="column")
     yield forward(chip, 64)
     yield paged(chip, 64, tokens=1)
@@ -191,6 +202,15 @@ def others(chip):
             yield "convolution", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
 
 
+def check_instructions(launch):
+    """A kernel that starts early waits before it touches memory. Those in Gluon are not written in that order."""
+    code = launch.compile().asm["ptx"]
+    if launch.options.get("launch_pdl") and not launch.kernel.is_gluon():
+        before, wait, _ = code.partition("griddepcontrol.wait")
+        assert wait and not re.search(r"\b(ld|st|atom|red)\.\S*global|cp\.async", before), launch.kernel
+    assert not ("cvt.rni.s64.f32" in code and "cvt.rn.f32.s64" in code), "an exact sum skips its rounding to float64"
+
+
 FAMILIES = {each.__name__: each for each in (each_kernel, largest_product, widest_heads, products, attentions, others)}
 
 if __name__ == "__main__":
@@ -199,6 +219,7 @@ if __name__ == "__main__":
     for family in sys.argv[2:] or FAMILIES:
         for call, launches in FAMILIES[family](CHIPS[capability]):
             for launch in launches:
+                check_instructions(launch)
                 schedule = {name: launch.options.get(name) for name in ("ROWS", "num_stages")}
                 needs = launch.compile().metadata.shared, CHIPS[capability].shared_memory, max((*launch.grid[1:], 1))
                 print(f"{call}: {launch.kernel.__name__} {schedule}:", *needs, flush=True)

@@ -4,7 +4,7 @@ import bad_operands
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, assert_accurate, assert_same_bits, compiled, mixed, python, rewritten, slow
+from support import DEVICE, DIFFERENCE, assert_accurate, assert_same_bits, compiled, mixed, python, rewritten, slow
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
@@ -15,9 +15,11 @@ from bi_compile.kernels.attention.op import attention, attention_backward, atten
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.indexing.op import in_range
 from bi_compile.kernels.matmul import routed_op as routed
+from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
-from bi_compile.kernels.reduce.cpu_op import add_rows, squared_distances
+from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
+from bi_compile.kernels.reduce.rows_op import add_rows
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.kernels.selection.op import top_k
@@ -96,6 +98,7 @@ def calls():
     return {
         matmul: (a, b, b[0, 0], torch.float32, False),
         sibling_matmul: (a[0], [b[0], b[1]], [b[0, 0], b[0, 1]], False, False),
+        activated_matmul: (a[0].half(), [*b[:2].half()], [*b[0, :2].half()], DIFFERENCE),
         attention: (q, k, k, mask, summarize_mask(mask), False, None),
         attention_for_training: (q, k, k, mask, None, False, None, rows.mT.int(), 0.5),
         attention_backward: (q, k, k, mask, None, False, None, rows.int(), 0.5, q, rows, rows, True),

@@ -176,7 +176,7 @@ def test_each_generated_kernel_of_a_step_starts_early_and_waits_first():
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("no dependent launch")
     code = "".join(run_and_get_code(logits, wrap(llama(torch.bfloat16)), (9, 4))[1])
-    heads = re.findall(r"def triton_\w+\(.*\n.*gdc_launch_dependents.*\n.*gdc_wait", code)
+    heads = re.findall(r"def triton_\w+\(.*\n.*num_programs.*\n.*gdc_launch_dependents.*\n.*gdc_wait", code)
     assert len(heads) == code.count("'launch_pdl': True") == code.count("def triton_") > 0
 
 

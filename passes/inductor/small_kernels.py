@@ -1,8 +1,7 @@
-"""Shortens the generated kernels of a paged step. In decode, most take only as long as their waits.
+"""Shortens the generated kernels of inference on a GPU. In decode, most take only as long as their waits.
 
 They start early, as ours do. Inductor's own option waits only for the node before a kernel, and here each kernel waits
 before it touches any memory. A norm holds its row in registers, where it would read it in three loops.
-Other graphs are left alone, since such a launch costs the host more, and they may run without a CUDA graph.
 """
 
 import contextlib
@@ -11,25 +10,28 @@ from typing import Any
 
 from torch.fx import Graph
 
-from bi_compile.kernels.attention.paged_op import paged_attention
-from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
 from bi_compile.kernels.runtime.private.core import patched
-from bi_compile.kernels.runtime.private.inductor import V, config, triton
-from bi_compile.passes.nodes import calls, value
+from bi_compile.kernels.runtime.private.inductor import V, config, hints, triton
+from bi_compile.passes.nodes import tensors
+from bi_compile.passes.optimize.merged_products import is_paged_step
 
 LONGEST_HELD_ROW = 8192
+MOST_PROGRAMS = 1024  # of a kernel that lets the next one start. That slows each program, and so a large launch
 _HEAD = re.compile(r"('launch_pdl': )False(.*?\ndef [\w.]+\([^\n]*\):\n)", re.DOTALL)
-_WAIT = "    tl.extra.cuda.gdc_launch_dependents()\n    tl.extra.cuda.gdc_wait()\n"
+_WAIT = f"""\
+    if tl.num_programs(0) * tl.num_programs(1) <= {MOST_PROGRAMS}:
+        tl.extra.cuda.gdc_launch_dependents()
+    tl.extra.cuda.gdc_wait()
+"""
 
 
-def tuned_for_decode(graph: Graph) -> contextlib.AbstractContextManager[None]:
-    devices = {
-        value(node).device for node in calls(graph, paged_attention, paged_written_out_attention) if value(node).is_cuda
-    }
+def starting_early(graph: Graph, is_inference: bool) -> contextlib.AbstractContextManager[None]:
+    devices = {x.device for x in tensors(*graph.nodes) if x.is_cuda} if is_inference else ()
     if not devices:
         return contextlib.nullcontext()
     from bi_compile.kernels.runtime.chip import chip_of  # which imports Triton
 
+    is_paged = is_paged_step(graph)  # it may be traced with so many rows that Inductor does not ask how they lie
     stock, is_persistent = triton.TritonKernel.codegen_kernel, triton.TritonKernel.should_use_persistent_reduction
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
@@ -37,8 +39,10 @@ def tuned_for_decode(graph: Graph) -> contextlib.AbstractContextManager[None]:
         return code if kernel.cooperative_reduction else _with_early_launch(code)
 
     def holds_its_row(kernel: Any) -> bool:
-        is_short = V.graph.sizevars.statically_known_leq(kernel.features.reduction_numel, LONGEST_HELD_ROW)
-        return is_persistent(kernel) or (kernel.inside_reduction and is_short and config.triton.persistent_reductions)
+        features = kernel.features
+        is_row = kernel.inside_reduction and (is_paged or features.get_reduction_hint() == hints.ReductionHint.INNER)
+        is_short = V.graph.sizevars.statically_known_leq(features.reduction_numel, LONGEST_HELD_ROW)
+        return is_persistent(kernel) or (is_row and is_short and config.triton.persistent_reductions)
 
     is_able = all(chip_of(device).overlaps_launches for device in devices)
     changes = {"codegen_kernel": codegen_kernel, "should_use_persistent_reduction": holds_its_row}

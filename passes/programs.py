@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from bi_compile.eager import state
 from bi_compile.kernels.pointwise.printing import ARITIES
 from bi_compile.kernels.pointwise.program import ROUNDINGS, STORED_TYPES, Program, Step, program_of
 from bi_compile.kernels.reduce.op import exact_sum
@@ -57,7 +56,7 @@ def decomposition_of(operator: OpOverload) -> Rule | None:
 
 def trace(function: Callable[[], Any], stand_ins: Sequence[Tensor]) -> Trace:
     recorder = _Recorder(stand_ins)
-    with state.suspended(), without_dispatch_modes(), recorder.seeing_all():
+    with dispatcher.excluding(dispatcher.OUR_KEYS), without_dispatch_modes(), recorder.seeing_all():
         results = function()
     listed = results if isinstance(results, tuple | list) else [results]
     steps = tuple(recorder.step_of(each) for each in listed)

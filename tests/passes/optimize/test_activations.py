@@ -1,0 +1,85 @@
+"""An activation that is moved into a product's operator keeps its bits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DEVICE, assert_same_bits, compiled, dtypes, mixed, slow
+from torch._inductor.utils import run_and_get_code
+
+from bi_compile import set_batch_invariant_mode
+from bi_compile.passes.optimize import activations
+
+FUSED = {
+    "gelu": lambda gate, up: F.gelu(up),
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "gate last": lambda gate, up: up - F.gelu(gate, approximate="tanh") / 3,
+    "gelu in steps": lambda gate, up: 0.5 * up * (1 + torch.tanh(0.7978845608 * (up + 0.044715 * up**3))),
+    "squared relu": lambda gate, up: up.relu().square(),
+    "in float32": lambda gate, up: (up.float() * torch.sigmoid(1.702 * up.float())).to(up.dtype),
+}
+LEFT = {
+    "a row's maximum": lambda gate, up: up - up.amax(-1, keepdim=True),
+    "another place": lambda gate, up: F.silu(gate) * up.flip(-1),
+    "one column": lambda gate, up: F.silu(gate[..., :1]) * up,
+}
+
+
+def feed_forward(activation):
+    def run(x, gate, up, down, bias):
+        return F.linear(activation(F.linear(x, gate, bias), F.linear(x, up, bias)), down)
+
+    return run
+
+
+def operands(rows, width, inner, dtype):
+    x, gate, up, down, bias = (
+        mixed(*shape, dtype=dtype) / 16
+        for shape in [(2, rows // 2, width), *[(inner, width)] * 2, (8, inner), (inner,)]
+    )
+    x[0, 0], x[0, 1], x[0, 2, 0], bias[:9] = 0, x[0, 1] * 1e-38, torch.inf, -0.0
+    return x, gate, up, down, bias
+
+
+def code_with_the_eager_bits(function, inputs, **settings):
+    got, (code,) = run_and_get_code(compiled(function, **settings), *inputs)
+    with set_batch_invariant_mode():
+        assert_same_bits(got, function(*inputs))
+    return code
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(activations, "DEVICES", {DEVICE})
+    monkeypatch.setattr(activations, "LEAST_OUTPUTS", 0)
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
+
+
+@dtypes(torch.bfloat16, slow(torch.float16))
+@pytest.mark.parametrize("name", [*FUSED, *map(slow, LEFT)])
+def test_the_pass_changes_no_bit(at_any_size, name, dtype):
+    code = code_with_the_eager_bits(feed_forward((FUSED | LEFT)[name]), operands(10, 32, 48, dtype), dynamic=True)
+    assert ("activated_matmul(" in code) == (name in FUSED)
+
+
+def test_a_product_that_is_read_again_stays(at_any_size):
+    def run(x, _, up, down, bias):
+        return F.gelu(inner := F.linear(x, up, bias)) @ down.T, inner
+
+    assert "activated_matmul(" not in code_with_the_eager_bits(run, operands(10, 32, 48, torch.bfloat16))
+
+
+@pytest.mark.gpu
+@dtypes(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("biased", [False, True])
+def test_one_kernel_has_the_bits_of_two(dtype, biased):
+    from bi_compile.kernels.matmul.activated_gpu import launcher
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    *inputs, bias = operands(4106, 2056, 5136, dtype)
+    launcher.known.clear()
+    names = [*FUSED][biased::2]
+    for name in names:
+        code_with_the_eager_bits(feed_forward(FUSED[name]), (*inputs, bias if biased else None))
+    kernels = {plan.launches[0].kernel.hash for plan in launcher.known.values()}
+    assert len(kernels) == len(names) * chip_of(bias.device).runs_gluon
