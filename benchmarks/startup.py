@@ -108,7 +108,7 @@ def _whole_graph(name: str, who: str, everyone_ready: Any, turn: Any) -> list[fl
         torch.cuda.empty_cache()
         everyone_ready.wait()
     with turn:
-        return [first, *(each / 1e3 for each in wall_microseconds(steps))] if who == "ours" else [first]
+        return [first, *(each / 1e3 for each in wall_microseconds(steps, rounds=41))] if who == "ours" else [first]
 
 
 def _then_wait(everyone_ready: Any, work: Callable[..., Any], *arguments: Any) -> Any:
