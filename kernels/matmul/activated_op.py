@@ -33,4 +33,4 @@ def activated_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], ac
             activated_gpu.launcher((out := _empty(a, matrices), gate, a, b, bias), function)
             return out
     products = multiply_siblings(a, matrices, biases, False, False)
-    return products[0] if a.is_meta else function(*products)
+    return products[0] if a.is_meta else function(*products)  # a program's kernel is not built ahead

@@ -9,7 +9,7 @@ from bi_compile.kernels.runtime.launch import Launch, ceil_div, power_of_two_fro
 LINES = tl.constexpr(32)
 AHEAD = tl.constexpr(8)  # loads in flight
 WALKED = tl.constexpr(128)  # after a wrong guess
-LONG_LINE = 1024
+MOST_LINES, LONG_LINE = 1024, 1024  # for sums that are guessed
 INF = tl.constexpr(float("inf"))
 
 
@@ -111,7 +111,7 @@ def plan_scan(out: Tensor, x: Tensor, kind: str) -> Launch:
     """`x` is [outer, length, inner]."""
     outer, length, inner = x.shape
     lines, options = outer * inner, {"num_warps": 1, "enable_fp_fusion": False}
-    if kind == "cumsum" and x.itemsize < 8 and lines <= LONG_LINE <= length:
+    if kind == "cumsum" and x.itemsize < 8 and lines <= MOST_LINES and length >= LONG_LINE:
         return Launch(
             sum_long_lines, (lines,), (out, x, length, inner, *x.stride()), options | {"BLOCK": 2048, "num_warps": 8}
         )

@@ -11,6 +11,7 @@ from bi_compile.kernels.pointwise.printing import ARITIES, cpp_source, triton_ca
 from bi_compile.kernels.runtime.private import inductor
 from bi_compile.kernels.runtime.private.core import Hook, patched
 from bi_compile.kernels.runtime.private.inductor import V, cpp, ir, lowering, printed, select_algorithm, simd, triton
+from bi_compile.passes.inductor.lowerings import UNKNOWN_ZERO
 from bi_compile.passes.inductor.math_library import kernel_options
 
 _C_TYPES = {torch.float32: "float", torch.float64: "double"}
@@ -29,7 +30,8 @@ def _replacements() -> Iterator[Hook]:
     yield lowering, "get_constant_value", lambda _: None
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
-    yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(lambda *_, **__: "0.0f")  # for `no_constant_fold`
+    yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(_assembly_in_cpp)
+    yield ir.DeviceCopy, "create", _leaving_work_on_its_gpu()
     yield triton.TritonKernel, "triton_meta_common", _with_our_math_library()
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield inductor.flex_attention_template, "template", _WithFixedRowSums(inductor.flex_attention_template.template)
@@ -46,6 +48,24 @@ def _replacements() -> Iterator[Hook]:
     for name in ARITIES:
         yield triton.TritonOverrides, name, _for_floats(name, triton.TritonOverrides, _in_triton)
         yield from ((each, name, _for_floats(name, each, _in_cpp)) for each in (cpp.CppOverrides, cpp.CppVecOverrides))
+
+
+def _assembly_in_cpp(*_: Any, asm: str, **__: Any) -> str:
+    if asm != UNKNOWN_ZERO:
+        raise NotImplementedError(f"Inductor has moved a GPU's instruction to the CPU: {asm}")
+    return "0.0f"
+
+
+def _leaving_work_on_its_gpu() -> Any:
+    """Before a copy, Inductor would move a loop that reads no tensor to the target, which has other instructions."""
+    stock = ir.DeviceCopy.create
+
+    def create(x: Any, *args: Any, **kwargs: Any) -> Any:
+        stays = {"aot_inductor.use_runtime_constant_folding": True} if x.get_device().type == "cuda" else {}
+        with inductor.config.patch(stays):
+            return stock(x, *args, **kwargs)
+
+    return staticmethod(create)
 
 
 def _rounded_division() -> Any:

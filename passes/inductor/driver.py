@@ -21,7 +21,7 @@ from bi_compile.passes.inductor.codegen import one_formula_everywhere
 from bi_compile.passes.inductor.direct_calls import calling_directly
 from bi_compile.passes.inductor.graph_records import recording_graphs
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
-from bi_compile.passes.inductor.small_kernels import starting_early
+from bi_compile.passes.inductor.small_kernels import tuned_for_inference
 from bi_compile.passes.inductor.sums import partitioning_as_for_sums
 from bi_compile.passes.optimize.precompile import builders
 from bi_compile.passes.registry import INTERCEPTS, Rule, present
@@ -105,7 +105,7 @@ def _compile_rewritten(
         one_formula_everywhere(),
         calling_directly(),
         recording_graphs(),
-        starting_early(module.graph, kwargs.get("is_inference", False)),
+        tuned_for_inference(module.graph, kwargs.get("is_inference", False)),
         leaving_the_process_its_library(),
         builders(),
         shortcuts.while_generating(),

@@ -25,7 +25,7 @@ _WAIT = f"""\
 """
 
 
-def starting_early(graph: Graph, is_inference: bool) -> contextlib.AbstractContextManager[None]:
+def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.AbstractContextManager[None]:
     devices = {x.device for x in tensors(*graph.nodes) if x.is_cuda} if is_inference else ()
     if not devices:
         return contextlib.nullcontext()

@@ -46,8 +46,8 @@ def _rows_added(x: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
     """
     if guard_or_false(terms.numel() == 0):
         return x + 0.0
-    is_wide = x.dtype in NARROW_FLOATS and size_hint(x.shape[1]) >= LEAST_COLUMNS.get(x.device.type, math.inf)
-    if is_wide and (x.is_cpu or not needs_limbs(rows.shape[0] + 1)):
+    has_kernel = x.dtype in NARROW_FLOATS and size_hint(x.shape[1]) >= LEAST_COLUMNS.get(x.device.type, math.inf)
+    if has_kernel and (x.is_cpu or not needs_limbs(rows.shape[0] + 1)):
         return add_rows(x, rows, terms)
     if size_hint(x.shape[0]) <= 8 * size_hint(rows.shape[0]):
         return _row_sums(widened(x), rows, terms).to(x.dtype)
@@ -57,6 +57,7 @@ def _rows_added(x: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
 
 
 def _row_sums(old: Tensor, rows: Tensor, terms: Tensor) -> Tensor:
+    rows = rows.clamp(-old.shape[0] - 1, old.shape[0])  # so that one that is out of range stays so
     places = torch.cat([_places(old), rows[:, None] * old.shape[1] + torch.arange(old.shape[1], device=old.device)])
     return exact_scatter_sum(torch.cat([old, terms]).flatten(), places.flatten(), old.flatten()).view(old.shape)
 

@@ -98,6 +98,14 @@ def a_mean_loss_compiles_and_rounds_its_sums_twice():
     assert any("cvt.rn.f64.s64" in each for each in code)
 
 
+def work_that_reads_no_tensor_stays_on_its_gpu():
+    from support import compiled
+
+    graph = compiled(lambda x: (torch.arange(3, device=x.device) + 1.0).sum().to(x.dtype).cpu())
+    graph(x := torch.zeros(8).bfloat16().cuda())
+    assert launches_of(lambda: graph(x))
+
+
 @pytest.mark.skipif(not mock_cuda.is_possible(), reason="needs torch for CUDA 13, and no GPU")
 def test_the_calls_of_compiled_graphs(tmp_path):
     environment = mock_cuda.environment(tmp_path)
@@ -112,3 +120,4 @@ if __name__ == "__main__":
         a_record_does_not_serve_the_same_sizes_with_other_strides()
         a_record_of_a_training_graph_returns_the_same_layouts()
         a_mean_loss_compiles_and_rounds_its_sums_twice()
+        work_that_reads_no_tensor_stays_on_its_gpu()

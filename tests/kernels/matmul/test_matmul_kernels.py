@@ -33,6 +33,22 @@ def test_an_output_ignores_the_other_rows_and_columns_and_the_layout(dtype, devi
     assert_same_bits(product(pad(a, (0, 77)), pad(b, (0, 0, 0, 77)), bias), whole, "zeros after K")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 40, 2000])
+def test_our_thirds_are_tritons_at_the_ends_of_float32(rows):
+    from bi_compile.kernels.matmul.gpu import plan
+    from bi_compile.kernels.matmul.schedule import reference_tile
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    a, b = mixed(rows, 1040), mixed(1024, 1040)
+    b[:6] *= torch.tensor([1e-44, 1e-39, 1e-36, 1e-31, 1e35, 0], device="cuda")[:, None]
+    b[6:11, 7] = torch.tensor([torch.inf, -torch.inf, torch.nan, 3.4e38, -0.0])
+    for left, right in ((a, b.T), (b[:16].repeat(rows, 1)[: max(rows, 16)], b.T)):
+        want = left.new_empty(len(left), len(b))
+        plan(want, left, right, None, "bf16x6", reference_tile(4), chip_of(a.device)).run(a.device)
+        assert_same_bits(product(left, right), want)
+
+
 def test_stock_products_do_follow_the_other_rows():
     a, b = mixed(300, 1040), mixed(1040, 304)
     assert changed(a[:1] @ b, (a @ b)[:1]) > 0

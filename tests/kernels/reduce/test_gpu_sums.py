@@ -41,6 +41,18 @@ def test_a_total_is_rounded_to_float64_first():
     assert in_both_executors(torch.sum, x) == 2**18
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_follows_from_sizes_alone_reaches_the_cpu(dynamic):
+    def counts(x):
+        steps = torch.arange(3, device=x.device) + 1.0
+        return [each.cpu() for each in (x.new_full((), len(x)), steps.to(x.dtype), steps.sum(), steps.tan())]
+
+    x = mixed(8, dtype=torch.bfloat16)
+    with set_batch_invariant_mode():
+        want = counts(x)
+    assert_same_bits(compiled(counts, dynamic=dynamic)(x), want)
+
+
 @pytest.mark.parametrize(("integer", "wide", "narrow", "number"), [
     (torch.int32, torch.float32, torch.bfloat16, 2**26 + 2**18 + 1),
     (torch.int64, torch.float64, torch.float32, 2**55 + 2**31 + 1),
