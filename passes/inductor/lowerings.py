@@ -26,7 +26,8 @@ def _lower_round_to_dtype(x: Any) -> Any:
         if is_on_gpu and dtype == torch.bfloat16:
             wide = ops.to_dtype(v, torch.float32, src_dtype=dtype)
             return ops.inline_asm_elementwise(wide, asm=TO_BFLOAT16, constraints="=r,f", dtype=torch.float32)
-        return ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype, src_dtype=dtype)
+        # With a `src_dtype`, the C++ generator would take one of the two for redundant.
+        return ops.to_dtype(ops.to_dtype(v, dtype, use_compute_types=False), dtype)
 
     return lowering.make_pointwise(rounded)(x)
 

@@ -65,7 +65,7 @@ def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
 
     def run(x):
         out = x.new_full((len(x), 2, 3, 4, outputs), torch.nan)
-        plan(out, x, weight, bias, tuple(geometry), False).run(x.device)
+        plan(chip, out, x, weight, bias, tuple(geometry), False).run(x.device)
         return out
 
     operands = (each.double().cpu() for each in (x[-1:], weight, bias))
