@@ -28,11 +28,11 @@ def lower_exact_sum(x: Any, dims: list[int], mean: bool, terms: str) -> Any:
 
 
 def partitioning_as_for_sums() -> contextlib.AbstractContextManager[None]:
-    """AOTAutograd takes an unknown operator for a kernel call, and would save a softmax of the logits in float32."""
+    """AOTAutograd takes our sum for a kernel call, and a question about a size too. It would save float32 logits."""
     stock = partitioners.get_default_op_list
 
     def get_default_op_list() -> Any:
-        (kinds := stock()).fusible_ops.add(exact_sum.overloadpacket)
+        (kinds := stock()).fusible_ops.update((exact_sum.overloadpacket, aten.sym_size))
         return kinds
 
     return patched([(partitioners, "get_default_op_list", get_default_op_list)])

@@ -24,22 +24,26 @@ def summed(monkeypatch):
         yield counts
 
 
-@dtypes(torch.float32, slow(torch.bfloat16))
+def loss(logits, labels):
+    return F.cross_entropy(logits.float().view(-1, logits.shape[-1]), labels, reduction="none")
+
+
+@dtypes(torch.bfloat16, slow(torch.float32))
 @pytest.mark.parametrize("dynamic", [True, slow(False)])
 def test_cross_entropy_sums_its_classes_once_and_saves_no_softmax(summed, dtype, dynamic):
     def gradient(loss):
         saved.clear()
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-            return torch.autograd.grad(loss(logits, labels, reduction="none"), logits, scales)
+            return torch.autograd.grad(loss(logits, labels), logits, scales)
 
-    saved, logits = [], mixed(6, 50, dtype=dtype).requires_grad_()
+    saved, logits = [], mixed(2, 3, 50, dtype=dtype).requires_grad_()
     labels = torch.tensor([0, 49, -100, 7, 7, 3], device=DEVICE)
-    scales = torch.tensor([1, -0.3, 5, 1e-40, -0.0, torch.inf], dtype=dtype, device=DEVICE)
-    got = gradient(compiled(F.cross_entropy, dynamic=dynamic))
+    scales = torch.tensor([1, -0.3, 5, 1e-40, -0.0, torch.inf], device=DEVICE)
+    got = gradient(compiled(loss, dynamic=dynamic))
     assert sorted(summed) == [1, 50]
     assert [x.data_ptr() for x in saved if x.numel() == logits.numel()] == [logits.data_ptr()]
     with set_batch_invariant_mode():
-        assert_same_bits(got, gradient(F.cross_entropy))
+        assert_same_bits(got, gradient(loss))
 
 
 def test_an_index_without_a_place_adds_nothing(summed):
