@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from bi_compile.eager import state
+from bi_compile.eager.backward import Marking
+from bi_compile.kernels.runtime.private import eager
 from bi_compile.wrapping.hugging_face import windows
 from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.other_libraries import home
@@ -101,7 +104,10 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
         if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):
             kwargs |= dict.fromkeys(skips, False)
         is_exact = _compares_integers(make) and _compares_integers(kwargs.get("mask_function"))
-        with state.suspended() if is_exact else contextlib.nullcontext():  # a GPU is idle until the first block
+        with contextlib.ExitStack() as stack:
+            if is_exact:  # a GPU is idle until the first block
+                stack.enter_context(state.suspended())
+                stack.enter_context(eager.without_function_modes(Marking))
             mask = make(*args, **kwargs)
         if mask is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
             return mask
@@ -112,9 +118,14 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
 
 
 def _compares_integers(function: Any) -> bool:
-    """As transformers' own mask functions do. One with a closure may hold anyone's code."""
+    """As transformers' own mask functions do, unless their closures hold someone else's code or floats."""
+    if type(function) is tuple:
+        return all(map(_compares_integers, function))
+    if type(function) in (int, Tensor):
+        return type(function) is int or function.dtype in (torch.bool, torch.int32, torch.int64)
     inner = function.__wrapped__ if home(function) == _DEPRECATION else function
-    return home(inner) == _STOCK_MASKS and not getattr(inner, "__closure__", True)
+    is_stock = isinstance(inner, types.FunctionType) and home(inner) == _STOCK_MASKS
+    return is_stock and all(_compares_integers(cell.cell_contents) for cell in inner.__closure__ or ())
 
 
 def _would_differ_without(model: Any, is_causal: bool) -> bool:
