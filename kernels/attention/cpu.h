@@ -46,7 +46,7 @@ bool for_each_task(int64_t tasks, int64_t threads, int64_t scratch_size, Body bo
   {
     Scratch<T> scratch(scratch_size);
     done = scratch.data != nullptr;
-#pragma omp for schedule(dynamic) nowait
+#pragma omp for schedule(dynamic, std::max<int64_t>(tasks / (32 * threads), 1)) nowait
     for (int64_t task = 0; task < tasks; task++) {
       if (done) body(task, scratch.data);
     }

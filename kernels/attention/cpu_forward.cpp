@@ -30,12 +30,11 @@ class Queries {
   static constexpr int64_t W = WIDTH<T>, N = LANES<T>;
   const Problem& p;
   const int64_t group = p.q.size[1] / p.k.size[1], dim = p.q.size[3], value_dim = p.v.size[3];
-  int64_t batch, key_head, row, rows, first = 0, end = 0;
+  int64_t batch, key_head, rows, first = 0, end = 0;
   T *queries, *sums, *spare, *weights, denominators[W], row_max[W];
   double* totals;
+  int64_t positions[W], heads[W];
 
-  int64_t position(int64_t lane) const { return (row + lane) / group; }
-  int64_t head(int64_t lane) const { return key_head * group + (row + lane) % group; }
   static int64_t padded(int64_t size) { return ceil_div(size, N) * N; }
 
   const S* row_of(const Tensor& x, int64_t key, int64_t column = 0) const {
@@ -66,20 +65,20 @@ class Queries {
   void read_ranges() {
     first = p.keys;
     for (int64_t lane = 0; lane < rows; lane++) {
-      first = std::min(first, p.bound(position(lane), 0));
-      end = std::max(end, p.bound(position(lane), 1));
+      first = std::min(first, p.bound(positions[lane], 0));
+      end = std::max(end, p.bound(positions[lane], 1));
     }
     first = std::min(first, end);
     std::fill(weights + first * W, weights + end * W, T(-INFINITY));
     for (int64_t lane = 0; lane < rows; lane++) {
-      int64_t stop = p.bound(position(lane), 1);
-      for (int64_t key = p.bound(position(lane), 0); key < stop; key++) weights[key * W + lane] = 0;
+      int64_t stop = p.bound(positions[lane], 1);
+      for (int64_t key = p.bound(positions[lane], 0); key < stop; key++) weights[key * W + lane] = 0;
     }
   }
 
   // Leaves the additive mask in `weights`, and the keys that any query sees in [first, end).
   void read_mask() {
-    auto end_of = [&](int64_t lane) { return std::clamp<int64_t>(p.offset + position(lane) + 1, 0, p.keys); };
+    auto end_of = [&](int64_t lane) { return std::clamp<int64_t>(p.offset + positions[lane] + 1, 0, p.keys); };
     if (p.ranges.data) return read_ranges();
     end = p.causal ? end_of(rows - 1) : p.keys;
     if (!p.mask.data) {
@@ -92,12 +91,13 @@ class Queries {
       return;
     }
     auto read = [&](auto storage) {
-      auto start = [&](int64_t lane) { return p.mask.at<decltype(storage)>(batch, head(lane), position(lane)); };
+      auto start = [&](int64_t lane) { return p.mask.at<decltype(storage)>(batch, heads[lane], positions[lane]); };
       gather(weights, start, p.mask.stride[3], end);
     };
     with_mask_storage<T>(p.mask, read);
     auto unseen = [&](int64_t key) {
-      return std::all_of(weights + key * W, weights + key * W + rows, [&](T bias) { return bias <= T(p.masked); });
+      const T* at = weights + key * W;  // the lanes after `rows` repeat the last
+      return !any(~(load<T>(at) <= T(p.masked)) | ~(load<T>(at + N) <= T(p.masked)));
     };
     while (first < end && unseen(first)) first++;
     while (first < end && unseen(end - 1)) end--;
@@ -105,7 +105,7 @@ class Queries {
 
   // Turns the mask in `weights` into scores, and those into weights that are not yet divided by their sum.
   void weigh() {
-    gather(queries, [&](int64_t lane) { return p.q.at<S>(batch, head(lane), position(lane)); }, p.q.stride[3], dim);
+    gather(queries, [&](int64_t lane) { return p.q.at<S>(batch, heads[lane], positions[lane]); }, p.q.stride[3], dim);
     const auto hidden = splat<T>(-INFINITY), scale = splat<T>(p.scale);
     Vector<T> maxima[PANEL_VECTORS];
     std::fill_n(maxima, PANEL_VECTORS, hidden);
@@ -145,7 +145,7 @@ class Queries {
     for (int64_t lane = 0; lane < rows; lane += N) {
       Words<T> seeds = {};
       for (int64_t i = lane; i < std::min(lane + N, rows); i++) {
-        seeds[i - lane] = *p.seeds.at<uint32_t>(0, batch, position(i), head(i));
+        seeds[i - lane] = *p.seeds.at<uint32_t>(0, batch, positions[i], heads[i]);
       }
       for (int64_t key = first; key < end; key++) {
         T* at = weights + key * W + lane;
@@ -156,7 +156,7 @@ class Queries {
 
   void write_lse() const {
     for (int64_t i = 0; i < rows; i++) {
-      *p.lse.at<T>(0, batch, position(i), head(i)) = denominators[i] == 0 ? INFINITY : row_max[i] + std::log(denominators[i]);
+      *p.lse.at<T>(0, batch, positions[i], heads[i]) = denominators[i] == 0 ? INFINITY : row_max[i] + std::log(denominators[i]);
     }
   }
 
@@ -246,7 +246,7 @@ class Queries {
         for (int64_t i = lane; i < std::min(lane + N, rows); i++) {
           auto sum = spoiled[i - lane] ? sum_visible_values(i, column) : block[i - lane];
           auto result = denominators[i] == 0 ? Vector<T>{} : sum / denominators[i] + T(0);
-          narrow_into<T>(p.out.at<S>(batch, position(i), head(i), column), result, value_dim - column);
+          narrow_into<T>(p.out.at<S>(batch, positions[i], heads[i], column), result, value_dim - column);
         }
       }
     }
@@ -257,7 +257,11 @@ class Queries {
   static int64_t scratch_size(const Problem& p) { return widest(p) * (4 * W + BLOCK_KEYS) + padded(p.keys) * W; }
 
   Queries(const Problem& p, T* scratch, int64_t batch, int64_t key_head, int64_t row)
-      : p(p), batch(batch), key_head(key_head), row(row), rows(std::min(W, p.q.size[2] * group - row)) {
+      : p(p), batch(batch), key_head(key_head), rows(std::min(W, p.q.size[2] * group - row)) {
+    for (int64_t lane = 0, position = row / group, member = row % group; lane < rows; lane++) {
+      positions[lane] = position, heads[lane] = key_head * group + member;
+      if (++member == group) position++, member = 0;
+    }
     queries = scratch;
     sums = queries + widest(p) * W;
     totals = reinterpret_cast<double*>(sums + widest(p) * W);

@@ -61,9 +61,10 @@ void realign(Accumulator<float>& accumulator, const Product& p, Block block) {
     if (phase == 0) continue;
     while (phases[last] != phase) last--;
     Block rows = {block.batch, block.row + at / W, last / W - at / W + 1, block.column, block.columns};
-    accumulator.accumulate(rows, phase);
-    with_storage<float>(p.out.dtype, [&](auto storage) {
-      finish<decltype(storage)>(accumulator.sums, phases + at / W * W, phase, p, rows);
+    accumulator.accumulate(rows, phase, [&](const float* sums, Block part) {
+      with_storage<float>(p.out.dtype, [&](auto storage) {
+        finish<decltype(storage)>(sums, phases + (part.row - block.row) * W, phase, p, part);
+      });
     });
   }
 }

@@ -8,48 +8,53 @@
 
 namespace {
 
-constexpr int64_t BLOCK_ROWS = 240;
+constexpr int64_t BLOCK_ROWS = 170 * GROUP_ROWS;
 constexpr int64_t WORK_PER_THREAD = 1 << 16;
 
 template <class T, class O>
-void finish(const T* sums, const Tensor& out, const Tensor& bias, Block block) {
-  Vector<T> addends[BLOCK_PANELS * PANEL_VECTORS];
-  for (int64_t r = 0; r < block.rows; r++, sums += WIDTH<T>) {
-    if (r == 0 || bias.stride[2] != 0) read_addends<T>(addends, bias, block, block.row + r);
-    O* row = out.at<O>(0, block.batch, block.row + r, block.column);
+void finish(const T* sums, int64_t pitch, const Product& p, const Block& block) {
+  Vector<T> addends[BLOCK_COLUMNS / LANES<T>];
+  for (int64_t r = 0; r < block.rows; r++, sums += pitch) {
+    if (r == 0 || p.bias.stride[2] != 0) read_addends<T>(addends, p.bias, block, block.row + r);
+    O* row = p.out.at<O>(0, block.batch, block.row + r, block.column);
     for (uint64_t c = 0; c < uint64_t(block.columns); c += LANES<T>) {
-      auto sum = load<T>(sums + (c - c % WIDTH<T>) * block.rows + c % WIDTH<T>);
-      narrow_into<T>(row + c, sum + addends[c / LANES<T>], block.columns - c);
+      narrow_into<T>(row + c, load<T>(sums + c) + addends[c / LANES<T>], block.columns - c);
     }
+  }
+}
+
+// The outputs are numbered block by block. Calls body with the groups of rows that begin from `at` to `end`, so equal
+// ranges are equal work, whatever the number of blocks.
+template <class Body>
+void for_each_block(int64_t M, int64_t N, int64_t block_columns, int64_t at, int64_t end, Body body) {
+  while (at < end) {
+    int64_t batch = at / (M * N), top = at / N % M / BLOCK_ROWS * BLOCK_ROWS, rows = std::min(BLOCK_ROWS, M - top);
+    int64_t left = (at - (batch * M + top) * N) / (rows * block_columns) * block_columns;
+    int64_t columns = std::min(block_columns, N - left), start = (batch * M + top) * N + left * rows;
+    auto row_at = [&](int64_t to) { return std::min(ceil_div(to - start, columns * GROUP_ROWS) * GROUP_ROWS, rows); };
+    if (row_at(at) < row_at(end)) body(Block{batch, top + row_at(at), row_at(end) - row_at(at), left, columns});
+    at = start + rows * columns;
   }
 }
 
 template <class T>
 bool multiply(const Product& p, int64_t threads) {
-  const Tensor &out = p.out, &a = p.a, &b = p.b;
-  int64_t batches = out.size[1], M = out.size[2], N = out.size[3];
-  threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * a.size[3] / WORK_PER_THREAD, 1, threads);
-  int64_t row_blocks = ceil_div(M, BLOCK_ROWS), rows = std::min(M, ceil_div(ceil_div(M, row_blocks), ROWS) * ROWS);
-  // With few rows, time goes into reading b: follow each of its columns to the end before taking the next.
-  int64_t panels = M <= ROWS && b.stride[2] == 1 ? 1 : BLOCK_PANELS;
-  while (panels > 1 && batches * row_blocks * ceil_div(N, panels * WIDTH<T>) < 4 * threads) panels /= 2;
-  int64_t columns = panels * WIDTH<T>, column_blocks = ceil_div(N, columns);
-  row_blocks = ceil_div(M, rows);
+  int64_t batches = p.out.size[1], M = p.out.size[2], N = p.out.size[3], outputs = batches * M * N;
+  threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * p.a.size[3] / WORK_PER_THREAD, 1, threads);
+  // Threads that share a block each pack its columns, which only many rows repay.
+  int64_t columns = BLOCK_COLUMNS;
+  while (columns > WIDTH<T> && batches * ceil_div(M, 2 * GROUP_ROWS) * ceil_div(N, columns) < 4 * threads) columns /= 2;
 
   bool done = true;
-#pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : done)
-  {
-    Accumulator<T> accumulator(p, rows, columns);
-    done = accumulator.has_memory();
-#pragma omp for schedule(static) nowait
-    for (int64_t task = 0; task < batches * row_blocks * column_blocks; task++) {
-      if (!done) continue;
-      int64_t row = task / column_blocks % row_blocks * rows, column = task % column_blocks * columns;
-      Block block = {task / (row_blocks * column_blocks), row, std::min(rows, M - row), column,
-                     std::min(columns, N - column)};
-      accumulator.accumulate(block, p.segment);
-      with_storage<T>(out.dtype, [&](auto result) { finish<T, decltype(result)>(accumulator.sums, out, p.bias, block); });
-    }
+#pragma omp parallel for num_threads(threads) if (threads > 1) reduction(&& : done) schedule(static)
+  for (int64_t thread = 0; thread < threads; thread++) {
+    Accumulator<T> accumulator(p, std::min(M, BLOCK_ROWS), columns);
+    if (!(done = done && accumulator.has_memory())) continue;
+    for_each_block(M, N, columns, outputs * thread / threads, outputs * (thread + 1) / threads, [&](const Block& block) {
+      accumulator.accumulate(block, p.segment, [&](const T* sums, const Block& part) {
+        with_storage<T>(p.out.dtype, [&](auto result) { finish<T, decltype(result)>(sums, columns, p, part); });
+      });
+    });
   }
   return done;
 }

@@ -71,14 +71,13 @@ class PairReader {
           UNROLL for (int i = 0; i < N; i++) block[i] = read(starts[i] + k, terms - k);
         }
         transpose<Pair>(block);
-        UNROLL for (int i = 0; i < N; i++) store(panel + (k / 2 + i) * width + c, block[i]);
+        UNROLL for (int i = 0; i < N; i++) {
+          if (k + 2 * i < terms) store(panel + (k / 2 + i) * width + c, block[i]);
+        }
       }
     }
   }
 
-  bool were_all_in_range() const {
-    auto outside = farthest >= SPAN;
-    return _mm512_test_epi32_mask(bits_as<__m512i>(outside), bits_as<__m512i>(outside)) == 0;
-  }
+  bool were_all_in_range() const { return !any(farthest >= SPAN); }
 };
 #endif

@@ -6,6 +6,7 @@
 
 #include "../runtime/storage.h"
 #include "pairs.h"
+#include "transposed.h"
 
 // A panel is a matrix of WIDTH columns, stored row by row.
 constexpr int PANEL_VECTORS = 2;
@@ -13,7 +14,6 @@ template <class T>
 constexpr int64_t WIDTH = PANEL_VECTORS * LANES<T>;
 // As many rows as keep their accumulators in registers.
 constexpr int ROWS = REGISTERS == 32 ? 12 : 6;
-constexpr int64_t PAGE_BYTES = 4096;
 
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -28,25 +28,29 @@ struct Scratch {
 
 // panel[k][c] = from[k * k_stride + c * column_stride], for k < depth and c < columns.
 template <class T, class S>
-void pack_panel(T* panel, const S* from, int64_t k_stride, int64_t column_stride, int64_t depth, int64_t columns) {
+void pack_panel(T* panel, const S* from, int64_t k_stride, int64_t column_stride, int64_t depth, int64_t columns,
+                int64_t width = WIDTH<T>) {
   constexpr int N = LANES<T>;
-  for (int64_t c = 0; c < WIDTH<T>; c += N) {
-    int64_t k = 0, count = std::max<int64_t>(columns - c, 0);
-    if (k_stride == 1 && column_stride != 1 && count > 0) {
-      const S* starts[N];
-      for (int i = 0; i < N; i++) starts[i] = from + (c + std::min<int64_t>(i, count - 1)) * column_stride;
-      for (; k + N <= depth; k += N) {
-        Vector<T> block[N];
-        UNROLL for (int i = 0; i < N; i++) block[i] = widen<T>(starts[i] + k);
-        if (column_stride * sizeof(S) < PAGE_BYTES) {  // then the processor does not fetch the next panel by itself
-          UNROLL for (int i = 0; i < N; i++) __builtin_prefetch(starts[i] + k + WIDTH<T> * column_stride, 0, 2);
-        }
-        transpose<T>(block);
-        UNROLL for (int i = 0; i < N; i++) store(panel + (k + i) * WIDTH<T> + c, block[i]);
+  constexpr int64_t AHEAD = 16;  // rows, which lie too far apart for the processor to fetch them by itself
+  bool is_transposed = k_stride == 1 && column_stride != 1;
+  int64_t done = 0;
+  for (; is_transposed && done < std::min(width, columns); done += N) {
+    auto write = [&](int64_t k, Vector<T>(&block)[N], int64_t terms) ALWAYS {
+      T* to = panel + k * width + done;
+      UNROLL for (int i = 0; i < N; i++, to += width) {
+        if (i < terms) store(to, block[i]);
       }
+    };
+    for_each_transposed<T>(from + done * column_stride, column_stride, columns - done, depth, write);
+  }
+  for (int64_t k = 0; done < width && k < depth; k++, from += k_stride, panel += width) {
+    int64_t c = done;
+    for (; column_stride == 1 && c + N <= std::min(width, columns); c += N) {
+      __builtin_prefetch(from + c + AHEAD * k_stride);
+      store(panel + c, widen<T>(from + c));
     }
-    for (; k < depth; k++) {
-      store(panel + k * WIDTH<T> + c, widen<T>(from + k * k_stride + c * column_stride, column_stride, count));
+    for (; c < width; c += N) {
+      store(panel + c, c < columns ? widen<T>(from + c * column_stride, column_stride, columns - c) : Vector<T>{});
     }
   }
 }
@@ -73,43 +77,57 @@ Scalars<T> as_scalars(T* spare, const S* from, int64_t row_stride, int64_t k_str
   return {spare, padded, 1};
 }
 
-template <class T, int R>
-void accumulate_rows(T* sums, Scalars<T> a, const T* panel, int64_t depth, bool resume) {
-  Vector<T> sum[R][PANEL_VECTORS];
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
-      sum[r][v] = resume ? load<T>(sums + r * WIDTH<T> + v * LANES<T>) : Vector<T>{};
-    }
-  }
-  for (int64_t k = 0; k < depth; k++, a.data += a.k_stride, panel += WIDTH<T>) {
-    UNROLL for (int r = 0; r < R; r++) {
-      auto scalar = splat(a.data[r * a.row_stride]);
-      UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sum[r][v] = fused(scalar, load<T>(panel + v * LANES<T>), sum[r][v]);
-    }
-  }
-  UNROLL for (int r = 0; r < R; r++) {
-    UNROLL for (int v = 0; v < PANEL_VECTORS; v++) store(sums + r * WIDTH<T> + v * LANES<T>, sum[r][v]);
-  }
-}
-
-// sums[r][c] = fma(a[r][k], panel[k][c], sums[r][c]) for k ascending, from 0 unless `resume`. `sums` is a panel.
-template <class T, int R = ROWS>
-void k_loop(T* sums, Scalars<T> a, const T* panel, int64_t rows, int64_t depth, bool resume) {
-  for (; rows >= R; rows -= R, sums += R * WIDTH<T>, a.data += R * a.row_stride) {
-    accumulate_rows<T, R>(sums, a, panel, depth, resume);
-  }
-  if constexpr (R > 1) k_loop<T, (R > 4 ? R - 4 : R / 2)>(sums, a, panel, rows, depth, resume);
-}
-
-// GCC would convert a generic vector in halves.
+// Where the sums of a loop lie, and the rows that they will be written to next, if those are worth fetching meanwhile.
 template <class T>
-INLINE Vector<double> as_doubles(const T* from) {
-#if defined(__AVX512F__)
-  if constexpr (std::is_same_v<T, float>) return _mm512_cvtps_pd(_mm256_loadu_ps(from));
-#elif defined(__AVX2__)
-  if constexpr (std::is_same_v<T, float>) return _mm256_cvtps_pd(_mm_loadu_ps(from));
-#endif
-  return widen<double>(from);
+struct Sums {
+  T* data;
+  int64_t pitch;
+  const char* target = nullptr;
+  int64_t target_pitch = 0;
+
+  Sums(T* data, int64_t pitch = WIDTH<T>) : data(data), pitch(pitch) {}
+  void fetch(const char* rows, int64_t bytes) { target = rows, target_pitch = bytes; }
+  void skip(int64_t rows) { data += rows * pitch, target += rows * target_pitch; }
+};
+
+template <class T, int V, int R>
+INLINE void accumulate_rows(Sums<T> sums, Scalars<T> a, const T* panel, int64_t depth, bool resume) {
+  constexpr int N = LANES<T>;
+  Vector<T> sum[R][V];
+  UNROLL for (int r = 0; r < R; r++) {
+    UNROLL for (int v = 0; v < V; v++) sum[r][v] = resume ? load<T>(sums.data + r * sums.pitch + v * N) : Vector<T>{};
+  }
+  // Fetched all at once, the target's rows would hold up the panel's.
+  for (int64_t part = sums.target ? ceil_div(depth, R) : depth; depth > 0; depth -= part) {
+    if (sums.target) {
+      UNROLL for (int v = 0; v < V; v++) __builtin_prefetch(sums.target + v * VECTOR_BYTES, 1);
+      sums.target += sums.target_pitch;
+    }
+#pragma GCC unroll 2
+    for (int64_t left = std::min(part, depth); left > 0; left--, a.data += a.k_stride, panel += V * N) {
+      UNROLL for (int r = 0; r < R; r++) {
+        auto scalar = splat(a.data[r * a.row_stride]);
+        UNROLL for (int v = 0; v < V; v++) sum[r][v] = fused(scalar, load<T>(panel + v * N), sum[r][v]);
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < R; r++) {
+    UNROLL for (int v = 0; v < V; v++) store(sums.data + r * sums.pitch + v * N, sum[r][v]);
+  }
+}
+
+// sums[r][c] = fma(a[r][k], panel[k][c], sums[r][c]) for k ascending, from 0 unless `resume`. The panel has V vectors.
+template <class T, int V = PANEL_VECTORS, int R = ROWS>
+__attribute__((noinline)) void k_loop(const Sums<std::decay_t<T>>& to, const Scalars<T>& from, const T* panel,
+                                      int64_t rows, int64_t depth, bool resume) {
+  Sums<T> sums = to;
+  Scalars<T> a = from;
+  for (; rows >= R; rows -= R, sums.skip(R), a.data += R * a.row_stride) {
+    accumulate_rows<T, V, R>(sums, a, panel, depth, resume);
+  }
+  if constexpr (R > 1) {
+    if (rows > 0) k_loop<T, V, (R > 8 ? 8 : R > 4 ? 4 : R / 2)>(sums, a, panel, rows, depth, resume);
+  }
 }
 
 // The second level of a long sum. `count` is a multiple of the lanes.

@@ -29,13 +29,6 @@ INLINE V choose(Mask set, V chosen, V otherwise) {
   return __builtin_convertvector(set, Integers<V>) != 0 ? chosen : otherwise;
 }
 
-template <class Mask>
-INLINE bool any(Mask set) {
-  int32_t found = 0;
-  for (int i = 0; i < COUNT<Mask>; i++) found |= set[i];
-  return found;
-}
-
 template <class V>
 INLINE V magnitude(V x) {
   return bits_as<V>(bits_as<Integers<V>>(x) & ~bits_as<Integers<V>>(-V{}));
@@ -62,26 +55,6 @@ INLINE V root(V x) {
 #endif
   for (int i = 0; i < COUNT<V>; i++) x[i] = std::sqrt(x[i]);
   return x;
-}
-
-// For Inductor's kernels: `function` of scalars of type T, or of ATen's vectors of them.
-template <class T, class Function, class X, class... Others>
-INLINE auto apply(Function function, X x, Others... others) {
-  if constexpr (!std::is_class_v<X>) {
-    return T(function(Vector<T, 1>{T(x)}, Vector<T, 1>{T(others)}...)[0]);
-  } else {
-    constexpr int N = X::size() < LANES<T> ? X::size() : LANES<T>;
-    T results[X::size()];
-    UNROLL for (int start = 0; start < X::size(); start += N) {
-      auto part = [start](auto whole) {
-        T lanes[X::size()];
-        whole.store(lanes);
-        return load<T, N>(lanes + start);
-      };
-      store(results + start, function(part(x), part(others)...));
-    }
-    return X::loadu(results);
-  }
 }
 
 }  // namespace bi_compile

@@ -36,8 +36,8 @@ def ptx(name: str) -> str:
 
 def cpp_source(names: Iterable[str]) -> str:
     """The definitions, after the headers that they need. Inductor quotes it, so it has no comment."""
-    headers = (Path(__file__).parents[1] / name for name in ("runtime/simd.h", "pointwise/lanes.h"))
-    text = "".join(path.read_text(encoding="utf-8") for path in headers)
+    headers = "runtime/simd.h", "pointwise/lanes.h", "pointwise/aten_vectors.h"
+    text = "".join((Path(__file__).parents[1] / name).read_text(encoding="utf-8") for name in headers)
     return re.sub(r"//.*|#pragma once", "", text) + "".join(map(cpp_definition, names))
 
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #if defined(__AVX512F__)
@@ -19,7 +20,8 @@ constexpr int VECTOR_BYTES = 16, REGISTERS = 32;
 constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
 #endif
 
-#define INLINE inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))  // for a lambda
+#define INLINE inline ALWAYS
 #define UNROLL _Pragma("GCC unroll 16")
 
 template <class T, int N>
@@ -76,6 +78,30 @@ INLINE Vector<double> fused(Vector<double> a, Vector<double> b, Vector<double> c
 }
 #endif
 
+// GCC would convert a generic vector in halves.
+template <class T>
+INLINE Vector<double> as_doubles(const T* from) {
+#if defined(__AVX512F__)
+  if constexpr (std::is_same_v<T, float>) return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+  if constexpr (std::is_same_v<T, float>) return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#endif
+  return __builtin_convertvector(load<T, LANES<double>>(from), Vector<double>);
+}
+
+// Whether any bit is set.
+template <class Mask>
+INLINE bool any(Mask set) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof set == 64) return _mm512_test_epi32_mask(bits_as<__m512i>(set), bits_as<__m512i>(set));
+#elif defined(__AVX2__)
+  if constexpr (sizeof set == 32) return !_mm256_testz_si256(bits_as<__m256i>(set), bits_as<__m256i>(set));
+#endif
+  bool found = false;
+  for (unsigned i = 0; i < sizeof set / sizeof set[0]; i++) found |= set[i] != 0;
+  return found;
+}
+
 // Lanes of a and b in turn, starting at lane FROM of each.
 template <int FROM, class V, int... I>
 INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
@@ -107,9 +133,8 @@ INLINE Vector<float> exp_negative(Vector<float> x) {
   auto power = shifted - shifter;
   auto rest = fused(power, splat(-0x1.7f7d1cp-20f), fused(power, splat(-0x1.62e4p-1f), x));
   auto series = splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
-    series = fused(series, rest, splat(term));
-  }
+  constexpr float TERMS[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (int i = 0; i < 7; i++) series = fused(series, rest, splat(TERMS[i]));
   auto scale = bits_as<Vector<float>>((bits_as<Vector<uint32_t>>(shifted) + 127) << 23);
   return x < -87.0f ? Vector<float>{} : series * scale;
 }

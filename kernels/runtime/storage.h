@@ -61,8 +61,14 @@ INLINE Vector<T> widen(const S* from) {
   if constexpr (std::is_floating_point_v<S>) {
     return __builtin_convertvector(load<S, N>(from), Vector<T>);
   } else if constexpr (std::is_same_v<S, Bool>) {
-    auto set = __builtin_convertvector(__builtin_convertvector(load<uint8_t, N>(from), Vector<int32_t, N>), Vector<T>);
-    return set != 0 ? Vector<T>{} : splat<T>(-INFINITY);
+    auto bytes = load<uint8_t, N>(from);
+    auto as_mask = [](auto set) { return set != 0 ? Vector<T>{} : splat<T>(-INFINITY); };
+#if defined(__AVX512F__)  // GCC would widen a generic vector a lane at a time
+    if constexpr (N == 16) return as_mask(Vector<int32_t>(_mm512_cvtepu8_epi32(bits_as<__m128i>(bytes))));
+#elif defined(__AVX2__)
+    if constexpr (N == 8) return as_mask(Vector<int32_t>(_mm256_cvtepu8_epi32(__m128i{bits_as<long long>(bytes)})));
+#endif
+    return as_mask(__builtin_convertvector(__builtin_convertvector(bytes, Vector<int32_t, N>), Vector<T>));
   } else {
 #if defined(__AVX512F__)
     auto bits = bits_as<Vector<uint32_t>>(_mm512_cvtepu16_epi32(bits_as<__m256i>(load<uint16_t, N>(from))));

@@ -18,6 +18,11 @@ _C_TYPES = {torch.float32: "float", torch.float64: "double"}
 _WITH_SUBNORMALS = {"disable_ftz": True}  # in the math library, from which even `floor` comes
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>"
 _WIDE_INTEGERS = torch.int32, torch.int64, torch.uint32, torch.uint64
+_SLOW_IN_ATEN = {
+    "at::vec::convert<double,2,float,1>": "bi_compile::widened<at::vec::VectorizedN<double,2>>",
+    "at::vec::convert<double,4,float,2>": "bi_compile::widened<at::vec::VectorizedN<double,4>>",
+    r"at::vec::vec_reduce_all<(double|int32_t|int64_t), (\d)>": r"bi_compile::reduced<at::vec::Vectorized<\1>, \2>",
+}
 _LAST_STORES = re.compile(r"(?:^    tl\.store\(.*\n){2,}(?=\s*\Z)", re.MULTILINE)
 
 
@@ -218,7 +223,9 @@ def _with_our_definitions() -> Callable[..., str]:
 
     def codegen_group(*args: Any, **kwargs: Any) -> str:
         code = stock(*args, **kwargs)
+        for slow, ours in _SLOW_IN_ATEN.items():
+            code = re.sub(slow, ours, code)
         names = [name for name in ARITIES if f"bi_compile::our_{name}(" in code]
-        return code.replace(_PREFIX, f"{_PREFIX}\n{cpp_source(names)}", 1) if names else code
+        return code.replace(_PREFIX, f"{_PREFIX}\n{cpp_source(names)}", 1) if "bi_compile::" in code else code
 
     return codegen_group

@@ -33,6 +33,21 @@ def test_an_output_ignores_the_other_rows_and_columns_and_the_layout(dtype, devi
     assert_same_bits(product(pad(a, (0, 77)), pad(b, (0, 0, 0, 77)), bias), whole, "zeros after K")
 
 
+@dtypes()
+@pytest.mark.parametrize("K", [0, 33, 768, 801])
+def test_a_cpu_has_one_result_at_every_edge_of_its_blocks(monkeypatch, dtype, K):
+    """The reference takes a row at a time, and gathers its columns."""
+    a, b = mixed(1027, K, dtype=dtype, device="cpu"), mixed(K, 163, dtype=dtype, device="cpu")
+    strided = torch.stack([b, b], 2)[..., 0]
+    want = torch.cat([product(row[None], strided) for row in a[-55:]])
+    for threads in (1, 3, 16):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        for rows, columns in [(1, 163), (5, 1), (6, 128), (7, 17), (8, 33), (9, 163), (13, 97), (55, 64), (1027, 163)]:
+            left, right = a[-rows:], b[:, :columns]
+            for operands in ((left, right.T.contiguous().T), (left.T.contiguous().T, right)):
+                assert_same_bits(product(*operands)[-55:], want[-rows:, :columns], (threads, rows, columns))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("rows", [1, 40, 2000])
 def test_our_thirds_are_tritons_at_the_ends_of_float32(rows):
@@ -174,7 +189,7 @@ def test_a_single_row_streams_whatever_stride_inductor_gives_it():
 
 
 @pytest.mark.parametrize("scale", [1, 2.0**-55, 2.0**-66, 2.0**-130, 2.0**63, torch.inf])
-@pytest.mark.parametrize(("M", "N", "K"), [(1, 33, 7), (29, 70, 1001), (250, 16, 384)])
+@pytest.mark.parametrize(("M", "N", "K"), [(1, 33, 7), (29, 70, 1001), (250, 16, 384), (13, 130, 1700)])
 def test_a_cpu_gives_bfloat16_terms_the_bits_of_float32_ones(scale, M, N, K):
     """Some take them in pairs, by an instruction that flushes subnormals. The late terms decide whether it may."""
     a, b = (torch.randn(size, K).sign() * (1 + torch.rand(size, K)) for size in (M, N))

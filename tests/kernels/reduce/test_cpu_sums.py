@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from support import assert_same_bits, changed, compiled, dtypes, mixed
+from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 
 from bi_compile import set_batch_invariant_mode
@@ -41,6 +42,21 @@ def test_distances(M, N, K):
         assert_same_bits(squared_distances(a * scale, b * scale), by_differences(a * scale, b * scale))
     if M and K:
         assert_same_bits(squared_distances(with_edges(a, M), b), by_differences(a, b))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="Inductor uses no vectors")
+@dtypes(torch.float32, torch.bfloat16)
+def test_compiled_sums_combine_their_lanes_with_our_functions(dtype):
+    def reductions(x, counts):
+        return x.sum(1), x.double().amax(1), counts.amin(1), counts.long().sum(1)
+
+    x = with_edges(values(70, 77, dtype=dtype), 30)
+    counts = torch.randint_like(x, -(2**31), 2**31, dtype=torch.int32)
+    got, (code,) = run_and_get_code(compiled(reductions), x, counts)
+    with set_batch_invariant_mode():
+        assert_same_bits(got, reductions(x, counts))
+    assert "bi_compile::widened<" in code
+    assert all(f"bi_compile::reduced<at::vec::Vectorized<{each}>" in code for each in ("double", "int32_t", "int64_t"))
 
 
 def test_cdist_has_one_result_with_and_without_a_gradient_under_both_executors():
