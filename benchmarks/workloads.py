@@ -122,7 +122,7 @@ def _on_cpu(name: str) -> Row:
     work = CPU[name]
     model = models.build(work.model, work.dtype, "cpu")
     steps = [_compiled_step(name, model, backend) for backend in BACKENDS.values()]
-    ours, stock, eager = wall_microseconds([*steps, work.step(model, model, work.batch, work.length)])
+    ours, stock, eager = wall_microseconds([*steps, work.step(model, model, work.batch, work.length)], rounds=25)
     times = {"ours, µs": ours, "stock, µs": stock, "eager, µs": eager}
     return {"workload": name, "ratio": ours / min(stock, eager)} | times
 

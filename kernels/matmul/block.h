@@ -3,9 +3,9 @@
 
 #include "panel.h"
 
-// A step packs up to so many terms and columns of b, which stay in the L2 cache. A few rows of a at a time then meet
-// them all. With 32 registers those rows take wide panels, which need fewer loads for each multiply-add.
-constexpr int64_t STEP_DEPTH = 768, BLOCK_COLUMNS = 128;
+// A step packs so many terms of a block's columns of b that they stay in the L2 cache. A few rows of a at a time then
+// meet them all. With 32 registers those rows take wide panels, which need fewer loads for each multiply-add.
+constexpr int64_t STEP_DEPTH = 768;
 constexpr int GROUP_ROWS = 6, WIDE_VECTORS = REGISTERS / 8;
 // Up to so many rows, the time goes into reading b, which is then not packed.
 constexpr int64_t FEW_ROWS = 8;

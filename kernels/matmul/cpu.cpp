@@ -8,18 +8,21 @@
 
 namespace {
 
-constexpr int64_t BLOCK_ROWS = 170 * GROUP_ROWS;
+// A product that is half a step deep has room for twice the columns.
+constexpr int64_t BLOCK_ROWS = 171 * GROUP_ROWS, BLOCK_COLUMNS = 128, MOST_COLUMNS = 2 * BLOCK_COLUMNS;
 constexpr int64_t WORK_PER_THREAD = 1 << 16;
 
 template <class T, class O>
-void finish(const T* sums, int64_t pitch, const Product& p, const Block& block) {
-  Vector<T> addends[BLOCK_COLUMNS / LANES<T>];
-  for (int64_t r = 0; r < block.rows; r++, sums += pitch) {
-    if (r == 0 || p.bias.stride[2] != 0) read_addends<T>(addends, p.bias, block, block.row + r);
+void finish(const T* sums, int64_t pitch, Vector<T>* addends, const Product& p, const Block& block) {
+  for (int64_t r = 0, columns = block.columns; r < block.rows; r++, sums += pitch) {
+    if (p.bias.stride[2] != 0) read_addends<T>(addends, p.bias, block, block.row + r);
     O* row = p.out.at<O>(0, block.batch, block.row + r, block.column);
-    for (uint64_t c = 0; c < uint64_t(block.columns); c += LANES<T>) {
-      narrow_into<T>(row + c, load<T>(sums + c) + addends[c / LANES<T>], block.columns - c);
-    }
+    auto write = [&](uint64_t c, int64_t count) ALWAYS {
+      narrow_into<T>(row + c, load<T>(sums + c) + addends[c / LANES<T>], count);
+    };
+    int64_t c = 0;
+    for (; c + LANES<T> <= columns; c += LANES<T>) write(c, LANES<T>);
+    if (c < columns) write(c, columns - c);
   }
 }
 
@@ -42,7 +45,7 @@ bool multiply(const Product& p, int64_t threads) {
   int64_t batches = p.out.size[1], M = p.out.size[2], N = p.out.size[3], outputs = batches * M * N;
   threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * p.a.size[3] / WORK_PER_THREAD, 1, threads);
   // Threads that share a block each pack its columns, which only many rows repay.
-  int64_t columns = BLOCK_COLUMNS;
+  int64_t columns = p.a.size[3] <= STEP_DEPTH / 2 ? MOST_COLUMNS : BLOCK_COLUMNS;
   while (columns > WIDTH<T> && batches * ceil_div(M, 2 * GROUP_ROWS) * ceil_div(N, columns) < 4 * threads) columns /= 2;
 
   bool done = true;
@@ -51,8 +54,11 @@ bool multiply(const Product& p, int64_t threads) {
     Accumulator<T> accumulator(p, std::min(M, BLOCK_ROWS), columns);
     if (!(done = done && accumulator.has_memory())) continue;
     for_each_block(M, N, columns, outputs * thread / threads, outputs * (thread + 1) / threads, [&](const Block& block) {
+      Vector<T> addends[MOST_COLUMNS / LANES<T>];
+      read_addends<T>(addends, p.bias, block, block.row);
       accumulator.accumulate(block, p.segment, [&](const T* sums, const Block& part) {
-        with_storage<T>(p.out.dtype, [&](auto result) { finish<T, decltype(result)>(sums, columns, p, part); });
+        auto write = [&](auto result) { finish<T, decltype(result)>(sums, columns, addends, p, part); };
+        with_storage<T>(p.out.dtype, write);
       });
     });
   }

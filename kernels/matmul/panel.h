@@ -100,7 +100,7 @@ INLINE void accumulate_rows(Sums<T> sums, Scalars<T> a, const T* panel, int64_t 
   // Fetched all at once, the target's rows would hold up the panel's.
   for (int64_t part = sums.target ? ceil_div(depth, R) : depth; depth > 0; depth -= part) {
     if (sums.target) {
-      UNROLL for (int v = 0; v < V; v++) __builtin_prefetch(sums.target + v * VECTOR_BYTES, 1);
+      UNROLL for (int v = 0; v < V; v++) __builtin_prefetch(sums.target + v * VECTOR_BYTES, 1, 2);
       sums.target += sums.target_pitch;
     }
 #pragma GCC unroll 2

@@ -5,6 +5,8 @@
 
 namespace bi_compile {
 
+using ::bits_as;
+
 // `function` of scalars of type T, or of ATen's vectors of them.
 template <class T, class Function, class X, class... Others>
 INLINE auto apply(Function function, X x, Others... others) {

@@ -36,6 +36,7 @@ def _replacements() -> Iterator[Hook]:
     # This cancels a rounding to 16 bits against the widening that follows it.
     yield cpp.CppKernel, "cache_dtype_convert", lambda *_: None
     yield cpp.CppOverrides, "inline_asm_elementwise", staticmethod(_assembly_in_cpp)
+    yield cpp.CppVecOverrides, "to_dtype_bitcast", _casting_whole_vectors()
     yield ir.DeviceCopy, "create", _leaving_work_on_its_gpu()
     yield triton.TritonKernel, "triton_meta_common", _with_our_math_library()
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
@@ -59,6 +60,18 @@ def _assembly_in_cpp(*_: Any, asm: str, **__: Any) -> str:
     if asm != UNKNOWN_ZERO:
         raise NotImplementedError(f"Inductor has moved a GPU's instruction to the CPU: {asm}")
     return "0.0f"
+
+
+def _casting_whole_vectors() -> Any:
+    """Inductor would copy a lane at a time."""
+    stock = cpp.CppVecOverrides.to_dtype_bitcast
+
+    def to_dtype_bitcast(x: Any, dtype: torch.dtype, src_dtype: torch.dtype) -> Any:
+        if x.dtype != src_dtype or dtype.itemsize < 4:
+            return stock(x, dtype, src_dtype)
+        return f"bi_compile::bits_as<{inductor.vector_type(dtype)}>({x})"
+
+    return staticmethod(to_dtype_bitcast)
 
 
 def _leaving_work_on_its_gpu() -> Any:

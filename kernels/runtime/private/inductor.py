@@ -22,6 +22,11 @@ def printed(printer: Any, expression: Any) -> str:
     return printer._print(expression)
 
 
+def vector_type(dtype: Any) -> str:
+    """In the C++ kernel that is being written."""
+    return V.kernel._get_vec_type(dtype)
+
+
 def static_inputs() -> list[int]:
     """The places of a module's own tensors among the inputs of the graph that is being compiled."""
     return graph_compiler.get_static_input_idxs(0)

@@ -55,7 +55,7 @@ def test_compiled_sums_combine_their_lanes_with_our_functions(dtype):
     got, (code,) = run_and_get_code(compiled(reductions), x, counts)
     with set_batch_invariant_mode():
         assert_same_bits(got, reductions(x, counts))
-    assert "bi_compile::widened<" in code
+    assert "bi_compile::widened<" in code and "bi_compile::bits_as<" in code
     assert all(f"bi_compile::reduced<at::vec::Vectorized<{each}>" in code for each in ("double", "int32_t", "int64_t"))
 
 
