@@ -76,9 +76,11 @@ def _attention(rule: Rule, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
             with state.suspended():
                 return aten.scaled_dot_product_attention.default(q, *args, **kwargs)
     out = rule(q, *args, **kwargs)
-    if q.is_contiguous() and not out.is_contiguous():
-        return out.contiguous()
-    return out if out.requires_grad else out.detach()
+    return _laid_out_like(q, out if out.requires_grad else out.detach())
+
+
+def _laid_out_like(q: Tensor, out: Tensor) -> Tensor:
+    return out.contiguous() if q.is_contiguous() else out
 
 
 def _into_out(evaluate: evaluation.Evaluator, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +93,7 @@ def _never(*_: object) -> bool:
 
 
 def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
-    redispatch, shortcut = dispatcher.redispatcher(operator), _shortcut(operator, rule)
+    redispatch, shortcut = dispatcher.redispatcher(operator), _shortcut(operator)
     casts = [bits_of(key) for key in ("AutocastCPU", "AutocastCUDA") if dispatcher.has_kernel_for(operator, key)]
     later = META | sum(casts)  # autocast calls the operator again
 
@@ -117,10 +119,12 @@ def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
     return kernel
 
 
-def _shortcut(operator: OpOverload, rule: Rule) -> Callable[..., Any] | None:
+def _shortcut(operator: OpOverload) -> Callable[..., Any] | None:
     """For the calls that a model makes most, where each step on the way to the kernel costs as much as its launch."""
     if operator is aten.scaled_dot_product_attention.default:
-        return replaying(lambda args, kwargs, _: rule(*args, **kwargs))
+        rule: Any = rule_for(operator, INTERCEPTS)
+        attend = replaying(lambda args, kwargs, _: rule(*args, **kwargs).detach())  # a record cannot hold a copy
+        return lambda args, *rest: _laid_out_like(args[0], attend(args, *rest))
     return _layer if operator is aten.linear.default else None
 
 

@@ -13,7 +13,7 @@ from bi_compile.kernels.runtime import binding, build
 
 FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
 DTYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.bool, torch.int32, torch.int64))}
-_TENSOR = struct.Struct("Q9q")  # struct Tensor in storage.h
+_TENSOR, _LAYOUT = struct.Struct("Q72s"), struct.Struct("9q")  # struct Tensor in storage.h, and all but its address
 _MISSING = [((1,) * (4 - rank), (0,) * (4 - rank)) for rank in range(5)]  # its sizes and strides before a tensor's own
 
 
@@ -52,15 +52,15 @@ def _raise_unless_run(has_run: Any, *_: object) -> Any:
         raise MemoryError("A CPU kernel of bi_compile could not allocate its working memory.")
 
 
-def _bind(run: Any, layouts: Sequence[Any], settings: Any, threads: int, *addresses: int) -> list[binding.Start]:
-    tensors = b"".join([_TENSOR.pack(address, *layout) for address, layout in zip(addresses, layouts, strict=True)])
+def _bind(run: Any, layouts: Sequence[bytes], settings: Any, threads: int, *addresses: int) -> list[binding.Start]:
+    tensors = b"".join(map(_TENSOR.pack, addresses, layouts))
     return [functools.partial(run, tensors, ctypes.c_int64(threads), *settings)]
 
 
-def _layout(tensor: Tensor | None) -> tuple[int, ...]:
+def _layout(tensor: Tensor | None) -> bytes:
     if tensor is None:
-        return (0,) * 9
+        return bytes(_LAYOUT.size)
     if not tensor.is_cpu:
         raise NotImplementedError(f"bi_compile has kernels for CPU and CUDA tensors, not for {tensor.device.type}")
     ones, zeros = _MISSING[tensor.ndim]
-    return DTYPES[tensor.dtype], *ones, *tensor.shape, *zeros, *tensor.stride()
+    return _LAYOUT.pack(DTYPES[tensor.dtype], *ones, *tensor.shape, *zeros, *tensor.stride())

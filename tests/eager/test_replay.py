@@ -25,6 +25,7 @@ CALLS = {
     "linear of one tensor": (False, lambda x, y: F.linear(x[0, 0], x[0, 0])),
     "attention": (True, lambda x, y: attend(x, y, y.flip(0), is_causal=True)),
     "masked attention": (True, lambda x, y: attend(x, y, y.flip(0), (x[:, :1, :, :1] > y[:, :1, :, :1].mT))),
+    "contiguous queries": (True, lambda x, y: F.scaled_dot_product_attention(x, y, y.flip(0))),
     "fused heads": (True, lambda x, y: attend(*torch.cat([x, y, x], -1).chunk(3, -1))),
     "strided heads": (False, lambda x, y: attend(x.mT, y.mT, y.flip(0).mT)),
     "layer_norm": (True, lambda x, y: F.layer_norm(x, [64], y[0, 0, 0], y[0, 0, 1])),
