@@ -40,9 +40,9 @@ def graphs(monkeypatch):
 
 
 class Scaled(nn.Module):
-    def __init__(self):
+    def __init__(self, features=8):
         super().__init__()
-        self.layer, self.scale = nn.Linear(8, 8, device=DEVICE), 1
+        self.layer, self.scale = nn.Linear(features, 8, device=DEVICE), 1
 
     def forward(self, x):
         return self.layer(x) * self.scale
@@ -252,7 +252,7 @@ REPLACEMENTS = {
 @pytest.mark.parametrize("road", [lambda model: model, torch.compile], ids=["call", "stock"])
 @pytest.mark.parametrize("replace", REPLACEMENTS.values(), ids=REPLACEMENTS)
 def test_a_call_of_the_model_covers_a_replaced_forward(without_inductor, replace, road):
-    model, x = wrap(Scaled()), mixed(40, 8)
+    model, x = wrap(Scaled(1000)), mixed(40, 1000)  # a stock product of few terms may add them in our order
     replace(model)
     with said() as messages:
         got = road(model)(x)
