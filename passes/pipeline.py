@@ -19,6 +19,7 @@ from bi_compile.passes.inductor.inlining import inline_kernels
 from bi_compile.passes.inductor.math_library import foreign_math_library, kernel_options
 from bi_compile.passes.inductor.notices import skip_cuda_notice
 from bi_compile.passes.inductor.settings import pinned_settings
+from bi_compile.passes.inductor.vector_width import vector_instructions
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.numerics import experts, rounding
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
@@ -71,7 +72,7 @@ def compile_graph(
     sparing = sparing_idle_parameters(module)
     prepare(module)
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
-    key = source_digest(), engine, sorted(declared), machine, size_one.is_served()
+    key = source_digest(), engine, sorted(declared), machine, vector_instructions(inputs), size_one.is_served()
     pinned = pinned_settings(Joint(key), PostGrad(key))
     with tracing_for(engine):
         return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean, finish))

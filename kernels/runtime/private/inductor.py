@@ -5,7 +5,17 @@ from typing import Any
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import count_calls, counters
 from torch._functorch import partitioners
-from torch._inductor import async_compile, config, ir, loop_body, lowering, scheduler, select_algorithm, sizevars
+from torch._inductor import (
+    async_compile,
+    config,
+    cpu_vec_isa,
+    ir,
+    loop_body,
+    lowering,
+    scheduler,
+    select_algorithm,
+    sizevars,
+)
 from torch._inductor import compile_fx as graph_compiler
 from torch._inductor.codegen import common, cpp, simd, triton, wrapper
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
