@@ -44,8 +44,8 @@ template <class T>
 bool multiply(const Product& p, int64_t threads) {
   int64_t batches = p.out.size[1], M = p.out.size[2], N = p.out.size[3], outputs = batches * M * N;
   threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * p.a.size[3] / WORK_PER_THREAD, 1, threads);
-  // Threads that share a block each pack its columns, which only many rows repay.
   int64_t columns = p.a.size[3] <= STEP_DEPTH / 2 ? MOST_COLUMNS : BLOCK_COLUMNS;
+  // Threads that share a block each pack its columns, which only many rows repay.
   while (columns > WIDTH<T> && batches * ceil_div(M, 2 * GROUP_ROWS) * ceil_div(N, columns) < 4 * threads) columns /= 2;
 
   bool done = true;

@@ -67,6 +67,20 @@ def test_a_call_that_no_mode_can_see_leaves_no_false_plan_or_record():
         assert_same_bits((y.sigmoid(), y.sum((0, 2))), want)
 
 
+def test_a_named_mask_gets_its_gradient_after_the_call_has_been_recorded():
+    q, k, v, mask = *(mixed(1, 2, 7, 24) for _ in range(3)), mixed(1, 2, 7, 7)
+
+    def gradient():
+        leaf = mask.clone().requires_grad_()
+        return torch.autograd.grad(F.scaled_dot_product_attention(q, k, v, attn_mask=leaf).sum(), leaf)
+
+    with mode(), torch.enable_grad():
+        want = gradient()
+        for _ in range(replay.RECORDED_CALL + 1):
+            F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+        assert_same_bits(gradient(), want)
+
+
 def test_operands_that_were_one_tensor_may_be_two():
     q, k, v = (mixed(1, 2, 7, 24) for _ in range(3))
     with mode():
