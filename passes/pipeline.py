@@ -23,7 +23,7 @@ from bi_compile.passes.inductor.vector_width import vector_instructions
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.numerics import experts, rounding
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
-from bi_compile.passes.optimize import activations, attention_inputs, losses, materialize, merged_products
+from bi_compile.passes.optimize import activations, attention_inputs, group_norms, losses, materialize, merged_products
 from bi_compile.passes.optimize.precompile import precompile
 from bi_compile.passes.rules.engines import tracing_for
 from bi_compile.passes.rules.flex import rewrite_flex_attention
@@ -35,6 +35,8 @@ OPTIMIZATIONS = [
     attention_inputs.share_mask_summaries,
     attention_inputs.share_page_tables,
     attention_inputs.share_heads_in_products,
+    attention_inputs.write_by_head,
+    group_norms.sum_groups_together,
     activations.fuse_into_products,
     merged_products.group_sibling_products,
     Graph.eliminate_dead_code,

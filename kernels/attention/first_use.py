@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.attention import mask_gpu
-from bi_compile.kernels.attention.call import Call
+from bi_compile.kernels.attention.call import Call, Upstream
 from bi_compile.kernels.attention.schedule import SEGMENT
 from bi_compile.kernels.runtime.first_use import RESULTS, noise
 from bi_compile.kernels.runtime.launch import ceil_div
@@ -40,6 +40,15 @@ def dense_like(call: Call, lse: Tensor | None) -> tuple[Tensor, Tensor | None, C
     operands = *(x.transpose(1, 2) for x in (q, k, v)), None if call.mask is None else mask, summary, seeds
     lse = None if lse is None else q.new_empty(q.shape[:3], dtype=accumulator_type(q.dtype))
     return out, lse, Call._make((*operands, call.causal, dim**-0.5, call.threshold))
+
+
+def gradients_like(call: Call, upstream: Upstream) -> tuple[list[Tensor], Upstream, Call]:
+    """As `dense_like`, for the backward pass. Padding takes no part, and nor do the first queries, as of a prompt."""
+    gradient, _, sample = dense_like(call, None)
+    results = [gradient.new_empty(*gradient.shape[:3], x.shape[3]) for x in sample[:3]]
+    lse, projections = noise(upstream.lse, *[sample.q.shape[:3]] * 2)
+    lse[0, :, :5] = lse[1, :, :PADDING] = torch.inf
+    return results, Upstream(gradient.transpose(1, 2), lse, projections), sample
 
 
 def paged_like(q: Tensor, k: Tensor, v: Tensor) -> tuple[object, ...]:

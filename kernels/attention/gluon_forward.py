@@ -12,22 +12,26 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from bi_compile.kernels.attention import schedule
-from bi_compile.kernels.attention.triton_rows import locate, number_of, survey, survey_unmasked, visible
+from bi_compile.kernels.attention.gluon_tiles import ROWS, accumulator, tile_in_turn
+from bi_compile.kernels.attention.triton_rows import number_of, survey, survey_unmasked, visible
 from bi_compile.kernels.attention.triton_softmax import INF, lse_of, merged, normalized, shift
-from bi_compile.kernels.runtime.gluon import Ring, await_full, claim, new_ring, release, thread_barrier
+from bi_compile.kernels.runtime.gluon import (
+    Ring,
+    as_matrix,
+    await_full,
+    blocks,
+    claim,
+    new_ring,
+    release,
+    thread_barrier,
+)
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
-ROWS = gl.constexpr(64)  # of each warp group
 SEGMENT = gl.constexpr(schedule.SEGMENT)
 
 Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
 Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
 Buffers = namedtuple("Buffers", "q k v ones results query_ring tile_ring")
-
-
-@gluon.constexpr_function
-def _accumulator(columns):  # type: ignore[no-untyped-def]
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -39,13 +43,8 @@ def _visible(work, summary, batch, head, rows, GROUP: gl.constexpr):  # type: ig
 
 @gluon.jit
 def _job(work, summary, buffers, turn):  # type: ignore[no-untyped-def]
-    """Every other round of the programs goes backwards, and every other band. That evens out causal work."""
     GROUP: gl.constexpr = buffers.q.shape[3]
-    if turn // gl.num_programs(0) % 2 == 1:
-        turn = gl.minimum(turn - gl.program_id(0) + gl.num_programs(0), work.jobs) - 1 - gl.program_id(0)
-    pair, row_tile = locate(turn, work.pairs, work.jobs // work.pairs, work.band)
-    if (gl.cdiv(work.pairs, work.band) - pair // work.band) % 2 == 0:
-        row_tile = work.jobs // work.pairs - 1 - row_tile
+    pair, row_tile = tile_in_turn(turn, work.jobs, work.pairs, work.band)
     batch, head, top = pair // work.groups, pair % work.groups * GROUP, row_tile * 2 * ROWS
     if summary is None:
         bottom = gl.minimum((top + 2 * ROWS - 1) // GROUP, work.L - 1)
@@ -77,20 +76,15 @@ def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
-def _matrix(buffer):  # type: ignore[no-untyped-def]
-    return buffer.reshape([buffer.shape[1] * buffer.shape[2], buffer.shape[3]])
-
-
-@gluon.jit
 def _start_scores(queries, buffers, step):  # type: ignore[no-untyped-def]
-    keys = _matrix(buffers.k.index(await_full(buffers.tile_ring, step))).permute((1, 0))
-    unused = gl.full((ROWS, keys.shape[1]), 0, gl.float32, _accumulator(keys.shape[1]))
+    keys = as_matrix(buffers.k.index(await_full(buffers.tile_ring, step))).permute((1, 0))
+    unused = gl.full((ROWS, keys.shape[1]), 0, gl.float32, accumulator(keys.shape[1]))
     return hopper.warpgroup_mma(queries, keys, unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
 def _start_mixing(weights, buffers, step, acc, goes_on):  # type: ignore[no-untyped-def]
-    values = _matrix(buffers.v.index(step % buffers.v.shape[0]))
+    values = as_matrix(buffers.v.index(step % buffers.v.shape[0]))
     return hopper.warpgroup_mma(weights, values, acc, use_acc=goes_on, is_async=True)
 
 
@@ -119,8 +113,8 @@ def _merge(state, row_max, denominators, acc):  # type: ignore[no-untyped-def]
 def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: ignore[no-untyped-def]
     """Over one key tile or more."""
     KEYS: gl.constexpr = buffers.k.shape[3]
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, _accumulator(KEYS), 2)
-    denominators, acc = gl.full((ROWS, 8), 0, gl.float32, _accumulator(8)), gl.zeros_like(state[2])
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator(KEYS), 2)
+    denominators, acc = gl.full((ROWS, 8), 0, gl.float32, accumulator(8)), gl.zeros_like(state[2])
     scores = hopper.warpgroup_mma_wait(0, [_start_scores(queries, buffers, step)])
     row_max = gl.full((ROWS,), -INF, gl.float32, first.type.layout)
     wide, row_max, _ = _weigh(scores * scale, row_max, job.first_tile, job, first, end)
@@ -152,8 +146,8 @@ def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: igno
 @gluon.jit
 def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # type: ignore[no-untyped-def]
     GROUP: gl.constexpr = out.block_shape[2]
-    SCORES: gl.constexpr = _accumulator(buffers.k.shape[3])
-    ACC: gl.constexpr = _accumulator(out.block_shape[3])
+    SCORES: gl.constexpr = accumulator(buffers.k.shape[3])
+    ACC: gl.constexpr = accumulator(out.block_shape[3])
     step = 0
     for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job, count = Job(*_job(work, summary, buffers, turn)), turn // gl.num_programs(0)
@@ -162,14 +156,14 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
         first, end, _, _ = _visible(work, summary, job.batch, job.head, rows, GROUP)
         row_max = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, ACC))
         state = row_max, gl.zeros_like(row_max), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, ACC)
-        queries = _matrix(buffers.q.index(2 * await_full(buffers.query_ring, count) + HALF))
+        queries = as_matrix(buffers.q.index(2 * await_full(buffers.query_ring, count) + HALF))
         if job.first_tile < job.high:
             state, step = _sweep(queries, buffers, step, state, job, first, end, work.scale)
         tma.store_wait(0)
         release(buffers.query_ring, count)
 
         row_max, denominator, acc = state
-        _matrix(buffers.results.index(HALF)).store(normalized(denominator, acc).to(out.dtype))
+        as_matrix(buffers.results.index(HALF)).store(normalized(denominator, acc).to(out.dtype))
         hopper.fence_async_shared()
         thread_barrier()
         tma.async_copy_shared_to_global(out, [job.batch, top // GROUP, job.head, 0], buffers.results.index(HALF))
@@ -182,12 +176,6 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
         flag = left + number_of(job.pair, top // ROWS, work.pairs, gl.cdiv(work.L * GROUP, ROWS), work.band)
         gl.store(flag, (~job.simple | (check != check)).to(gl.int32), top < work.L * GROUP)
     tma.store_wait(0)
-
-
-@gluon.jit
-def _blocks(COUNT: gl.constexpr, source):  # type: ignore[no-untyped-def]
-    SHAPE: gl.constexpr = source.block_shape
-    return gl.allocate_shared_memory(source.dtype, [COUNT, SHAPE[0], SHAPE[1], SHAPE[2], SHAPE[3]], source.layout)
 
 
 _SIZES = ["pairs", "band", "L", "S", "groups", "repeats", "summary_batch", "summary_head", "summary_row"]
@@ -205,7 +193,7 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
     unit = gl.full((k.block_shape[2], 8), 1, q.dtype, gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1]))
     ones = gl.allocate_shared_memory(q.dtype, unit.shape, gl.NVMMASharedLayout(128, 16, transposed=True), unit)
     rings = Ring(*new_ring(2, 2)), Ring(*new_ring(STAGES, 2))
-    buffers = Buffers(_blocks(4, q), _blocks(STAGES, k), _blocks(STAGES, v), ones, _blocks(2, out), *rings)
+    buffers = Buffers(blocks(4, q), blocks(STAGES, k), blocks(STAGES, v), ones, blocks(2, out), *rings)
     hopper.fence_async_shared()
     jobs, strides = pairs * gl.cdiv(L * q.block_shape[2], 2 * ROWS), (summary_batch, summary_head, summary_row)
     work = Work(jobs, pairs, band, L, S, groups, repeats, causal, scale.to(gl.float32), strides)

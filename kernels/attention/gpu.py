@@ -1,8 +1,8 @@
-"""Launches attention and its backward pass."""
+"""Launches attention."""
 
 import math
 from collections import namedtuple
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +10,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.attention import schedule as scheduling
-from bi_compile.kernels.attention.call import Call, Upstream
+from bi_compile.kernels.attention.call import Call
 from bi_compile.kernels.attention.first_use import dense_like, kind_of
-from bi_compile.kernels.attention.triton_backward import key_gradients, query_gradients
-from bi_compile.kernels.attention.triton_forward import MOST_TURNS, attend, merge_segments
+from bi_compile.kernels.attention.triton_forward import attend, merge_segments
+from bi_compile.kernels.attention.triton_rows import MOST_TURNS
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
@@ -50,16 +50,14 @@ def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[La
 
 
 def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Schedule, chip: Chip) -> list[Launch]:
-    """`out` is [B, L, H, Dv] and dense."""
+    """`out` is [B, L, H, Dv] and dense, or without `lse` the transpose of a dense [B, H, L, Dv]."""
     (B, H, L, dim), (_, key_heads, S, value_dim) = call.q.shape, call.v.shape
     arithmetic = scheduling.Arithmetic.of(out.itemsize, dim, value_dim)
     segments, parts, statistics = 1, out, None
     if schedule.split:
         segments = ceil_div(S, scheduling.SEGMENT)
         parts, statistics = room_for_segments(out, segments)
-    if schedule.overlapped:
-        from bi_compile.kernels.attention import gluon_launch
-    overlapped = schedule.overlapped and gluon_launch.suits(out, call)
+    overlapped = schedule.overlapped and suits_gluon(out, call)
     group = math.gcd(H // key_heads, schedule.rows) if overlapped else H // key_heads  # heads that share a tile
     repeats, pairs = H // key_heads // group, B * H // group
     tiles, others = pairs * ceil_div(L * group, schedule.rows), (segments, ceil_div(value_dim, arithmetic.value_dim))
@@ -69,18 +67,20 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
         shares = {"simple": tiles}
     elif schedule.rows > 16:  # with fewer, a second launch would take longer than it saves
         left = scratch(out, (tiles, *others), torch.int32)
-        shares = {"simple": tiles, "rest": max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))}
-    cached = CACHED_BYTES * (1 + overlapped) // (S * (dim + value_dim) * out.itemsize) * repeats
-    band = ceil_div(pairs, ceil_div(pairs, max(cached, 1)))
+        shares = {"simple": tiles, "rest": programs_in_turns(tiles, chip)}
+    band = band_of(pairs, CACHED_BYTES * (1 + overlapped) // (S * (dim + value_dim) * out.itemsize) * repeats)
     results = parts, lse, statistics, left
-    strides, *of_summary = _strides(call)
+    strides, *of_summary = strides_of(call)
     of_mask, strides = strides[-4:-1], strides._replace(mask_batch=0, mask_head=0, mask_row=0)
-    operands = *_operands(call), tiles, band, L, S, H // group, strides, *of_summary
+    operands = *operands_of(call), tiles, band, L, S, H // group, strides, *of_summary
     start = starting(chip.overlaps_launches)
     blocks = {"ROWS": schedule.rows, "DIM_BLOCK": arithmetic.dim, "VALUE_BLOCK": arithmetic.value_dim}
-    options = _options(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
+    options = options_of(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
     options |= {"SEGMENT": scheduling.SEGMENT, "num_warps": schedule.warps, "num_stages": schedule.stages}
+    options["BY_HEAD"] = not out.is_contiguous()
     if overlapped:
+        from bi_compile.kernels.attention import gluon_launch
+
         del shares["simple"]
         launches.append(gluon_launch.plan(out, lse, left, call, group, band, of_summary, chip))
     for share, programs in shares.items():
@@ -97,6 +97,19 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     if schedule.split:
         launches.append(merging(out, lse, parts, statistics, chip))
     return launches
+
+
+def suits_gluon(result: Tensor, call: Call) -> bool:
+    return call.seeds is None and all(32 < x.shape[3] <= 128 and tma_strides(x) for x in (result, *call[:3]))
+
+
+def programs_in_turns(tiles: int, chip: Chip) -> int:
+    return max(min(tiles, 2 * chip.processors), ceil_div(tiles, MOST_TURNS.value))
+
+
+def band_of(pairs: int, most: int) -> int:
+    """The size of equal bands."""
+    return ceil_div(pairs, ceil_div(pairs, max(most, 1)))
 
 
 def room_for_segments(out: Tensor, segments: int) -> tuple[Tensor, Tensor]:
@@ -123,44 +136,11 @@ def _descriptors(call: Call, arithmetic: scheduling.Arithmetic) -> tuple[Any, An
     return found[0], found[1]
 
 
-def gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call) -> None:
-    _backward((*gradients, of_scores, *upstream, *call[:6]), *call[6:])
-
-
-@Launcher
-def _backward(chip: Chip, *operands: Any) -> list[Launch]:
-    kernels = plan_gradients(operands[:3], operands[3], Upstream(*operands[4:7]), Call(*operands[7:]), chip)
-    return [launch for plans in kernels for launch in first_to_fit(plans, chip)]
-
-
-def plan_gradients(
-    gradients: Sequence[Tensor], of_scores: Tensor | None, upstream: Upstream, call: Call, chip: Chip
-) -> list[list[list[Launch]]]:
-    """For each of the two kernels, its plans from the tallest tile down."""
-    (B, H, L, dim), (S, value_dim), (of_q, of_k, of_v) = call.q.shape, call.v.shape[2:], gradients
-    arguments = (*upstream, *_operands(call), L, S, H, *upstream.gradient.stride()[:3], *_strides(call))
-
-    def launches(
-        kernel: Any, results: Any, length: int, width: int, blocks: scheduling.GradientBlocks, rows: int
-    ) -> list[Launch]:
-        grid = B * H * ceil_div(length, rows), max(ceil_div(dim, blocks.dim), ceil_div(width, blocks.value_dim))
-        options = _options(call) | {"ROWS": rows, "STEP": blocks.step, "num_warps": blocks.warps}
-        options |= {"DIM_BLOCK": blocks.dim, "VALUE_BLOCK": blocks.value_dim, "num_stages": blocks.stages}
-        kinds = (False,) if call.mask is None else (False, True)
-        return [Launch(kernel, grid, (*results, *arguments), options | {"READS_MASK": kind}) for kind in kinds]
-
-    work = (query_gradients, (of_q, of_scores), L, 0), (key_gradients, (of_k, of_v), S, value_dim)
-    return [
-        [launches(*job, blocks, rows) for rows in scheduling.heights(chip, blocks.rows)]
-        for job, blocks in zip(work, scheduling.gradient_blocks(chip, of_q.itemsize, dim, value_dim), strict=True)
-    ]
-
-
-def _operands(call: Call) -> tuple[Any, ...]:
+def operands_of(call: Call) -> tuple[Any, ...]:
     return *call[:6], call.threshold, call.scale
 
 
-def _strides(call: Call) -> tuple[Any, ...]:
+def strides_of(call: Call) -> tuple[Any, ...]:
     """The Strides, and those of the summary. Triton would specialize a kernel on these if they were in a tuple."""
     heads, rows = (*call.q.stride()[:3], *call.k.stride()[:3], *call.v.stride()[:3]), call.q.shape[:3]
     of_mask = (0,) * 4 if call.mask is None else call.mask.expand(*rows, call.k.shape[2]).stride()
@@ -168,7 +148,7 @@ def _strides(call: Call) -> tuple[Any, ...]:
     return Strides._make((*heads, *of_mask)), *of_summary
 
 
-def _options(call: Call) -> dict[str, Any]:
+def options_of(call: Call) -> dict[str, Any]:
     return {
         "GROUP": call.q.shape[1] // call.k.shape[1],
         "DIM": call.q.shape[3],

@@ -81,6 +81,17 @@ def attention(*operands: Any) -> Tensor:
     return out
 
 
+def _empty_by_head(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return q.new_empty(*q.shape[:3], v.shape[-1])
+
+
+@define(f"({_OPERANDS}) -> Tensor", _empty_by_head, check_attention)
+def attention_by_head(*operands: Any) -> Tensor:
+    """`attention` as [B, H, L, Dv]."""
+    _attend_into((out := _empty_by_head(*operands)).transpose(1, 2), None, Operands(*operands))
+    return out
+
+
 def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     out = empty_result(q, k, v)
     return out, out.new_empty(out.shape[:3], dtype=accumulator_type(q.dtype))
@@ -144,9 +155,9 @@ def attention_backward(*arguments: Any) -> list[Tensor]:
     of_scores = gradients[3].zero_() if for_mask else None
     call, upstream = Call.of(operands), Upstream(with_dense_heads(gradient), lse.contiguous(), projections.contiguous())
     if on_gpu(gradient):
-        from bi_compile.kernels.attention import gpu
+        from bi_compile.kernels.attention import backward_gpu
 
-        gpu.gradients_into(gradients[:3], of_scores, upstream, call)
+        backward_gpu.gradients_into(gradients[:3], of_scores, upstream, call)
     else:
         on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
     return gradients

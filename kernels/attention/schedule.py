@@ -96,5 +96,11 @@ def gradient_blocks(chip: Chip, itemsize: int, dim: int, value_dim: int) -> tupl
     return GradientBlocks(128, 64, *sizes, 8, 3), GradientBlocks(64, 32, *sizes, 4, 3)
 
 
+def overlaps_gradients(chip: Chip, itemsize: int, pairs: int, queries: int, keys: int) -> bool:
+    """Whether gluon_backward.py has enough work, for `pairs` of a batch row and a head."""
+    shortest = min(queries, keys)
+    return chip.runs_gluon and itemsize == 2 and shortest > SEGMENT and pairs * shortest >= 128 * chip.processors
+
+
 def _block(size: int, widest: int) -> int:
     return min(max(power_of_two_from(size), 16), widest)

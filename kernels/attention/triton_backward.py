@@ -6,18 +6,24 @@ Order:    a query's gradient is one running sum over its keys, in tiles of STEP 
 Rounding: the weights and the scores' gradients, to the type of q; each result, once.
 Free:     which queries or keys share a program, and whether it reads the mask or only the summary.
 
-A program owns ROWS queries or keys of one head, and block program_id(1) of their columns. With a mask each kernel is
-launched twice, and a program runs in the launch that READS_MASK only if one of its queries is not plain.
+A program owns ROWS queries or keys of one head, and block program_id(1) of their columns. With a mask, or beside
+gluon_backward.py, `survey_jobs` first gives each job of JOB lines a kind, and each launch takes only some kinds.
 """
 
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.attention.triton_rows import NEVER
+from bi_compile.kernels.attention.triton_rows import MOST_TURNS, NEVER, survey
 from bi_compile.kernels.attention.triton_softmax import INF, biased, in_base_two, kept
 
 SCAN = tl.constexpr(1024)  # queries whose summaries are read at a time
-_DYNAMIC = ["threshold", "L", "S", "heads", "summary_batch", "summary_head", "summary_row"]
+JOB = tl.constexpr(128)
+GROUPED = tl.constexpr(
+    16
+)  # terms that a tensor core adds at once. Tiles that start a multiple apart give the same bits
+# The kinds of jobs, by their queries: plain with one anchor, plain, or in need of the mask.
+SIMPLE, PLAIN, MASKED = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+_SIZES = ["L", "S", "heads", "summary_batch", "summary_head", "summary_row"]
 
 
 @triton.jit
@@ -65,11 +71,11 @@ def _store(start, places, wanted, acc, SIZE: tl.constexpr):  # type: ignore[no-u
 
 
 @triton.jit
-def _summaries(summary, stride, rows, L, S, CAUSAL: tl.constexpr):  # type: ignore[no-untyped-def]
+def _summaries(summary, stride, rows, L, S, causal):  # type: ignore[no-untyped-def]
     """The fields of mask_summary.py."""
     if summary is None:
         first = tl.zeros_like(rows)
-        end, plain, anchor = tl.minimum(rows + 1, S) if CAUSAL else first + S, first + 1, first
+        end, plain, anchor = tl.where(causal, tl.minimum(rows + 1, S), S), first + 1, first
     else:
         fields = summary + rows.to(tl.int64) * stride
         first, end = tl.load(fields, rows < L, 0), tl.load(fields + 1, rows < L, 0)
@@ -77,27 +83,22 @@ def _summaries(summary, stride, rows, L, S, CAUSAL: tl.constexpr):  # type: igno
     return first, end, plain, anchor
 
 
-@triton.jit(do_not_specialize=_DYNAMIC)
-def query_gradients(  # type: ignore[no-untyped-def]
-    of_q, of_bias, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+@triton.jit
+def _query_gradients(  # type: ignore[no-untyped-def]
+    pair, top, of_q, of_bias, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale,
     L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
     STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
     READS_MASK: tl.constexpr,
 ):  # fmt: skip
     accumulator: tl.constexpr = lse.dtype.element_ty
-    tiles = tl.cdiv(L, ROWS)
-    pair = (tl.program_id(0) // tiles).to(tl.int64)
-    batch, head = pair // heads, pair % heads
-    rows = (tiles - 1 - tl.program_id(0) % tiles) * ROWS + tl.arange(0, ROWS)  # the longest causal rows first
+    batch, head, rows = pair // heads, pair % heads, top + tl.arange(0, ROWS)
     row_lse = tl.load(lse + pair * L + rows, rows < L, INF)
     pending = row_lse != INF
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
         mask += batch * strides.mask_batch + head * strides.mask_head + rows.to(tl.int64)[:, None] * strides.mask_row
-    first, end, plain, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
-    if mask is not None and (tl.min(tl.where(pending, plain, 1)) == 0) != READS_MASK:
-        return
+    first, end, _, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
     q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
     projection = tl.load(projections + pair * L + rows, pending, 0.0)[:, None]
     gradient += batch * gradient_batch + head * gradient_head
@@ -136,9 +137,7 @@ def query_gradients(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _survey(  # type: ignore[no-untyped-def]
-    lse, summary, stride, L, S, first_key, end_key, chosen, CAUSAL: tl.constexpr
-):
+def _survey(lse, summary, stride, L, S, first_key, end_key, chosen, causal):  # type: ignore[no-untyped-def]
     """Among the queries that take part: the first with the `chosen` anchor, and the range of those with it that reach
     the given keys. Then, of all that reach them, the next anchor and whether all are plain. Last, the query from which
     on all have that anchor and see all those keys."""
@@ -147,7 +146,7 @@ def _survey(  # type: ignore[no-untyped-def]
     all_plain, inner = tl.full((SCAN,), 1, tl.int32), tl.zeros((SCAN,), tl.int32)
     for start in range(0, L, SCAN):
         rows = start + tl.arange(0, SCAN)
-        first, end, plain, anchor = _summaries(summary, stride, rows, L, S, CAUSAL)
+        first, end, plain, anchor = _summaries(summary, stride, rows, L, S, causal)
         live = tl.load(lse + rows, rows < L, INF) != INF
         reaches = live & (first < end_key) & (end > first_key)
         origin = tl.where(live & (anchor == chosen), tl.minimum(origin, rows), origin)
@@ -159,26 +158,21 @@ def _survey(  # type: ignore[no-untyped-def]
     return tl.min(origin), tl.min(low), tl.max(high), tl.min(following), tl.min(all_plain), tl.max(inner)
 
 
-@triton.jit(do_not_specialize=_DYNAMIC)
-def key_gradients(  # type: ignore[no-untyped-def]
-    of_k, of_v, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale: tl.float64,
+@triton.jit
+def _key_gradients(  # type: ignore[no-untyped-def]
+    pair, first_key, of_k, of_v, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale,
     L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head, summary_row,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr, ROWS: tl.constexpr,
     STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, PRECISION: tl.constexpr,
     READS_MASK: tl.constexpr,
 ):  # fmt: skip
     accumulator: tl.constexpr = lse.dtype.element_ty
-    tiles = tl.cdiv(S, ROWS)
-    pair = (tl.program_id(0) // tiles).to(tl.int64)
-    batch, head, first_key = pair // heads, pair % heads, tl.program_id(0) % tiles * ROWS
-    places = first_key + tl.arange(0, ROWS)
+    batch, head, places = pair // heads, pair % heads, first_key + tl.arange(0, ROWS)
     lse, projections = lse + pair * L, projections + pair * L
     if mask is not None:
         summary += batch * summary_batch + head * summary_head
         mask += batch * strides.mask_batch + head * strides.mask_head + places.to(tl.int64)[:, None] * strides.mask_key
-    _, _, _, chosen, all_plain, _ = _survey(lse, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL)
-    if mask is not None and (all_plain == 0) != READS_MASK:
-        return
+    chosen = _survey(lse, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL)[3]
     q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
     keys = _lines(k, strides.k_key, places, places < S, DIM, DIM_BLOCK)
     values = _lines(v, strides.v_key, places, places < S, VALUE_DIM, VALUE_BLOCK)
@@ -221,3 +215,77 @@ def key_gradients(  # type: ignore[no-untyped-def]
     lines = (batch * S + places) * heads + head
     _store(of_k, lines, places < S, key_acc * tl.full((), scale, accumulator), DIM)
     _store(of_v, lines, places < S, value_acc, VALUE_DIM)
+
+
+@triton.jit
+def _place(tile, length, ROWS: tl.constexpr, OF_KEYS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A tile's pair of a batch row and a head, its first line and its job. The longest causal tiles come first."""
+    tiles = tl.cdiv(length, ROWS)
+    pair, top = (tile // tiles).to(tl.int64), (tile % tiles if OF_KEYS else tiles - 1 - tile % tiles) * ROWS
+    return pair, top, pair * tl.cdiv(length, JOB) + top // JOB
+
+
+@triton.jit
+def _is_taken(kinds, least, tile, tiles, length, ROWS: tl.constexpr, OF_KEYS: tl.constexpr, READS_MASK: tl.constexpr):  # type: ignore[no-untyped-def]
+    kind = tl.load(kinds + _place(tile, length, ROWS, OF_KEYS)[2], tile < tiles, -1)
+    return (kind >= least) & (kind <= (MASKED if READS_MASK else PLAIN))
+
+
+@triton.jit(do_not_specialize=["least", "tiles", "threshold", *_SIZES])
+def attention_gradients(  # type: ignore[no-untyped-def]
+    first, second, kinds, least, tiles, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold,
+    scale: tl.float64, L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head,
+    summary_row, GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr, OF_KEYS: tl.constexpr, READS_MASK: tl.constexpr, IN_TURNS: tl.constexpr,
+):  # fmt: skip
+    """`first` and `second` take the gradients of the keys and the values, or those of the queries and the scores.
+
+    With `kinds`, only those from `least` on. A launch that expects little work has few programs, which go IN_TURNS.
+    """
+    KERNEL: tl.constexpr = _key_gradients if OF_KEYS else _query_gradients
+    length, turns = S if OF_KEYS else L, 1
+    if IN_TURNS:
+        mine = tl.program_id(0) + tl.arange(0, MOST_TURNS) * tl.num_programs(0)
+        is_taken = _is_taken(kinds, least, mine, tiles, length, ROWS, OF_KEYS, READS_MASK)
+        turns = tl.max(tl.where(is_taken, tl.arange(0, MOST_TURNS) + 1, 0))
+    for turn in range(turns):
+        tile = tl.program_id(0) + turn * tl.num_programs(0)
+        if True if kinds is None else _is_taken(kinds, least, tile, tiles, length, ROWS, OF_KEYS, READS_MASK):
+            pair, top, _ = _place(tile, length, ROWS, OF_KEYS)
+            KERNEL(
+                pair, top, first, second, gradient, lse, projections, q, k, v, mask, summary, seeds, threshold, scale,
+                L, S, heads, gradient_batch, gradient_head, gradient_row, strides, summary_batch, summary_head,
+                summary_row, GROUP, DIM, VALUE_DIM, CAUSAL, ROWS, STEP, DIM_BLOCK, VALUE_BLOCK, PRECISION, READS_MASK,
+            )  # fmt: skip
+
+
+@triton.jit(do_not_specialize=["causal", *_SIZES])
+def survey_jobs(  # type: ignore[no-untyped-def]
+    kinds, spans, lse, summary, causal, L, S, heads, summary_batch, summary_head, summary_row, OF_KEYS: tl.constexpr
+):
+    """A span is the range of lines that a simple job passes over, and then the range of those that need no mask."""
+    jobs = tl.cdiv(S if OF_KEYS else L, JOB)
+    pair, top = (tl.program_id(0) // jobs).to(tl.int64), tl.program_id(0) % jobs * JOB
+    lse += pair * L
+    if summary is not None:
+        summary += pair // heads * summary_batch + pair % heads * summary_head
+    if OF_KEYS:
+        queries = lse, summary, summary_row, L, S
+        chosen, all_plain = _survey(*queries, top, top + JOB, -1, causal)[3:5]
+        origin, low, high, following, _, shared_low = _survey(*queries, top, top + JOB, chosen, causal)
+        is_alike, shared_high = following == NEVER, L
+    else:
+        rows = top + tl.arange(0, JOB)
+        first, end, plain, anchor = _summaries(summary, summary_row, rows, L, S, causal)
+        takes_part = tl.load(lse + rows, rows < L, INF) != INF
+        origin, is_alike, ranges = survey(first, end, plain, anchor, takes_part)
+        _, _, low, high, shared_low, shared_high = ranges
+        all_plain = tl.min(tl.where(takes_part, plain, 1))
+    kind = tl.where(all_plain == 0, MASKED, tl.where(is_alike, SIMPLE, PLAIN))
+    tl.store(kinds + tl.program_id(0), kind)
+    span = spans + 4 * tl.program_id(0).to(tl.int64)
+    tl.store(span, low - (low - origin) % GROUPED)
+    tl.store(span + 1, tl.where(kind == SIMPLE, high, 0))
+    tl.store(span + 2, shared_low)
+    tl.store(span + 3, shared_high)

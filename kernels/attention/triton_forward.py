@@ -14,10 +14,16 @@ import triton
 import triton.language as tl
 
 from bi_compile.kernels.attention import triton_softmax as softmax
-from bi_compile.kernels.attention.triton_rows import NEVER, locate, narrowed, survey, survey_unmasked, visible
+from bi_compile.kernels.attention.triton_rows import (
+    MOST_TURNS,
+    NEVER,
+    locate,
+    narrowed,
+    survey,
+    survey_unmasked,
+    visible,
+)
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
-
-MOST_TURNS = tl.constexpr(256)  # tiles for each program that takes the "rest"
 
 
 @triton.jit
@@ -48,12 +54,12 @@ def attend(  # type: ignore[no-untyped-def]
     GROUP: tl.constexpr, REPEATS: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, CAUSAL: tl.constexpr,
     ROWS: tl.constexpr, DIM_BLOCK: tl.constexpr, VALUE_BLOCK: tl.constexpr, KEYS: tl.constexpr, SEGMENT: tl.constexpr,
     ONE_SEGMENT: tl.constexpr, PRECISION: tl.constexpr, TAKES: tl.constexpr, MASK_UNIT: tl.constexpr,
-    EARLY: tl.constexpr,
+    BY_HEAD: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """`tiles` tiles of ROWS rows of `out` [B, L, H, Dv]. Each true key head counts as REPEATS of the `key_heads`.
 
-    With `statistics`, only segment program_id(1): `out` then takes its numerators, [B, L, H, segments, Dv], and
-    `statistics` its maxima and denominators, for `merge_segments`.
+    BY_HEAD puts H before L in all results. With `statistics`, only segment program_id(1): `out` then takes its
+    numerators, [B, L, H, segments, Dv], and `statistics` its maxima and denominators, for `merge_segments`.
     TAKES is "all" tiles, or the "simple" ones, or the "rest", which that launch has marked in `left`. A tile is
     simple if its rows are plain, share an anchor and meet no NaN. Code for those alone is much quicker.
     The three strides of the mask count MASK_UNIT elements. They stand apart from `strides` because they follow the
@@ -87,7 +93,10 @@ def attend(  # type: ignore[no-untyped-def]
         keys = k + batch * strides.k_batch + key_head * strides.k_head
         values = v + batch * strides.v_batch + key_head * strides.v_head + columns
         queries, steps = tl.load(q_rows, dims[None, :] < DIM, 0.0), (strides.k_key, strides.v_key)
-        place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
+        if BY_HEAD:
+            place = (batch * key_heads * GROUP + head) * L + (member * L + position)
+        else:
+            place = (batch * L * key_heads * GROUP + head) + position * (key_heads * GROUP) + member
         dropout = None if seeds is None else (tl.load(seeds + place), threshold)
         heads = softmax.Heads(
             queries, q_rows, keys, values, *steps, columns < VALUE_DIM, *source, dropout, factor, None

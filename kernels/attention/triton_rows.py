@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 NEVER = tl.constexpr(2**31 - 1)
+MOST_TURNS = tl.constexpr(256)  # tiles for each program of a launch that takes what a quicker one has left
 # Each row's visible keys, then the keys that any row of a tile sees, and those that all of them see.
 Ranges = namedtuple("Ranges", "first end low high shared_low shared_high")
 

@@ -1,7 +1,9 @@
 """Convolution as an implicit matrix product: its rows are output positions, read from the input as they are needed."""
 
+import functools
 import math
 from collections import namedtuple
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bi_compile.kernels.conv import boxes_gpu
 from bi_compile.kernels.conv.op import is_depthwise
 from bi_compile.kernels.matmul.gpu import matmul_into
 from bi_compile.kernels.matmul.k_loop import k_loop
@@ -128,20 +131,30 @@ _POINTWISE = (1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 1)
 
 @Launcher
 def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> list[Launch]:
+    launch, geometry = plan(chip, out, x, weight, bias, *settings), settings[0]
+    outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
+    faster: Callable[..., Launch]
+    kind: Hashable
+    if boxes_gpu.suits(out, x, weight, geometry, chip):
+        tile = boxes_gpu.choose_tile(out, chip)
+        box = boxes_gpu.box_for(out.shape[:4], tile.rows)
+        faster, kind = functools.partial(boxes_gpu.plan, geometry=geometry, tile=tile, box=box), (tile, box)
+    elif x.itemsize == 2 and outputs >= 256 * launch.options["COLUMNS"] * chip.processors:
+        faster, kind = lambda *operands: plan(*operands, *settings, is_tall=True), "tall"
+    else:
+        return first_to_fit([[launch]], chip)
+
     def check() -> bool:
         """On a corner of the image. What lies outside it counts as padding."""
         sides, corner = ([min(size, most) for size in each.shape[1:4]] for each, most in ((out, 16), (x, 32)))
         batch = ceil_div(RESULTS, math.prod(sides) * len(weight))
         own = noise(x, (batch, *sides, len(weight)), (batch, *corner, x.shape[4]), weight.shape)
-        operands: Any = *own, None if bias is None else noise(bias, bias.shape)[0], *settings
-        return agree(chip, own[:1], *([[plan(chip, *operands, is_tall=each)]] for each in (True, False)))
+        operands: Any = chip._replace(processors=3), *own, None if bias is None else noise(bias, bias.shape)[0]
+        return agree(chip, own[:1], [[faster(*operands)]], [[plan(*operands, *settings)]])
 
-    launch = plan(chip, out, x, weight, bias, *settings)
-    outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
-    plentiful = x.itemsize == 2 and outputs >= 256 * launch.options["COLUMNS"] * chip.processors
-    case = "convolution", x.dtype, x.shape[4], weight.shape, bias is None, *settings
-    is_tall = plentiful and not is_depthwise(x, weight) and is_sound(x, case, check)
-    return first_to_fit([[plan(chip, out, x, weight, bias, *settings, is_tall=True) if is_tall else launch]], chip)
+    case = "convolution", kind, x.dtype, x.shape[4], weight.shape, bias is None, *settings
+    is_faster = not is_depthwise(x, weight) and is_sound(x, case, check, by_hand=kind != "tall")
+    return first_to_fit([[faster(chip, out, x, weight, bias) if is_faster else launch]], chip)
 
 
 def plan(

@@ -34,6 +34,7 @@ def realign_outputs(  # type: ignore[no-untyped-def]
     """`out` holds the plain product, whose order repeats after PERIOD terms.
 
     A NaN in `out` stays: it may be a zero on the left times inf, which a pass that starts later would not meet.
+    The programs along the second axis share out the passes. Their number divides PERIOD.
     """
     strips, row_tiles = tl.cdiv(N, tiles * COLUMNS), tl.cdiv(M, ROWS)
     row_tile, left = tl.program_id(0) // strips, (tl.program_id(0) % strips).to(tl.int64) * tiles * COLUMNS
@@ -56,8 +57,9 @@ def realign_outputs(  # type: ignore[no-untyped-def]
             n = left + tile * COLUMNS + tl.arange(0, COLUMNS)
             column_firsts = first_nonzero(b + n * b_n, b_k, n < N, K)
             anchors = anchors_of(a + m * a_m, b + n * b_n, a_k, b_k, row_firsts, column_firsts, K)
+            is_mine = (anchors % PERIOD != 0) & (anchors & (tl.num_programs(1) - 1) == tl.program_id(1))
             _realign_tile(
-                out, a, b, bias, tl.where(anchors % PERIOD == 0, K, anchors), m[:, None], n[None, :], M, N, K,
+                out, a, b, bias, tl.where(is_mine, anchors, K), m[:, None], n[None, :], M, N, K,
                 a_m, a_k, b_k, b_n, bias_m, bias_n, PERIOD, SEGMENT, DEPTH, PRECISION,
             )  # fmt: skip
 
@@ -68,15 +70,16 @@ def _realign_tile(  # type: ignore[no-untyped-def]
     PERIOD: tl.constexpr, SEGMENT: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     """An anchor of K or more marks an output that needs no pass. One pass serves those whose groups fall alike."""
-    first = tl.min(anchors)
-    while first < K:
-        acc = product_from(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, first, K, SEGMENT, DEPTH, PRECISION)
-        acc = with_bias(acc, bias, bias_m, bias_n, m, n, M, N, False)
-        active = (anchors < K) & (((anchors - first) & (PERIOD - 1)) == 0)
-        plain = tl.load(out + m * N + n, active, 0.0)
-        tl.store(out + m * N + n, acc, active & (plain == plain))
-        anchors = tl.where(active, K, anchors)
-        first = tl.min(anchors)
+    first, wanted = tl.min(anchors), anchors < K
+    if first < K:
+        acc = tl.zeros(anchors.shape, tl.float64 if a.dtype.element_ty == tl.float64 else tl.float32)
+        while first < K:
+            again = product_from(a + m * a_m, b + n * b_n, a_k, b_k, m < M, n < N, first, K, SEGMENT, DEPTH, PRECISION)
+            active = (anchors < K) & (((anchors - first) & (PERIOD - 1)) == 0)
+            acc, anchors = tl.where(active, again, acc), tl.where(active, K, anchors)
+            first = tl.min(anchors)
+        plain = tl.load(out + m * N + n, wanted, 0.0)
+        tl.store(out + m * N + n, with_bias(acc, bias, bias_m, bias_n, m, n, M, N, False), wanted & (plain == plain))
 
 
 def period_of(itemsize: int, segment: int | None) -> int:
@@ -93,12 +96,12 @@ def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None
     return first_to_fit([[plan(out, a, b, bias, tf32, chip)]], chip)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chip: Chip) -> Launch:
-    (M, K), N, tile, segment = a.shape[-2:], b.shape[-1], reference_tile(a.itemsize), segment_of(a)
+def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chip: Chip, tile=None, shares=1) -> Launch:
+    (M, K), N, tile, segment = a.shape[-2:], b.shape[-1], tile or reference_tile(a.itemsize), segment_of(a)
     row_tiles, column_tiles = out.numel() // (M * N) * ceil_div(M, tile.rows), ceil_div(N, tile.columns)
     tiles = max(1, min(row_tiles * column_tiles // (2 * chip.processors), column_tiles, MOST_TILES.value))
     bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
     arguments = (out, a, b, bias, M, N, K, tiles, *batch_strides(a), *batch_strides(b), *bias_strides)
     order = {"PERIOD": period_of(a.itemsize, segment), "SEGMENT": segment}
     options = tile.options() | starting(chip.overlaps_launches) | order | {"PRECISION": dot_precision(a.dtype, tf32)}
-    return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles),), arguments, options)
+    return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles), shares), arguments, options)

@@ -12,7 +12,15 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from bi_compile.kernels.matmul.triton_kernels import tile_origin, with_bias
-from bi_compile.kernels.runtime.gluon import Ring, await_full, claim, new_ring, release, thread_barrier
+from bi_compile.kernels.runtime.gluon import (
+    Ring,
+    await_full,
+    claim,
+    multiply_in_turn,
+    new_ring,
+    release,
+    thread_barrier,
+)
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 PIECE = gl.constexpr(64)  # columns, which fill one line of shared memory. A tile lies there piece after piece
@@ -47,19 +55,9 @@ def _multiply(work, buffers, bias):  # type: ignore[no-untyped-def]
     COLUMNS: gl.constexpr = buffers.result.shape[1]
     # An instruction of all 256 columns needs more registers than five warp groups can start with.
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, 128, 16])
-    count, nothing = 0, gl.full((8,), 0, gl.float32, gl.SliceLayout(0, SUMS))  # a wait needs an operand
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        acc = hopper.warpgroup_mma_init(gl.full((buffers.result.shape[0], COLUMNS), 0, gl.float32, SUMS))
-        for step in range(work.steps):
-            stage = await_full(buffers.operand_ring, count)
-            acc = hopper.warpgroup_mma(
-                buffers.a.index(stage), buffers.b.index(stage).permute((1, 0)), acc, is_async=True
-            )
-            hopper.warpgroup_mma_wait(1, [nothing])
-            release(buffers.operand_ring, count - 1, step > 0)
-            count += 1
-        sums = hopper.warpgroup_mma_wait(0, [acc])
-        release(buffers.operand_ring, count - 1)
+        sums, count = gl.full(buffers.result.shape, 0, gl.float32, SUMS), tile // gl.num_programs(0) * work.steps
+        sums = multiply_in_turn(sums, buffers.a, buffers.b, buffers.operand_ring, count, work.steps)
         n = _corner(work, buffers, tile)[1] + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
         result = with_bias(sums, bias, 0, 1, 0, n, work.M, work.N, True).to(buffers.result.dtype)
         mbarrier.wait(buffers.result_ring.free.index(0), tile // gl.num_programs(0) % 2 ^ 1)

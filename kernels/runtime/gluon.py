@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
@@ -19,6 +20,34 @@ def descriptor(x: Tensor, shape: Sequence[int], strides: Any, block: list[int]) 
     """Of 16-bit memory that begins where `x` does."""
     layout = gl.NVMMASharedLayout.get_default_for(block, gl.bfloat16 if x.dtype == torch.bfloat16 else gl.float16)
     return TensorDescriptor(x, shape, strides, block, layout)
+
+
+@gluon.constexpr_function
+def _stacked(count, shape):  # type: ignore[no-untyped-def]
+    return [count, *shape]
+
+
+@gluon.jit
+def blocks(COUNT: gl.constexpr, source):  # type: ignore[no-untyped-def]
+    """Shared memory for some blocks of a descriptor."""
+    return gl.allocate_shared_memory(source.dtype, _stacked(COUNT, source.block_shape), source.layout)
+
+
+@gluon.jit
+def as_matrix(block):  # type: ignore[no-untyped-def]
+    WIDTH: gl.constexpr = block.shape[len(block.shape) - 1]
+    return block.reshape([block.numel // WIDTH, WIDTH])
+
+
+@gluon.jit
+def store_block(result, corner, room, matrix):  # type: ignore[no-untyped-def]
+    """Through `room`, once the block before has left it."""
+    tma.store_wait(0)
+    thread_barrier()
+    as_matrix(room).store(matrix.to(result.dtype))
+    hopper.fence_async_shared()
+    thread_barrier()
+    tma.async_copy_shared_to_global(result, corner, room)
 
 
 @gluon.jit
@@ -32,10 +61,15 @@ def new_ring(COUNT: gl.constexpr, READERS: gl.constexpr):  # type: ignore[no-unt
 
 
 @gluon.jit
+def await_free(ring, step):  # type: ignore[no-untyped-def]
+    mbarrier.wait(ring.free.index(step % ring.free.shape[0]), step // ring.free.shape[0] % 2 ^ 1)
+    return step % ring.free.shape[0]
+
+
+@gluon.jit
 def claim(ring, step, SIZE: gl.constexpr):  # type: ignore[no-untyped-def]
     """Waits until a buffer is free. Returns its place, and the barrier to which SIZE bytes will report."""
-    place = step % ring.free.shape[0]
-    mbarrier.wait(ring.free.index(place), step // ring.free.shape[0] % 2 ^ 1)
+    place = await_free(ring, step)
     mbarrier.expect(ring.full.index(place), SIZE)
     return place, ring.full.index(place)
 
@@ -50,3 +84,19 @@ def await_full(ring, step):  # type: ignore[no-untyped-def]
 def release(ring, step, wanted=True):  # type: ignore[no-untyped-def]
     thread_barrier()  # one thread arrives for all
     mbarrier.arrive(ring.free.index(step % ring.free.shape[0]), pred=wanted)
+
+
+@gluon.jit
+def multiply_in_turn(acc, left, right, ring, count, steps):  # type: ignore[no-untyped-def]
+    """Adds the products of a ring's next `steps` blocks, of which the right ones are transposed. Each is released."""
+    nothing = gl.full((8,), 0, gl.float32, gl.SliceLayout(0, acc.type.layout))  # a wait needs an operand
+    pending = hopper.warpgroup_mma_init(acc)
+    for step in range(steps):
+        stage = await_full(ring, count + step)
+        a, b = as_matrix(left.index(stage)), as_matrix(right.index(stage))
+        pending = hopper.warpgroup_mma(a, b.permute((1, 0)), pending, is_async=True)
+        hopper.warpgroup_mma_wait(1, [nothing])
+        release(ring, count + step - 1, step > 0)
+    acc = hopper.warpgroup_mma_wait(0, [pending])
+    release(ring, count + steps - 1)
+    return acc

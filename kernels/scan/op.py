@@ -32,7 +32,7 @@ def scan(x: Tensor, dim: int, kind: str) -> Tensor:
     if x.is_cuda and x.numel():
         from bi_compile.kernels.scan import gpu
 
-        gpu.plan_scan(out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1), kind).run(x.device)
+        gpu.launcher((out, x.reshape(math.prod(x.shape[:dim]), x.shape[dim], -1)), kind)
         return out
     return out.copy_(getattr(torch, kind)(x.double(), dim))  # the CPU's kernels are this very loop
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from bi_compile.kernels.attention.flashinfer_op import flashinfer_attention, page_table
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
-from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_by_head, attention_for_training
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.passes.inductor.inlining import inline_before
@@ -21,7 +21,7 @@ from bi_compile.passes.nodes import arguments, call_before, calls, identity, nam
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
-_COPIES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
+COPIES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
 
 
 def undo_repeated_heads(graph: Graph) -> None:
@@ -64,7 +64,7 @@ def _product_by_groups(is_transposed: bool, settings: list[Any], a: Tensor, repe
 def _repeated_matrices(node: Node) -> tuple[Node | None, bool]:
     """The tensor of repeated heads whose matrices `node` has in their order, if any, and whether it transposes them."""
     is_transposed = False
-    while node.target in (*_COPIES, aten.permute.default) or _expands_nothing(node):
+    while node.target in (*COPIES, aten.permute.default) or _expands_nothing(node):
         before, rank = node.all_input_nodes[0], value(node).ndim
         if node.target is aten.permute.default and node.args[1] == [*range(rank - 2), rank - 1, rank - 2]:
             is_transposed = not is_transposed
@@ -109,6 +109,17 @@ def _is_input(node: Node) -> bool:
     if any(schema(user.target).is_mutable for user in node.users if isinstance(user.target, OpOverload)):
         return False
     return _is_input(node.all_input_nodes[0]) if getattr(node.target, "is_view", False) else node.op == "placeholder"
+
+
+def write_by_head(graph: Graph) -> None:
+    """Before: a GPU's result is copied into the layout of a query whose heads lie apart. After: it is written so."""
+    for node in calls(graph, attention):
+        last, order = node, [0, 1, 2, 3]
+        while len(last.users) == 1 and (last := next(iter(last.users))).target is aten.permute.default:
+            order = [order[dim] for dim in last.args[1]]
+        is_copy = last.target is aten.clone.default and last.kwargs == {"memory_format": torch.contiguous_format}
+        if is_copy and order == [0, 2, 1, 3] and value(node).is_cuda:
+            last.replace_all_uses_with(call_before(node, attention_by_head, *node.args))
 
 
 def share_page_tables(graph: Graph) -> None:

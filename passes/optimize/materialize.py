@@ -1,5 +1,6 @@
 """Spares the kernels that Inductor generates some work, and changes no bit."""
 
+import operator
 from collections.abc import Hashable
 
 import torch
@@ -8,10 +9,11 @@ from torch.fx import Graph, Node
 
 from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
-from bi_compile.passes.nodes import call_before, calls, identity, named, set_arguments, size_hint, value
+from bi_compile.passes.nodes import call_before, calls, identity, named, set_arguments, size_hint, tensors, value
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
+_CONVERT = torch.ops.prims.convert_element_type.default
 _LARGE = 2**20  # elements, from which on a kernel takes longer than its launch
 
 
@@ -36,9 +38,9 @@ def realize_costly_broadcasts(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.target in (exact_sum, aten.amax.default):
             summed.add(node)
-        elif isinstance(value(node), Tensor) and (_is_elementwise(node) or _moves_values(node)):
+        elif tensors(node) and (_is_elementwise(node) or _moves_values(node)):
             for operand in [each for each in node.all_input_nodes if each in costly and each not in summed]:
-                if _size(node) >= max(_LARGE, 8 * _size(operand)):
+                if isinstance(value(operand), Tensor) and _size(node) >= max(_LARGE, 8 * _size(operand)):
                     if (key := identity(operand)) not in stored:
                         stored[key] = call_before(node, realize, operand)
                     node.replace_input_with(operand, stored[key])
@@ -49,7 +51,7 @@ def realize_costly_broadcasts(graph: Graph) -> None:
 
 
 def reuse_realized_inputs(graph: Graph) -> None:
-    """A convolution's input is stored anyway. A residual connection would have a second copy of it stored.
+    """The input of a convolution or a group norm is stored anyway. Its other readers would have a second copy stored.
 
     Inductor does not know that the two share memory, so nothing may be able to write the first in place.
     """
@@ -57,9 +59,18 @@ def reuse_realized_inputs(graph: Graph) -> None:
     for copy in [] if _reads_storage(graph) else calls(graph, store.default):
         source = copy.args[0]
         readers = [user for user in source.users if user.target is not store.default]
-        if all(map(_is_elementwise, (source, *readers))):
+        if _computes(source) and all(map(_only_reads, readers)):
             for reader in [each for each in readers if order[each] > order[copy]]:
                 reader.replace_input_with(source, copy)
+
+
+def _computes(node: Node) -> bool:
+    """Whether Inductor writes the loop, and the result has memory of its own."""
+    return _is_elementwise(node) or node.target in (_CONVERT, aten.cat.default)
+
+
+def _only_reads(node: Node) -> bool:
+    return all(map(_only_reads, node.users)) if _is_view(node) else _computes(node)
 
 
 def _reads_storage(graph: Graph) -> bool:
@@ -72,8 +83,15 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _moves_values(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or node.target is torch.ops.prims.convert_element_type.default
+    return _is_view(node) or node.target is _CONVERT
+
+
+def _is_view(node: Node) -> bool:
+    """Or a list of views, or one of those."""
+    return (
+        _is_view(node.all_input_nodes[0]) if node.target is operator.getitem else getattr(node.target, "is_view", False)
+    )
 
 
 def _size(node: Node) -> int:
-    return size_hint(value(node).numel())
+    return max(size_hint(x.numel()) for x in tensors(node))

@@ -11,18 +11,20 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph
 
-from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_by_head, attention_for_training
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
+from bi_compile.kernels.reduce.groups_op import group_means
 from bi_compile.kernels.runtime.private.core import tree_map_only, without_dispatch_modes
 from bi_compile.passes.nodes import size_hint, tensors, value
 
 THREADS = 4
 _PRODUCTS = matmul, activated_matmul, sibling_matmul, anchored_matmul, gather_matmul, grouped_matmul, ragged_matmul
-_PRECOMPILED = {*_PRODUCTS, convolution, attention, attention_for_training, attention_backward}
+_ATTENTIONS = attention, attention_by_head, attention_for_training, attention_backward
+_PRECOMPILED = {*_PRODUCTS, *_ATTENTIONS, convolution, group_means}
 _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("threads")
 
 

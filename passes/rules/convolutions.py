@@ -41,7 +41,7 @@ def convolution(
     padding, output_padding = _three(padding, rank, 0), _three(output_padding, rank, 0)
     if transposed:
         weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(range(2, x.ndim)))
-    x, weight = _channels_last(_stored_channels_last(x)), _channels_last(weight).contiguous()
+    x, weight = _channels_last(stored_channels_last(x)), _channels_last(weight).contiguous()
     reach = [(taps - 1) * gap for taps, gap in zip(weight.shape[1:4], dilation, strict=True)]
     if transposed:
         size = [(x.shape[1 + i] - 1) * stride[i] - 2 * padding[i] + reach[i] + output_padding[i] + 1 for i in range(3)]
@@ -93,7 +93,7 @@ def _channels_last(x: Tensor) -> Tensor:
     return x[(slice(None),) * 2 + (None,) * (5 - x.ndim)].movedim(1, -1)
 
 
-def _stored_channels_last(x: Tensor) -> Tensor:
+def stored_channels_last(x: Tensor) -> Tensor:
     """Where `contiguous` would make a copy, this lets Inductor write `x` in that order in the first place."""
     first, *positions, channels = make_contiguous_strides_for(x.movedim(1, -1).shape)
     return torch.ops.prims.inductor_force_stride_order(x, [first, channels, *positions])

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from bi_compile.kernels.attention import flashinfer_op as paged
 from bi_compile.kernels.attention.flex import merge_block_lists
 from bi_compile.kernels.attention.mask_summary import additive_mask, summarize_mask
-from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
+from bi_compile.kernels.attention.op import attention, attention_backward, attention_by_head, attention_for_training
 from bi_compile.kernels.attention.paged_op import paged_attention, write_pages
 from bi_compile.kernels.attention.window_op import attention_in_window
 from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
@@ -23,6 +23,7 @@ from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype, special_function
 from bi_compile.kernels.reduce.cpu_op import squared_distances
+from bi_compile.kernels.reduce.groups_op import group_means
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.reduce.rows_op import add_rows
 from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
@@ -208,6 +209,8 @@ def test_every_operator_passes_opcheck(install_flashinfer):
     samples = {
         matmul: (x[0], x[1].mT, x[0, 0, 0, :5], torch.float32, False),
         attention: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),
+        attention_by_head: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),
+        group_means: (x, 2),
         attention_for_training: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3, seeds, 0.5),
         attention_backward: (x, x, x, x[..., :5], None, False, None, None, 0, x, x[..., 0].abs(), x[..., 1], True),
         routed.ragged_matmul: (x[0, 0], x[1, 0].mT, ids.int(), False),

@@ -26,7 +26,7 @@ def device(request, monkeypatch):
         return "cpu"
     if request.getfixturevalue("triton_device") == "cuda":
         return "cuda"
-    from bi_compile.kernels.attention.gpu import plan_gradients
+    from bi_compile.kernels.attention.backward_gpu import plan
     from bi_compile.kernels.runtime.chip import HOPPER
 
     def as_on_a_gpu(call):
@@ -41,7 +41,7 @@ def device(request, monkeypatch):
         gradients, of_scores, upstream = others[:3], others[3], Upstream(*others[4:])
         for each in gradients:
             each.fill_(torch.nan)
-        for plans in plan_gradients(gradients, of_scores, upstream, as_on_a_gpu(call), HOPPER):
+        for plans in plan(gradients, of_scores, upstream, as_on_a_gpu(call), "triton", HOPPER._replace(processors=2)):
             for launch in plans[0]:
                 launch.run(call.q.device)
 
@@ -113,6 +113,49 @@ def test_any_head_size_with_a_bias_and_dropout(device, dtype, dim, value_dim):
     seeds = torch.randint(2**31 - 1, (2, 40, 4), dtype=torch.int32, device=device)
     got = gradients(ours, upstream, q, k, v, bias, seeds=seeds, dropout=0.3)
     assert_right(got, upstream, q, k, v, bias, keep=kept(seeds, 70, 0.3))
+
+
+@pytest.mark.gpu
+@dtypes(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("dim, value_dim", [(128, 128), (80, 40)])
+def test_the_overlapped_schedule_agrees_on_every_kind_of_mask(monkeypatch, dtype, dim, value_dim):
+    """Each program takes several jobs, and the last tile is not full."""
+    from bi_compile.kernels.attention import backward_gpu
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    if not (chip := chip_of(torch.device("cuda", 0))).runs_gluon:
+        pytest.skip("needs Hopper")
+    tensors = [(x / 16).clamp(-2, 2) for x in heads(1100, dtype, "cuda", 1, dim, value_dim)]
+    upstream, mask = torch.randn(1, 4, 1100, value_dim, dtype=dtype, device="cuda"), causal(1100, "cuda")
+    upstream[:, :, :133] = upstream[:, 1, 700] = 0
+    documents = torch.block_diag(*(causal(length, "cuda")[0, 0] for length in (701, 399)))[None, None]
+    calls = {
+        "unmasked": (upstream, *tensors),
+        "causal": (upstream, *tensors, None, True),
+        "fewer keys": (upstream, tensors[0], *(x[:, :, :300] for x in tensors[1:]), None, True),
+        "window": (upstream, *tensors, causal(1100, "cuda", window=400)),
+        "packed": (upstream, *tensors, documents),
+        "holes": (upstream, *tensors, mask.index_fill(3, torch.tensor(900, device="cuda"), False)),
+    }
+    for filler in (1.0, torch.nan):
+        calls[f"padded with {filler}"] = (
+            padded([upstream], mask, 237, 50, 0)[0],
+            *padded(tensors, mask, 237, 50, filler),
+        )
+
+    def run(way, gradient, q, k, v, mask=None, is_causal=False):
+        def gradients_into(*operands):
+            for plans in backward_gpu.plan(*operands, way, chip._replace(processors=5)):
+                for launch in plans[0]:
+                    launch.run(q.device)
+
+        monkeypatch.setattr(backward_gpu, "gradients_into", gradients_into)
+        return gradients(ours, gradient, q, k, v, mask=mask, is_causal=is_causal)
+
+    for name, call in calls.items():
+        want = run("triton", *call)
+        assert all(x.isfinite().all() and x.any() for x in want[1:])
+        assert_same_bits(run("gluon", *call), want, name)
 
 
 @each_dtype

@@ -74,30 +74,57 @@ def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
     assert_same_bits(run(x)[-1:], run(x[-1:]))
 
 
+@pytest.mark.gpu
+@dtypes(torch.bfloat16, torch.float16)
+@pytest.mark.parametrize(("shape", "taps", "outputs", "padding", "dilation"), [
+    ((37, 1, 14, 14, 64), (1, 3, 3), 200, (0, 1, 1), (1, 1, 1)),
+    ((3, 5, 9, 70, 80), (2, 3, 2), 48, (1, 0, 2), (2, 1, 3)),
+    ((2, 1, 1, 700, 144), (1, 1, 5), 328, (0, 0, -1), (1, 1, 1)),
+])  # fmt: skip
+def test_boxes_have_the_bits_of_the_plain_convolution(chip, dtype, shape, taps, outputs, padding, dilation):
+    from bi_compile.kernels.conv import boxes_gpu, gpu
+
+    if not chip.runs_gluon:
+        pytest.skip("needs Hopper")
+    x, weight, bias = (mixed(*each, dtype=dtype) / 64 for each in (shape, (outputs, *taps, shape[4]), (outputs,)))
+    x[0, 0, 0, 3, 0] = weight[1, 0, 0, 1, 0] = torch.inf
+    size = [n + 2 * pad - (k - 1) * gap for n, pad, k, gap in zip(shape[1:4], padding, taps, dilation, strict=True)]
+    geometry, want = (1, 1, 1, *padding, *dilation, 1, 1, 1), x.new_empty(len(x), *size, outputs)
+    gpu.plan(chip, want, x, weight, bias, geometry, False).run(x.device)
+    assert boxes_gpu.suits(want, x, weight, geometry, chip)
+    for tile in boxes_gpu.TILES:
+        got, box = torch.zeros_like(want), boxes_gpu.box_for(want.shape[:4], tile.rows)
+        boxes_gpu.plan(chip._replace(processors=2), got, x, weight, bias, geometry, tile, box).run(x.device)
+        assert_same_bits(got, want, str(tile))
+
+
 @pytest.mark.parametrize("kind", ["cumsum", "cumprod", "logcumsumexp"])
-def test_scans_equal_the_cpus(triton_device, kind):
+def test_scans_equal_the_cpus(triton_device, chip, kind):
     from bi_compile.kernels.scan.gpu import plan_scan
 
     x = mixed(5, 7, 43, device=triton_device).mT
     x[0, :2], x[1, 9], x[2, 9] = -torch.inf, torch.nan, torch.inf
     out = x.new_empty(x.shape)
-    plan_scan(out, x, kind).run(x.device)
+    plan_scan(out, x, kind, chip)[0].run(x.device)
     assert_same_bits(out.cpu(), scan(x.cpu(), 1, kind))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-def test_guessed_sums_of_long_lines_equal_the_cpus(triton_device, dtype):
+@pytest.mark.parametrize(("least_parts", "stages"), [(1000, 1), (2, 3)])
+def test_guessed_sums_of_long_lines_equal_the_cpus(monkeypatch, triton_device, chip, dtype, least_parts, stages):
     from bi_compile.kernels.scan import gpu
 
-    z = torch.randn(128_256 if triton_device == "cuda" else 2500, device=triton_device)
+    monkeypatch.setattr(gpu, "LEAST_PARTS", least_parts)
+    z = torch.randn(1_128_256 if triton_device == "cuda" else 2500, device=triton_device)
     weights = (6 * z).softmax(0)
     wild = z * (9 * z.flip(0)).exp()  # most of its sums are rounded, and they change their exponent
     lines = [z, weights, weights.sort().values, -weights.sort(descending=True).values, wild, z * -0.0, z, z]
     x = torch.stack(lines, 1)[None].to(dtype)
     x[0, 999, -1], x[0, 999:1001, -2] = torch.nan, torch.inf
-    launch = gpu.plan_scan(out := torch.empty_like(x), x, "cumsum")
-    launch.run(x.device)
-    assert launch.kernel is gpu.sum_long_lines
+    launches = gpu.plan_scan(out := torch.empty_like(x), x, "cumsum", chip)
+    for launch in launches:
+        launch.run(x.device)
+    assert [launch.kernel for launch in launches] == [gpu.sum_long_lines] * stages
     assert_same_bits(out.cpu(), scan(x.cpu(), 1, "cumsum"))
 
 

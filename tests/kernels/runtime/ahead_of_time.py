@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.attention import flashinfer_plan, mask_gpu, paged_gpu, written_out_gpu
+from bi_compile.kernels.attention import backward_gpu, flashinfer_plan, mask_gpu, paged_gpu, written_out_gpu
 from bi_compile.kernels.attention import gpu as attention
 from bi_compile.kernels.attention.paged_op import Requests
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
@@ -25,7 +25,7 @@ from bi_compile.kernels.pointwise import gpu as pointwise
 from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.kernels.pointwise.layout import Layout
 from bi_compile.kernels.pointwise.program import Step, program_of
-from bi_compile.kernels.reduce import rows_gpu
+from bi_compile.kernels.reduce import groups_gpu, rows_gpu
 from bi_compile.kernels.runtime.chip import HOPPER, Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import dot_precision
@@ -101,8 +101,15 @@ def written_out(chip, dim, tokens, dtype=torch.bfloat16, width=64):
 def backward(chip, dim, dtype=torch.bfloat16):
     q, *_, mask, _ = operands = heads(dim, dtype)
     rows, seeds = mask.to(accumulator_type(dtype)), torch.empty(512, dtype=torch.int32)
-    launches = attention._backward.plan(chip, q, q, q, mask, q, rows, rows, *operands, seeds, False, 1.0, 9)
+    launches = backward_gpu._launcher.plan(chip, q, q, q, mask, q, rows, rows, *operands, seeds, False, 1.0, 9)
     return f"gradients of heads of {dim} in {dtype}", launches
+
+
+def long_backward(chip):
+    q, *_ = operands = heads(128, torch.bfloat16, 4096)
+    of_q, rows = q.transpose(1, 2).contiguous(), q[..., 0].float()
+    launches = backward_gpu._launcher.plan(chip, of_q, of_q, of_q, None, q, rows, rows, *operands, None, False, 1.0, 0)
+    return "gradients of long rows", launches
 
 
 def small_kernels(chip, dtype):
@@ -112,10 +119,14 @@ def small_kernels(chip, dtype):
     yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, x[0], False)
     image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)
     yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, False)
-    yield "scan", [scan.plan_scan(x, x[None], "logcumsumexp"), scan.plan_scan(x, x.view(2, -1, 1), "cumsum")]
+    for lines, kind in ((x[None], "logcumsumexp"), (x.view(2, -1, 1), "cumsum"), (x.view(128, -1, 1), "cumsum")):
+        yield kind, scan.plan_scan(x, lines, kind, chip)
     if dtype != torch.float64:
         yield "added rows", rows_gpu.plan(x, x, x.float(), *routes.long().sort())
+        yield "groups", groups_gpu.plan(torch.empty(3, 1, 32, 1, 1), x[None].mT, chip)
     if dtype.itemsize == 2 and chip.runs_gluon:
+        image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, 128)
+        yield "boxes", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
         steps = Step("input", (0,)), Step("erf", (0,)), Step("input", (1,)), Step("constant", (0,))
         program = program_of((*steps, Step("where", (1, 2, 3))), (4,), torch.float32)
         yield "activated", [activated_gpu.plan(chip, x, x, x, x.T, x[0], Activation.of(program, [-0.5]))]
@@ -150,6 +161,7 @@ def each_kernel(chip):
     yield paged(chip._replace(processors=1), 64, tokens=9)
     yield written_out(chip, 64, tokens=1)
     yield backward(chip, 64)
+    yield long_backward(chip)
 
 
 def largest_product(chip):
@@ -173,7 +185,7 @@ def attentions(chip):
     q, k, v, mask, summary = heads(128, torch.bfloat16, 4096)
     operands, rows = (q, k, v, None, summary, None, False, 1.0, 0), mask.float()
     yield "ranges of keys", attention._forward.plan(chip, q.transpose(1, 2).contiguous(), None, *operands)
-    yield "gradients of ranges of keys", attention._backward.plan(chip, q, q, q, None, q, rows, rows, *operands)
+    yield "gradients of ranges of keys", backward_gpu._launcher.plan(chip, q, q, q, None, q, rows, rows, *operands)
     for dtype, dim, tokens in itertools.product(TYPES, (128, 512), (1, 4096)):
         yield paged(chip, dim, tokens, dtype)
     for dtype, tokens in itertools.product(TYPES[:2], (1, 64)):

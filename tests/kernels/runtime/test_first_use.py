@@ -7,8 +7,8 @@ import torch
 from support import assert_same_bits, mixed
 
 pytest.importorskip("triton")
+from bi_compile.kernels.attention import backward_gpu, paged_gpu
 from bi_compile.kernels.attention import gpu as attention
-from bi_compile.kernels.attention import paged_gpu
 from bi_compile.kernels.attention.paged_op import NO_WINDOW
 from bi_compile.kernels.conv import gpu as convolution
 from bi_compile.kernels.matmul import gpu as products
@@ -18,6 +18,7 @@ from bi_compile.kernels.runtime import first_use
 
 ops = torch.ops.bi_compile
 LAUNCHERS = attention._forward, paged_gpu.attend, convolution._launcher, products._one, routed_gpu._launcher
+LAUNCHERS += (backward_gpu._launcher,)
 ON_A_GPU = types.SimpleNamespace(is_cpu=False, is_cuda=True, is_meta=False, get_device=lambda: 0)
 
 
@@ -89,8 +90,13 @@ def experts():
     return ops.grouped_matmul(a, b.mT, torch.tensor([3, 9, 9, 40], dtype=torch.int32, device="cuda"), False)
 
 
-def images():
-    x, weight = halves((64, 1, 32, 32, 64), (64, 1, 3, 3, 64))
+def gradients():
+    q, rows = halves((4, 8, 1024, 128))[0], torch.full((4, 8, 1024), 99.0, device="cuda")
+    return ops.attention_backward(q, q, q, None, None, True, None, None, 0, q, rows, rows, False)
+
+
+def images(channels):
+    x, weight = halves((64, 1, 32, 32, channels), (64, 1, 3, 3, channels))
     return ops.convolution(x, weight, None, [1, 30, 30], [1] * 3, [0] * 3, [1] * 3, [1] * 3, False)
 
 
@@ -100,7 +106,8 @@ def linear():
 
 
 CALLS = {"decode": decode, "prefill": prefill, "paged by hand": lambda: paged(128), "paged": lambda: paged(256)}
-CALLS |= {"experts": experts, "images": images, "linear": linear}
+CALLS |= {"experts": experts, "images": lambda: images(24), "boxes": lambda: images(64)}
+CALLS |= {"linear": linear, "gradients": gradients}
 
 
 @pytest.mark.gpu

@@ -84,3 +84,16 @@ def test_the_shortcuts_leave_the_code_as_it_is(monkeypatch, dynamic):
     assert gc.get_threshold() == thresholds
     monkeypatch.setattr(shortcuts, "_taking", lambda _: contextlib.nullcontext())
     assert run() == quick
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 700), (70, 70), slow(1100, 1100)])
+def test_attention_is_written_in_the_layout_of_its_queries(queries, keys):
+    q, k, v = (mixed(2, heads, n, 64, dtype=torch.bfloat16) for heads, n in [(12, queries), (4, keys), (4, keys)])
+    operands = q, k, v, None, None, queries == keys, None
+    want = torch.ops.bi_compile.attention(*operands).transpose(1, 2)
+    assert_same_bits(torch.ops.bi_compile.attention_by_head(*operands), want)
+    if DEVICE == "cuda":
+        run = compiled(lambda *x: F.scaled_dot_product_attention(*x, is_causal=queries == keys, enable_gqa=True))
+        got, (code,) = run_and_get_code(run, q, k, v)
+        assert_same_bits(got, want)
+        assert got.is_contiguous() and "async_compile.triton(" not in code
