@@ -1,5 +1,6 @@
 """Launches gluon_boxes.py, for the convolutions that it suits."""
 
+import functools
 import itertools
 import math
 
@@ -11,11 +12,12 @@ from bi_compile.kernels.runtime.launch import Launch, ceil_div, tma_strides
 
 # With the time that each takes for a step.
 TILES = {
-    Tile(64, 64, 64, 4, 6): 0.4,
-    Tile(64, 128, 64, 4, 4): 0.6,
-    Tile(128, 64, 64, 4, 4): 0.62,
-    Tile(128, 128, 64, 8, 6): 1.0,
-    Tile(128, 256, 64, 8, 3): 1.85,
+    Tile(64, 64, 64, 4, 6): 0.55,
+    Tile(64, 128, 64, 4, 4): 0.68,
+    Tile(128, 64, 64, 4, 4): 0.7,
+    Tile(128, 128, 64, 4, 6): 1.0,
+    Tile(256, 64, 64, 8, 4): 1.2,
+    Tile(256, 128, 64, 8, 3): 1.97,
 }
 
 
@@ -27,6 +29,7 @@ def suits(out: Tensor, x: Tensor, weight: Tensor, geometry: tuple[int, ...], chi
     return chip.runs_gluon and has_steps_of_one and has_its_channels and is_readable and out[..., 0].numel() < 2**31
 
 
+@functools.lru_cache(maxsize=4096)
 def box_for(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
     """Of the boxes of `rows` places, the widest that covers `sizes` with the fewest."""
     sides = [2**power for power in range(rows.bit_length())]

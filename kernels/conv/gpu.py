@@ -140,7 +140,7 @@ def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
         box = boxes_gpu.box_for(out.shape[:4], tile.rows)
         faster, kind = functools.partial(boxes_gpu.plan, geometry=geometry, tile=tile, box=box), (tile, box)
     elif x.itemsize == 2 and outputs >= 256 * launch.options["COLUMNS"] * chip.processors:
-        faster, kind = lambda *operands: plan(*operands, *settings, is_tall=True), "tall"
+        faster, kind = lambda *operands: plan(*operands, *settings, is_plentiful=True), "plentiful"
     else:
         return first_to_fit([[launch]], chip)
 
@@ -153,12 +153,12 @@ def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
         return agree(chip, own[:1], [[faster(*operands)]], [[plan(*operands, *settings)]])
 
     case = "convolution", kind, x.dtype, x.shape[4], weight.shape, bias is None, *settings
-    is_faster = not is_depthwise(x, weight) and is_sound(x, case, check, by_hand=kind != "tall")
+    is_faster = not is_depthwise(x, weight) and is_sound(x, case, check, by_hand=kind != "plentiful")
     return first_to_fit([[faster(chip, out, x, weight, bias) if is_faster else launch]], chip)
 
 
 def plan(
-    chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, is_tall: bool = False
+    chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, is_plentiful: bool = False
 ) -> Launch:
     """`settings` are `tf32` and, before it, the strides, paddings, dilations and spacings, three of each."""
     geometry, tf32 = settings
@@ -166,8 +166,10 @@ def plan(
     groups, M, K = x.shape[4] // channels, out.numel() // out.shape[4], weight[0].numel()
     width = len(weight) if depthwise else len(weight) // groups
     columns = min(max(power_of_two_from(width), 16), {2: 128, 4: 64, 8: 32}[x.itemsize])
-    rows = 32 if depthwise or x.dtype == torch.float64 else 128 if is_tall else 64
-    depth = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32
+    rows = 32 if depthwise or x.dtype == torch.float64 else 64
+    depth, stages = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32, 3
+    if is_plentiful:  # a photograph's few channels are read one by one, which a pipeline cannot do
+        rows, depth, stages = (128, depth, stages) if channels >= 8 else (rows, 16, 1)
     tensors, extent = (out, x, weight, bias), sum(size * step for size, step in zip(x.shape, x.stride(), strict=True))
     options = {
         "TAPS": tuple(weight.shape[1:4]),
@@ -182,7 +184,7 @@ def plan(
         "DEPTH": depth,
         "PRECISION": dot_precision(x.dtype, tf32),
         "num_warps": 8 if rows == 128 else 4,
-        "num_stages": 3,
+        "num_stages": stages,
         "enable_fp_fusion": False,
     }
     grid = (ceil_div(M, rows) * ceil_div(width, columns) * (1 if depthwise else groups),)

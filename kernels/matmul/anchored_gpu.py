@@ -1,28 +1,31 @@
 """Computes again those outputs of a product whose anchor lies inside a segment, or inside a tensor core's group."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from bi_compile.kernels.matmul import gpu
 from bi_compile.kernels.matmul.anchor_search import anchors_of, first_nonzero
-from bi_compile.kernels.matmul.gpu import batch_strides
 from bi_compile.kernels.matmul.k_loop import product_from
-from bi_compile.kernels.matmul.schedule import reference_tile
+from bi_compile.kernels.matmul.schedule import Tile, reference_tile
 from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.matmul.triton_kernels import with_bias
 from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.first_use import agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import (
     Launch,
     ceil_div,
     dot_precision,
     let_next_start,
-    starting,
     wait_for_operands,
 )
 from bi_compile.kernels.runtime.launcher import Launcher
 
 MOST_TILES = tl.constexpr(16)  # side by side in one program, which searches their rows once
+# A tile may need a pass for each row, as in a chunked scan whose decays underflow. So a few short products get low tiles.
+LOW, SHORT = Tile(16, 64, 32, 4, 1), 256
 
 
 @triton.jit(do_not_specialize=["M", "tiles"])
@@ -34,7 +37,6 @@ def realign_outputs(  # type: ignore[no-untyped-def]
     """`out` holds the plain product, whose order repeats after PERIOD terms.
 
     A NaN in `out` stays: it may be a zero on the left times inf, which a pass that starts later would not meet.
-    The programs along the second axis share out the passes. Their number divides PERIOD.
     """
     strips, row_tiles = tl.cdiv(N, tiles * COLUMNS), tl.cdiv(M, ROWS)
     row_tile, left = tl.program_id(0) // strips, (tl.program_id(0) % strips).to(tl.int64) * tiles * COLUMNS
@@ -57,9 +59,8 @@ def realign_outputs(  # type: ignore[no-untyped-def]
             n = left + tile * COLUMNS + tl.arange(0, COLUMNS)
             column_firsts = first_nonzero(b + n * b_n, b_k, n < N, K)
             anchors = anchors_of(a + m * a_m, b + n * b_n, a_k, b_k, row_firsts, column_firsts, K)
-            is_mine = (anchors % PERIOD != 0) & (anchors & (tl.num_programs(1) - 1) == tl.program_id(1))
             _realign_tile(
-                out, a, b, bias, tl.where(is_mine, anchors, K), m[:, None], n[None, :], M, N, K,
+                out, a, b, bias, tl.where(anchors % PERIOD == 0, K, anchors), m[:, None], n[None, :], M, N, K,
                 a_m, a_k, b_k, b_n, bias_m, bias_n, PERIOD, SEGMENT, DEPTH, PRECISION,
             )  # fmt: skip
 
@@ -93,15 +94,27 @@ def realign(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) 
 
 @Launcher
 def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
-    return first_to_fit([[plan(out, a, b, bias, tf32, chip)]], chip)
+    reference = reference_tile(a.itemsize)
+
+    def check() -> bool:
+        """Each row has another anchor."""
+        left, right, own = noise(a, (16, 64, 96), (16, 96, 256), (16, 64, 256))
+        operands = own, left.triu(), right, None
+        product = gpu.plan(*operands, dot_precision(a.dtype), reference, chip)
+        return agree(chip, [own], *([[product, plan(*operands, False, chip, each)]] for each in (LOW, reference)))
+
+    is_scarce = out.numel() <= reference.rows * reference.columns * chip.processors
+    suits = is_scarce and a.dtype == torch.float32 and not tf32 and a.shape[-2] > LOW.rows and a.shape[-1] <= SHORT
+    tiles = [LOW] * (suits and is_sound(a, ("anchors", LOW), check)) + [reference]
+    return first_to_fit(([plan(out, a, b, bias, tf32, chip, tile)] for tile in tiles), chip)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chip: Chip, tile=None, shares=1) -> Launch:
-    (M, K), N, tile, segment = a.shape[-2:], b.shape[-1], tile or reference_tile(a.itemsize), segment_of(a)
+def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chip: Chip, tile: Tile) -> Launch:
+    (M, K), N, segment = a.shape[-2:], b.shape[-1], segment_of(a)
     row_tiles, column_tiles = out.numel() // (M * N) * ceil_div(M, tile.rows), ceil_div(N, tile.columns)
     tiles = max(1, min(row_tiles * column_tiles // (2 * chip.processors), column_tiles, MOST_TILES.value))
-    bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
-    arguments = (out, a, b, bias, M, N, K, tiles, *batch_strides(a), *batch_strides(b), *bias_strides)
+    bias_strides = (0, 0, 0) if bias is None else gpu.batch_strides(bias.expand(out.shape))
+    arguments = (out, a, b, bias, M, N, K, tiles, *gpu.batch_strides(a), *gpu.batch_strides(b), *bias_strides)
     order = {"PERIOD": period_of(a.itemsize, segment), "SEGMENT": segment}
-    options = tile.options() | starting(chip.overlaps_launches) | order | {"PRECISION": dot_precision(a.dtype, tf32)}
-    return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles), shares), arguments, options)
+    options = gpu.options_of(tile, dot_precision(a.dtype, tf32), chip) | order
+    return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles),), arguments, options)

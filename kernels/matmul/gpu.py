@@ -137,31 +137,31 @@ def plan_siblings(a: Tensor, products: list[Any], precision: str, tile: Tile, ch
     (M, K), widths = a.shape, [b.shape[1] for _, b, _ in products]
     three = [x for out, b, bias in (*products, products[-1])[:3] for x in (out, b, bias, b.shape[1])]
     arguments = (*three, a, M, K, ceil_div(K, tile.depth), *a.stride(), *products[0][1].stride())
-    options = _options(tile, precision, True, chip) | {"SWAPPED": tile.style == "swapped"}
+    options = options_of(tile, precision, chip) | {"ROW_BIAS": True, "SWAPPED": tile.style == "swapped"}
     tiles = ceil_div(M, tile.rows) * sum(ceil_div(N, tile.columns) for N in widths)
     return Launch(sibling_kernel, (tiles,), arguments, options)
 
 
-def _options(tile: Tile, precision: str, row_bias: bool, chip: Chip) -> dict[str, Any]:
+def options_of(tile: Tile, precision: str, chip: Chip) -> dict[str, Any]:
     """The reference tile keeps Triton's own bf16x6, so that thirds.py is checked against it."""
     if precision == "bf16x6" and tile not in (reference_tile(4), GENERAL) and not triton.knobs.runtime.interpret:
         precision = "thirds"
-    return tile.options() | starting(chip.overlaps_launches) | {"ROW_BIAS": row_bias, "PRECISION": precision}
+    return tile.options() | starting(chip.overlaps_launches) | {"PRECISION": precision}
 
 
 def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip) -> Launch:
     (M, K), N = a.shape[-2:], b.shape[-1]
     tiles, steps = ceil_div(M, tile.rows) * ceil_div(N, tile.columns), ceil_div(K, tile.depth)
     bias_strides = (0, 0, 0) if bias is None else batch_strides(bias.expand(out.shape))
+    options = options_of(tile, precision, chip) | {"ROW_BIAS": bias_strides[1] == 0}
     if tile.style in ("plain", "swapped", "general"):
         arguments = (out, a, b, bias, M, N, K, steps, *batch_strides(a), *batch_strides(b), *bias_strides)
-        options = _options(tile, precision, bias_strides[1] == 0, chip)
         grid = (out.numel() // (M * N) * tiles,)
         kernel = general_matmul if tile.style == "general" else pointer_matmul
         return Launch(kernel, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
 
     persistent = tile.style == "persistent"
-    options = _options(tile, precision, bias_strides[1] == 0, chip) | {
+    options |= {
         "A_TRANSPOSED": a.stride(1) != 1,
         "B_TRANSPOSED": b.stride(1) != 1,
         "PERSISTENT": persistent,

@@ -68,7 +68,8 @@ FLOAT32 = [
 # Each warp takes a part of a step. With each tile stands the number of its programs that a processor is given.
 IN_PARTS = {
     Tile(16, 8, 512, 16, 3): 1,
-    Tile(16, 16, 256, 8, 3): 2,
+    Tile(16, 16, 512, 16, 3): 1,
+    Tile(16, 32, 256, 8, 4): 1,
     Tile(16, 32, 256, 8, 3): 2,
     Tile(16, 32, 128, 4, 3): 6,
 }

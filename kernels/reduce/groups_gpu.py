@@ -14,9 +14,9 @@ from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, starting, wait_for_operands
 from bi_compile.kernels.runtime.launcher import Launcher, scratch
 
-CHANNELS, POSITIONS, GROUPS = tl.constexpr(64), tl.constexpr(32), tl.constexpr(128)  # of a tile
+CHANNELS, POSITIONS, GROUPS = tl.constexpr(64), tl.constexpr(64), tl.constexpr(128)  # of a tile
 FIELDS = tl.constexpr(5)  # of a group: the ranks of its highest value and of the lowest one's negative, and three sums
-PROGRAMS = 6  # for each processor
+PROGRAMS = 2  # for each processor. With more, the atomics wait for each other
 
 
 @triton.jit
@@ -111,8 +111,11 @@ def plan(out: Tensor, x: Tensor, chip: Chip) -> list[Launch]:
     """`x` is [batch, channels, positions]."""
     (batch, channels, length), groups = x.shape, out.shape[2]
     state, width = scratch(x, (batch * groups, FIELDS.value), torch.int64), channels // groups
-    tiles, options = batch * ceil_div(channels, CHANNELS.value), ROUNDING | starting(chip.overlaps_launches)
-    span = ceil_div(length, ceil_div(PROGRAMS * chip.processors, tiles) * POSITIONS.value) * POSITIONS.value
+    tiles, options = (
+        batch * ceil_div(channels, CHANNELS.value),
+        ROUNDING | starting(chip.overlaps_launches) | {"num_warps": 8},
+    )
+    span = ceil_div(length, max(PROGRAMS * chip.processors // tiles, 1) * POSITIONS.value) * POSITIONS.value
     arguments = state, x, channels, groups, width, length, span, width * length, *x.stride()
     grid, of_groups = (tiles * ceil_div(length, span),), (ceil_div(len(state), GROUPS.value),)
     begin, end = (
