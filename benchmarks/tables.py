@@ -35,7 +35,7 @@ TABLES: dict[str, dict[str, Job] | Callable[[], list[Row]]] = {
     "compile-time": startup.compile_times,
     "tokens": generation.tokens,
     "jobs": generation.jobs,
-    "cpu": workloads.on_cpu,
+    "cpu": workloads.jobs(workloads.CPU),
     "eager-cpu": eager.on_cpu,
     "operators-cpu": operators.on_cpu,
     "first-answer-cpu": startup.on_cpu,

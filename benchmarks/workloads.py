@@ -117,14 +117,19 @@ def _on_gpu(name: str) -> Measure:
     return measure
 
 
-@torch.no_grad()
-def _on_cpu(name: str) -> Row:
+def _on_cpu(name: str) -> Measure:
     work = CPU[name]
     model = models.build(work.model, work.dtype, "cpu")
     steps = [_compiled_step(name, model, backend) for backend in BACKENDS.values()]
-    ours, stock, eager = wall_microseconds([*steps, work.step(model, model, work.batch, work.length)], rounds=25)
-    times = {"ours, µs": ours, "stock, µs": stock, "eager, µs": eager}
-    return {"workload": name, "ratio": ours / min(stock, eager)} | times
+    steps.append(work.step(model, model, work.batch, work.length))
+    for step in steps:
+        step()
+
+    def measure() -> list[Row]:
+        ours, stock, eager = wall_microseconds(steps, rounds=25)
+        return [{"ratio": ours / min(stock, eager), "ours, µs": ours, "stock, µs": stock, "eager, µs": eager}]
+
+    return measure
 
 
 def first_calls() -> list[Row]:
@@ -138,8 +143,4 @@ def first_calls() -> list[Row]:
 
 
 def jobs(names: Iterable[str]) -> dict[str, Job]:
-    return {name: functools.partial(_on_gpu, name) for name in names}
-
-
-def on_cpu() -> list[Row]:
-    return side_by_side(_on_cpu, [(name,) for name in CPU], 1)
+    return {name: functools.partial(_on_cpu if name in CPU else _on_gpu, name) for name in names}

@@ -41,8 +41,12 @@ def _overlaps(upstream: Upstream, call: Call, chip: Chip) -> bool:
         return False
 
     def check() -> bool:
-        results, *sample = gradients_like(call, upstream)
-        gluon, plain = (plan(results, None, *sample, way, chip._replace(processors=3)) for way in ("gluon", "in turns"))
+        results, rows, sample = gradients_like(call, upstream)
+        few = chip._replace(processors=3)  # so that each program takes several jobs
+        gluon, plain = (
+            plan(results, None, rows, sample, "gluon", few),
+            plan(results, None, rows, sample, "in turns", few),
+        )
         return agree(chip, results[:1], gluon[0], plain[0]) and agree(chip, results[1:], gluon[1], plain[1])
 
     case = "attention's gradients", *kind_of(call, None)

@@ -24,7 +24,7 @@ from bi_compile.kernels.runtime.launch import (
 from bi_compile.kernels.runtime.launcher import Launcher
 
 MOST_TILES = tl.constexpr(16)  # side by side in one program, which searches their rows once
-# A tile may need a pass for each row, as in a chunked scan whose decays underflow. So a few short products get low tiles.
+# A tile may need a pass for each row, as where a chunked scan's decays underflow. So few, short products get low tiles.
 LOW, SHORT = Tile(16, 64, 32, 4, 1), 256
 
 
