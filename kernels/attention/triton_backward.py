@@ -95,8 +95,9 @@ def _query_gradients(  # type: ignore[no-untyped-def]
     batch, head, rows = pair // heads, pair % heads, top + tl.arange(0, ROWS)
     row_lse = tl.load(lse + pair * L + rows, rows < L, INF)
     pending = row_lse != INF
-    if mask is not None:
+    if summary is not None:
         summary += batch * summary_batch + head * summary_head
+    if mask is not None:
         mask += batch * strides.mask_batch + head * strides.mask_head + rows.to(tl.int64)[:, None] * strides.mask_row
     first, end, _, anchor = _summaries(summary, summary_row, rows, L, S, CAUSAL)
     q, k, v = _heads(q, k, v, strides, batch, head, GROUP)
@@ -169,8 +170,9 @@ def _key_gradients(  # type: ignore[no-untyped-def]
     accumulator: tl.constexpr = lse.dtype.element_ty
     batch, head, places = pair // heads, pair % heads, first_key + tl.arange(0, ROWS)
     lse, projections = lse + pair * L, projections + pair * L
-    if mask is not None:
+    if summary is not None:
         summary += batch * summary_batch + head * summary_head
+    if mask is not None:
         mask += batch * strides.mask_batch + head * strides.mask_head + places.to(tl.int64)[:, None] * strides.mask_key
     chosen = _survey(lse, summary, summary_row, L, S, first_key, first_key + ROWS, -1, CAUSAL)[3]
     q, k, v = _heads(q, k, v, strides, batch, head, GROUP)

@@ -10,6 +10,7 @@ from bi_compile.kernels.matmul.schedule import Tile
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, tma_strides
 
+LEAST_TERMS = 2**30  # of all outputs together. With fewer, it saves too little for the time that its builds take
 # With the time that each takes for a step.
 TILES = {
     Tile(64, 64, 64, 4, 6): 0.55,
@@ -31,10 +32,12 @@ def suits(out: Tensor, x: Tensor, weight: Tensor, geometry: tuple[int, ...], chi
 
 @functools.lru_cache(maxsize=4096)
 def box_for(sizes: tuple[int, ...], rows: int) -> tuple[int, ...]:
-    """Of the boxes of `rows` places, the widest that covers `sizes` with the fewest."""
+    """Of the boxes of `rows` places, the widest that covers `sizes` nearly as well as any. Each is a build."""
     sides = [2**power for power in range(rows.bit_length())]
     boxes = [(rows // math.prod(each), *each) for each in itertools.product(sides, repeat=3) if math.prod(each) <= rows]
-    return min(boxes, key=lambda box: (math.prod(map(ceil_div, sizes, box)), -box[3], -box[2], -box[1]))
+    counts = {box: math.prod(map(ceil_div, sizes, box)) for box in boxes}
+    most = 1.1 * min(counts.values())
+    return max((box for box in boxes if counts[box] <= most), key=lambda box: box[::-1])
 
 
 def choose_tile(out: Tensor, chip: Chip) -> Tile:

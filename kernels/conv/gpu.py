@@ -135,7 +135,7 @@ def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
     outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
     faster: Callable[..., Launch]
     kind: Hashable
-    if boxes_gpu.suits(out, x, weight, geometry, chip):
+    if out.numel() * weight[0].numel() >= boxes_gpu.LEAST_TERMS and boxes_gpu.suits(out, x, weight, geometry, chip):
         tile = boxes_gpu.choose_tile(out, chip)
         box = boxes_gpu.box_for(out.shape[:4], tile.rows)
         faster, kind = functools.partial(boxes_gpu.plan, geometry=geometry, tile=tile, box=box), (tile, box)

@@ -52,9 +52,11 @@ def dot_precision(dtype: torch.dtype, tf32: bool = False) -> str:
 
 
 def tma_strides(x: torch.Tensor) -> list[int] | None:
-    """Those of a 16-bit tensor with a dense last dimension, if the tensor memory accelerator can read it."""
+    """Those of a 16-bit tensor, if the tensor memory accelerator can read it."""
+    if x.data_ptr() % 16 or (x.stride(-1) != 1 and x.shape[-1] > 1):
+        return None
     strides = [step if size > 1 else 8 for size, step in zip(x.shape[:-1], x.stride(), strict=False)]
-    return None if x.data_ptr() % 16 or any(step % 8 or step == 0 for step in strides) else [*strides, 1]
+    return None if any(step % 8 or step == 0 for step in strides) else [*strides, 1]
 
 
 def starting(early: bool) -> dict[str, Any]:

@@ -10,14 +10,16 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from bi_compile.kernels.reduce.groups_op import group_means
-from bi_compile.kernels.reduce.op import exact_sum
+from bi_compile.kernels.reduce.op import TERMS_IN_INT64, exact_sum
 from bi_compile.kernels.reduce.rows_op import NARROW_FLOATS
 from bi_compile.passes.inductor.inlining import inline_before
 from bi_compile.passes.nodes import call_before, calls, named, size_hint, value
 from bi_compile.passes.optimize.attention_inputs import COPIES
+from bi_compile.passes.optimize.materialize import is_only_read
 from bi_compile.passes.rules.convolutions import stored_channels_last
 
 aten, prims = torch.ops.aten, torch.ops.prims
+DEVICE = "cuda"  # a CPU runs the operator's definition, which is slow
 LEAST_TERMS = 8192  # of a group. Inductor holds a shorter one in registers
 
 
@@ -29,7 +31,7 @@ def sum_groups_together(graph: Graph) -> None:
         later = [[*filter(_is_mean_of_groups, (u for x in each for u in x.users))] for each in (squares, deviations)]
         if not all(later) or (image := _image(grouped)) is None:
             continue
-        stored = inline_before(min(image.users), stored_channels_last, image)
+        stored = inline_before(min(image.users) if is_only_read(image) else center, stored_channels_last, image)
         means = call_before(center, group_means, stored, value(grouped).shape[1])
         for place, sums in enumerate([[center], *later]):
             mean = call_before(center, aten.select.int, means, 0, place)
@@ -45,8 +47,9 @@ def _is_mean_of_groups(node: Node) -> bool:
     if node.target is not exact_sum or not named(node).mean or [*named(node).dims] != [2, 3]:
         return False
     x = value(named(node).x)
-    is_long = x.ndim == 4 and isinstance(x.shape[1], int) and size_hint(x.shape[2] * x.shape[3]) > LEAST_TERMS
-    return is_long and x.is_cuda and x.dtype == torch.float32 and named(node).terms != "weights"
+    terms = size_hint(x.shape[2] * x.shape[3]) if x.ndim == 4 and isinstance(x.shape[1], int) else 0
+    is_long = LEAST_TERMS < terms <= TERMS_IN_INT64
+    return is_long and x.device.type == DEVICE and x.dtype == torch.float32 and named(node).terms != "weights"
 
 
 def _image(grouped: Node) -> Node | None:

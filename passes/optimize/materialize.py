@@ -13,7 +13,8 @@ from bi_compile.passes.nodes import call_before, calls, identity, named, set_arg
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
-_CONVERT = torch.ops.prims.convert_element_type.default
+_CONVERT, _STORE = torch.ops.prims.convert_element_type.default, torch.ops.prims.inductor_force_stride_order.default
+_FOR_ANY_STRIDES = aten.reshape.default, aten.permute.default  # views
 _LARGE = 2**20  # elements, from which on a kernel takes longer than its launch
 
 
@@ -51,17 +52,18 @@ def realize_costly_broadcasts(graph: Graph) -> None:
 
 
 def reuse_realized_inputs(graph: Graph) -> None:
-    """The input of a convolution or a group norm is stored anyway. Its other readers would have a second copy stored.
-
-    Inductor does not know that the two share memory, so nothing may be able to write the first in place.
-    """
-    order, store = {node: place for place, node in enumerate(graph.nodes)}, torch.ops.prims.inductor_force_stride_order
-    for copy in [] if _reads_storage(graph) else calls(graph, store.default):
+    """The input of a convolution or a group norm is stored anyway. Other readers would have a second copy stored."""
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    for copy in [] if _reads_storage(graph) else calls(graph, _STORE):
         source = copy.args[0]
-        readers = [user for user in source.users if user.target is not store.default]
-        if _computes(source) and all(map(_only_reads, readers)):
-            for reader in [each for each in readers if order[each] > order[copy]]:
+        if is_only_read(source):
+            for reader in [each for each in source.users if order[each] > order[copy] and each.target is not _STORE]:
                 reader.replace_input_with(source, copy)
+
+
+def is_only_read(source: Node) -> bool:
+    """Then a stored copy can stand in for it. Inductor does not know that the two share memory, and might write one."""
+    return _computes(source) and all(user.target is _STORE or _only_reads(user) for user in source.users)
 
 
 def _computes(node: Node) -> bool:
@@ -70,7 +72,7 @@ def _computes(node: Node) -> bool:
 
 
 def _only_reads(node: Node) -> bool:
-    return all(map(_only_reads, node.users)) if _is_view(node) else _computes(node)
+    return all(map(_only_reads, node.users)) if node.target in _FOR_ANY_STRIDES else _computes(node)
 
 
 def _reads_storage(graph: Graph) -> bool:

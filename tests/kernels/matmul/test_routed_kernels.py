@@ -92,6 +92,7 @@ def test_boxes_have_the_bits_of_the_plain_convolution(chip, dtype, shape, taps, 
     geometry, want = (1, 1, 1, *padding, *dilation, 1, 1, 1), x.new_empty(len(x), *size, outputs)
     gpu.plan(chip, want, x, weight, bias, geometry, False).run(x.device)
     assert boxes_gpu.suits(want, x, weight, geometry, chip)
+    assert not boxes_gpu.suits(want, x.repeat(1, 1, 1, 1, 2)[..., ::2], weight, geometry, chip)
     for tile in boxes_gpu.TILES:
         got, box = torch.zeros_like(want), boxes_gpu.box_for(want.shape[:4], tile.rows)
         boxes_gpu.plan(chip._replace(processors=2), got, x, weight, bias, geometry, tile, box).run(x.device)

@@ -125,7 +125,7 @@ def small_kernels(chip, dtype):
         yield "added rows", rows_gpu.plan(x, x, x.float(), *routes.long().sort())
         yield "groups", groups_gpu.plan(torch.empty(3, 1, 32, 1, 1), x[None].mT, chip)
     if dtype.itemsize == 2 and chip.runs_gluon:
-        image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, 128)
+        image, weight = x.new_empty(8, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, 128)
         yield "boxes", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
         steps = Step("input", (0,)), Step("erf", (0,)), Step("input", (1,)), Step("constant", (0,))
         program = program_of((*steps, Step("where", (1, 2, 3))), (4,), torch.float32)

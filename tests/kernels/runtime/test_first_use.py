@@ -11,14 +11,14 @@ from bi_compile.kernels.attention import backward_gpu, paged_gpu
 from bi_compile.kernels.attention import gpu as attention
 from bi_compile.kernels.attention.paged_op import NO_WINDOW
 from bi_compile.kernels.conv import gpu as convolution
+from bi_compile.kernels.matmul import anchored_gpu, routed_gpu
 from bi_compile.kernels.matmul import gpu as products
-from bi_compile.kernels.matmul import routed_gpu
 from bi_compile.kernels.matmul.schedule import reference_tile
 from bi_compile.kernels.runtime import first_use
 
 ops = torch.ops.bi_compile
 LAUNCHERS = attention._forward, paged_gpu.attend, convolution._launcher, products._one, routed_gpu._launcher
-LAUNCHERS += (backward_gpu._launcher,)
+LAUNCHERS += backward_gpu._launcher, anchored_gpu._launcher
 ON_A_GPU = types.SimpleNamespace(is_cpu=False, is_cuda=True, is_meta=False, get_device=lambda: 0)
 
 
@@ -90,9 +90,19 @@ def experts():
     return ops.grouped_matmul(a, b.mT, torch.tensor([3, 9, 9, 40], dtype=torch.int32, device="cuda"), False)
 
 
-def gradients():
+def gradients(summary=None):
     q, rows = halves((4, 8, 1024, 128))[0], torch.full((4, 8, 1024), 99.0, device="cuda")
-    return ops.attention_backward(q, q, q, None, None, True, None, None, 0, q, rows, rows, False)
+    return ops.attention_backward(q, q, q, None, summary, summary is None, None, None, 0, q, rows, rows, False)
+
+
+def packed_gradients():
+    first = torch.arange(1024, device="cuda") // 300 * 300
+    return gradients(torch.stack([first, (first + 300).clamp(max=1024), first * 0 + 1, first], 1).int()[None, None])
+
+
+def anchors():
+    a, b = mixed(4, 64, 64).triu(), mixed(4, 64, 128)
+    return ops.anchored_matmul(a, b, None, a.dtype, False)
 
 
 def images(channels):
@@ -107,7 +117,7 @@ def linear():
 
 CALLS = {"decode": decode, "prefill": prefill, "paged by hand": lambda: paged(128), "paged": lambda: paged(256)}
 CALLS |= {"experts": experts, "images": lambda: images(24), "boxes": lambda: images(64)}
-CALLS |= {"linear": linear, "gradients": gradients}
+CALLS |= {"linear": linear, "gradients": gradients, "packed gradients": packed_gradients, "anchors": anchors}
 
 
 @pytest.mark.gpu

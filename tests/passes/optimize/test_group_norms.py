@@ -5,11 +5,12 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same_bits, compiled, dtypes, mixed
+from support import DEVICE, assert_same_bits, compiled, dtypes, mixed
 from torch._inductor.utils import run_and_get_code
 
 from bi_compile import set_batch_invariant_mode
 from bi_compile.kernels.reduce.groups_op import group_means
+from bi_compile.passes.optimize import group_norms
 
 
 @dtypes(torch.float32, torch.float16)
@@ -54,3 +55,25 @@ def test_a_block_has_the_bits_of_the_eager_executor(dtype, dynamic, trains):
     with set_batch_invariant_mode():
         assert_same_bits(got, results(block))
     assert code[0].count("= torch.ops.bi_compile.group_means.default(") == 2
+
+
+def written_in_place(x, weight, rows):
+    hidden = x * x.flip(0) + x.flip(1) * x.flip(2) + x.flip(3)
+    wide = hidden.float()
+    hidden[:, rows] = 0
+    return wide * 3, hidden * 2, F.group_norm(wide, 4)
+
+
+def read_as_bytes(x, weight, _):
+    hidden = x * 2
+    return F.conv2d(hidden, weight), F.group_norm(hidden, 4), hidden.view(torch.uint8) + 1
+
+
+@pytest.mark.parametrize("function", [written_in_place, read_as_bytes])
+def test_a_stored_copy_does_not_stand_in_for_a_tensor_with_other_uses(monkeypatch, function):
+    monkeypatch.setattr(group_norms, "DEVICE", DEVICE)
+    x, weight = mixed(2, 16, 64, 64, dtype=torch.bfloat16), mixed(4, 16, 1, 1, dtype=torch.bfloat16)
+    got, (code,) = run_and_get_code(compiled(function), x, weight, rows := torch.tensor([1, 5], device=DEVICE))
+    with set_batch_invariant_mode():
+        assert_same_bits(got, function(x, weight, rows))
+    assert "group_means" in code
