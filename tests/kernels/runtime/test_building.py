@@ -20,7 +20,7 @@ triton.knobs.compilation.listener = lambda **_: builders.append(threading.curren
 
 def build(*kinds):
     before = seconds_waited()
-    launches = first_to_fit([[plan_scan(x, x, kind) for kind in kinds]], HOPPER)
+    launches = first_to_fit([[plan_scan(x, x, kind, HOPPER)[0] for kind in kinds]], HOPPER)
     has_stubs = all(stubs.count(each.compiled.src.hash()) == 1 for each in launches)
     print(f"{builders},{seconds_waited() > before},{has_stubs},{threading.active_count()}".replace(" ", ""))
     builders.clear()
@@ -29,7 +29,7 @@ build("cumsum")
 build("cumprod", "cumsum", "logcumsumexp", "cumprod")
 build("cumsum", "cumprod")
 try:
-    launch = plan_scan(x, x, "cumsum")
+    (launch,) = plan_scan(x, x, "cumsum", HOPPER)
     first_to_fit([[launch._replace(arguments=(number, *launch.arguments[1:])) for number in (2, 2.0)]], HOPPER)
 except triton.CompilationError:
     print("raised")

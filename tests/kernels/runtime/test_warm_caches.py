@@ -32,9 +32,9 @@ EAGER = MODEL.format("bi_compile.wrap(model, compile=False)")
 COMPILED = MODEL.format("torch.compile(model, backend='batch_invariant', fullgraph=True)")
 TRITON = """
 import triton
-from ahead_of_time import AbsentGpu, scan
+from ahead_of_time import HOPPER, AbsentGpu, scan
 triton.runtime.driver.set_active(AbsentGpu(90))
-print(scan.plan_scan(*[torch.empty(1, 8, 8)] * 2, "cumsum").compile().hash, len(builds))
+print(scan.plan_scan(*[torch.empty(1, 8, 8)] * 2, "cumsum", HOPPER)[0].compile().hash, len(builds))
 """
 
 
