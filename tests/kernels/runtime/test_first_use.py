@@ -101,6 +101,7 @@ def packed_gradients():
 
 
 def anchors():
+    torch.manual_seed(0)
     a, b = mixed(4, 64, 64).triu(), mixed(4, 64, 128)
     return ops.anchored_matmul(a, b, None, a.dtype, False)
 
