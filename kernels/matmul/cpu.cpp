@@ -41,15 +41,15 @@ void for_each_block(int64_t M, int64_t N, int64_t block_columns, int64_t at, int
 }
 
 template <class T>
-bool multiply(const Product& p, int64_t threads) {
+bool multiply(const Product& p, int64_t team) {
   int64_t batches = p.out.size[1], M = p.out.size[2], N = p.out.size[3], outputs = batches * M * N;
-  threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * p.a.size[3] / WORK_PER_THREAD, 1, threads);
+  int64_t threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * p.a.size[3] / WORK_PER_THREAD, 1, team);
   int64_t columns = p.a.size[3] <= STEP_DEPTH / 2 ? MOST_COLUMNS : BLOCK_COLUMNS;
   // Threads that share a block each pack its columns, which only many rows repay.
   while (columns > WIDTH<T> && batches * ceil_div(M, 2 * GROUP_ROWS) * ceil_div(N, columns) < 4 * threads) columns /= 2;
 
   bool done = true;
-#pragma omp parallel for num_threads(threads) if (threads > 1) reduction(&& : done) schedule(static)
+#pragma omp parallel for num_threads(team_for(threads, team)) if (threads > 1) reduction(&& : done) schedule(static)
   for (int64_t thread = 0; thread < threads; thread++) {
     Accumulator<T> accumulator(p, std::min(M, BLOCK_ROWS), columns);
     if (!(done = done && accumulator.has_memory())) continue;

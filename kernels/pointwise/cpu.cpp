@@ -248,7 +248,7 @@ bool run_typed(const Plan& plan, char* const* data, const void* constants, int64
   int64_t width = ceil_div(is_across ? 1 : plan.reduces ? columns : std::min(columns, STRETCH), LANES<T>) * LANES<T>;
   int64_t stretches = ceil_div(columns, width), tasks = rows * stretches;
   for (int64_t place = 0; place < plan.step_count; place++) room += Machine<T>::room(plan.steps()[place], lines * width);
-  threads = std::clamp<int64_t>(rows * columns * lines / WORK_PER_THREAD, 1, std::min(threads, tasks));
+  threads = team_for(std::min(rows * columns * lines / WORK_PER_THREAD, tasks), threads);
 
   bool done = true;
 #pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : done)

@@ -14,7 +14,7 @@ extern "C" bool run(const Tensor* tensors, int64_t threads) {
   const Tensor &out = tensors[0], &a = tensors[1], &b = tensors[2];
   int64_t rows = a.size[2], columns = b.size[2], depth = a.size[3];
   int64_t blocks = ceil_div(rows, BLOCK_ROWS), panels = ceil_div(columns, N), tasks = out.size[1] * blocks * panels;
-  threads = std::clamp<int64_t>(out.size[1] * rows * columns * depth / WORK_PER_THREAD, 1, threads);
+  threads = team_for(out.size[1] * rows * columns * depth / WORK_PER_THREAD, threads);
 
   bool done = true;
 #pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : done)

@@ -12,7 +12,7 @@ extern "C" bool run(const Tensor* tensors, int64_t threads) {
   const Tensor &out = tensors[0], &x = tensors[1], &terms = tensors[2];
   const int64_t *rows = tensors[3].at<int64_t>(0, 0), *order = tensors[4].at<int64_t>(0, 0);
   int64_t count = terms.size[2], columns = x.size[3];
-  threads = std::clamp<int64_t>((x.size[2] + count) * columns / WORK_PER_THREAD, 1, threads);
+  threads = team_for((x.size[2] + count) * columns / WORK_PER_THREAD, threads);
 
   with_storage<float>(x.dtype, [&](auto storage) {
     using S = decltype(storage);

@@ -39,6 +39,10 @@ struct Tensor {
   }
 };
 
+// All of `threads`, or one for less than two `shares` of work. After a team of any other size, OpenMP would end its idle
+// threads, and start new ones for the next kernel.
+inline int64_t team_for(int64_t shares, int64_t threads) { return shares > 1 ? threads : 1; }
+
 // Calls body with a value of the type that `dtype` names. T is the type that is computed in.
 template <class T, class Body>
 INLINE void with_storage(Dtype dtype, Body body) {

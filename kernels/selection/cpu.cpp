@@ -50,7 +50,7 @@ extern "C" bool run(const Tensor* tensors, int64_t threads) {
   constexpr int64_t WORK_PER_THREAD = 1 << 16;
   const Tensor &values = tensors[0], &indices = tensors[1], &x = tensors[2];
   int64_t rows = x.size[2], size = x.size[3], k = values.size[3], room = 2 * k + VECTOR_BYTES;
-  threads = std::clamp<int64_t>(rows * size / WORK_PER_THREAD, 1, std::min(threads, rows));
+  threads = team_for(std::min(rows * size / WORK_PER_THREAD, rows), threads);
 
   bool done = true;
 #pragma omp parallel num_threads(threads) if (threads > 1) reduction(&& : done)

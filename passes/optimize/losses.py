@@ -6,6 +6,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.passes.nodes import call_before, calls, named, set_arguments, value
 
@@ -26,6 +27,7 @@ def sum_one_hot_rows(graph: Graph) -> None:
         index, places = hit.args
         length = _length_counted(places, dim - value(x).ndim)
         if length is not None and all(_is_flat(each, x, dim) for each in (index, term)) and _is_long(index):
+            hit.replace_input_with(index, call_before(hit, realize, index))  # or each logit works out its label's place
             bounds = call_before(node, aten.ge.Scalar, index, 0), call_before(node, aten.lt.Scalar, index, length)
             single = call_before(
                 node, aten.where.self, call_before(node, aten.logical_and.default, *bounds), term, zero

@@ -183,6 +183,21 @@ def test_training_compiles_one_block_and_the_loss(with_our_pointwise, checkpoint
     assert 2 <= graphs() <= 2 + bool(checkpointing)  # a reentrant checkpoint may first run without gradients
 
 
+def test_the_graph_of_a_loss_knows_its_vocabulary_and_takes_any_batch(monkeypatch):
+    def note(module, *_):
+        values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+        if "cross_entropy" in module.code:
+            seen.extend([str(size).isdigit() for size in x.shape] for x in values if getattr(x, "ndim", 0) == 3)
+        return module
+
+    seen, model = [], wrap(llama(num_hidden_layers=2), compile=True)
+    monkeypatch.setattr("bi_compile.backend.compile_graph", note)
+    for lengths in ((9, 4), (5, 3, 2)):
+        inputs = padded([*map(prompt, lengths)], "right")
+        model(**inputs, labels=inputs["input_ids"], use_cache=False)
+    assert seen == [[False, False, True]]
+
+
 @pytest.mark.filterwarnings("ignore:A random operator")
 def test_by_default_gradients_and_draws_are_never_compiled(only_dynamo, due):
     model, drawing, x = wrap(stack()), wrap(stack(2, lambda _, x: x * torch.rand_like(x))), mixed(3, 8)

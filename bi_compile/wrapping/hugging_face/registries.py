@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import operator
 import sys
 import types
 from collections.abc import Callable
@@ -141,6 +142,14 @@ def _as_a_graph(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def compute_loss(*args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or (step := getattr(state.current(), "step", None)) is None:
             return loss(*args, **kwargs)
-        return step.run_part(torch.nn.CrossEntropyLoss, loss, args, kwargs)
+        return step.run_part(torch.nn.CrossEntropyLoss, _for_one_vocabulary, (loss, *args), kwargs)
 
     return compute_loss
+
+
+def _for_one_vocabulary(loss: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    """Makes its size a constant of the graph. Otherwise a GPU divides by it, and reads the logits one by one."""
+    logits = args[0] if args else kwargs.get("logits")
+    if isinstance(logits, Tensor) and logits.ndim:
+        operator.index(logits.shape[-1])
+    return loss(*args, **kwargs)
