@@ -5,11 +5,15 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from bi_compile.kernels.runtime.private.core import detect_fake_mode, schema, tree_leaves
 
+aten = torch.ops.aten
+# These keep the elements and their order.
+COPIES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
 # What tells Inductor and the user where a node came from.
 _ORIGIN = ("stack_trace", "original_aten", "from_node", "nn_module_stack", "source_fn_stack", "custom")
 

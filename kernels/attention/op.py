@@ -161,3 +161,6 @@ def attention_backward(*arguments: Any) -> list[Tensor]:
     else:
         on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
     return gradients
+
+
+DENSE_ATTENTIONS = attention, attention_by_head, attention_for_training, attention_backward

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from bi_compile.kernels.attention.call import with_summary
-from bi_compile.kernels.attention.op import attention, attention_backward, attention_by_head, attention_for_training
+from bi_compile.kernels.attention.op import DENSE_ATTENTIONS
 from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
@@ -43,9 +43,9 @@ def _attention(kernel: Function) -> Function:
 
 
 _DIRECT = {matmul: _product, anchored_matmul: _product, sibling_matmul: _siblings, activated_matmul: _siblings}
-_DIRECT |= dict.fromkeys((attention, attention_by_head, attention_for_training, attention_backward), _attention)
+_DIRECT |= dict.fromkeys(DENSE_ATTENTIONS, _attention)
 NAMES = {operator: f"{NAMESPACE}_{operator.overloadpacket.__name__}" for operator in _DIRECT}
-ATTENTIONS = [NAMES[operator] for operator, direct in _DIRECT.items() if direct is _attention]
+ATTENTIONS = [NAMES[operator] for operator in DENSE_ATTENTIONS]
 
 for _operator, _direct in _DIRECT.items():  # where generated code, also from a cache, finds a library's kernels
     setattr(select_algorithm.extern_kernels, NAMES[_operator], _direct(KERNELS[_operator]))

@@ -17,11 +17,20 @@ from bi_compile.kernels.attention.op import attention, attention_backward, atten
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.passes.inductor.inlining import inline_before
-from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, set_arguments, size_hint, value
+from bi_compile.passes.nodes import (
+    COPIES,
+    arguments,
+    call_before,
+    calls,
+    identity,
+    named,
+    set_arguments,
+    size_hint,
+    value,
+)
 
 aten = torch.ops.aten
 _OURS = (attention, attention_for_training, attention_backward)
-COPIES = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.clone.default, aten.alias.default)
 
 
 def undo_repeated_heads(graph: Graph) -> None:

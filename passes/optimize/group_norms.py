@@ -13,8 +13,7 @@ from bi_compile.kernels.reduce.groups_op import group_means
 from bi_compile.kernels.reduce.op import TERMS_IN_INT64, exact_sum
 from bi_compile.kernels.reduce.rows_op import NARROW_FLOATS
 from bi_compile.passes.inductor.inlining import inline_before
-from bi_compile.passes.nodes import call_before, calls, named, size_hint, value
-from bi_compile.passes.optimize.attention_inputs import COPIES
+from bi_compile.passes.nodes import COPIES, call_before, calls, named, size_hint, value
 from bi_compile.passes.optimize.materialize import is_only_read
 from bi_compile.passes.rules.convolutions import stored_channels_last
 

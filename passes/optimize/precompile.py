@@ -11,7 +11,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph
 
-from bi_compile.kernels.attention.op import attention, attention_backward, attention_by_head, attention_for_training
+from bi_compile.kernels.attention.op import DENSE_ATTENTIONS
 from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
@@ -23,8 +23,7 @@ from bi_compile.passes.nodes import size_hint, tensors, value
 
 THREADS = 4
 _PRODUCTS = matmul, activated_matmul, sibling_matmul, anchored_matmul, gather_matmul, grouped_matmul, ragged_matmul
-_ATTENTIONS = attention, attention_by_head, attention_for_training, attention_backward
-_PRECOMPILED = {*_PRODUCTS, *_ATTENTIONS, convolution, group_means}
+_PRECOMPILED = {*_PRODUCTS, *DENSE_ATTENTIONS, convolution, group_means}
 _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("threads")
 
 
