@@ -70,18 +70,19 @@ def _added_in_order(acc, parts):  # type: ignore[no-untyped-def]
 def product_in_parts(a, b, a_k, b_k, rows, columns, K, steps, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
     """`strided_product` in bf16x6, which sums each 32 terms from 0 and only then adds them to the accumulator.
 
-    So each warp takes 32 of a step's terms, and their sums are added in order.
+    So each warp takes 32 of a step's terms, and their sums are added in order. The tiles are loaded whole, since
+    Triton 3.8 would lay out a tile of parts so that its rows collide in shared memory.
     """
-    k = tl.arange(0, DEPTH // 32)[:, None, None] * 32
-    k_in_a, k_in_b = k + tl.arange(0, 32)[None, None, :], k + tl.arange(0, 32)[None, :, None]
-    remaining = K
-    a_cursor = a[None] + k_in_a.to(tl.int64) * a_k, remaining
-    b_cursor = b[None] + k_in_b.to(tl.int64) * b_k, remaining
+    k_in_a, k_in_b, remaining = tl.arange(0, DEPTH)[None, :], tl.arange(0, DEPTH)[:, None], K
+    a_cursor, b_cursor = (a + k_in_a.to(tl.int64) * a_k, remaining), (b + k_in_b.to(tl.int64) * b_k, remaining)
     acc = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
     for step in range(steps):
-        a_tile, a_cursor = _load_strided((rows[None], k_in_a, a_k), a_cursor, step)
-        b_tile, b_cursor = _load_strided((columns[None], k_in_b, b_k), b_cursor, step)
-        acc = _added_in_order(acc, six_products(a_tile, b_tile).permute(1, 2, 0))
+        a_tile, a_cursor = _load_strided((rows, k_in_a, a_k), a_cursor, step)
+        b_tile, b_cursor = _load_strided((columns, k_in_b, b_k), b_cursor, step)
+        a_parts = a_tile.reshape(acc.shape[0], DEPTH // 32, 32).permute(1, 0, 2)
+        acc = _added_in_order(
+            acc, six_products(a_parts, b_tile.reshape(DEPTH // 32, 32, acc.shape[1])).permute(1, 2, 0)
+        )
     return acc
 
 
