@@ -28,7 +28,7 @@ def k_loop(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _load_strided(operand, cursor, _):  # type: ignore[no-untyped-def]
+def load_strided(operand, cursor, _):  # type: ignore[no-untyped-def]
     exists, k, k_stride = operand
     pointers, remaining = cursor
     tile = tl.load(pointers, exists & (k < remaining), 0.0)
@@ -49,8 +49,8 @@ def strided_product(  # type: ignore[no-untyped-def]
     a, b = a + k_in_a.to(tl.int64) * a_k, b + k_in_b.to(tl.int64) * b_k
     remaining = K  # a variable, even where K is a constant
     return k_loop(
-        acc, steps, _load_strided, (rows, k_in_a, a_k), (a, remaining),
-        _load_strided, (columns, k_in_b, b_k), (b, remaining), PRECISION, SWAPPED,
+        acc, steps, load_strided, (rows, k_in_a, a_k), (a, remaining),
+        load_strided, (columns, k_in_b, b_k), (b, remaining), PRECISION, SWAPPED,
     )  # fmt: skip
 
 
@@ -77,8 +77,8 @@ def product_in_parts(a, b, a_k, b_k, rows, columns, K, steps, DEPTH: tl.constexp
     a_cursor, b_cursor = (a + k_in_a.to(tl.int64) * a_k, remaining), (b + k_in_b.to(tl.int64) * b_k, remaining)
     acc = tl.zeros((rows.shape[0], columns.shape[1]), tl.float32)
     for step in range(steps):
-        a_tile, a_cursor = _load_strided((rows, k_in_a, a_k), a_cursor, step)
-        b_tile, b_cursor = _load_strided((columns, k_in_b, b_k), b_cursor, step)
+        a_tile, a_cursor = load_strided((rows, k_in_a, a_k), a_cursor, step)
+        b_tile, b_cursor = load_strided((columns, k_in_b, b_k), b_cursor, step)
         a_parts = a_tile.reshape(acc.shape[0], DEPTH // 32, 32).permute(1, 0, 2)
         acc = _added_in_order(
             acc, six_products(a_parts, b_tile.reshape(DEPTH // 32, 32, acc.shape[1])).permute(1, 2, 0)

@@ -7,6 +7,7 @@ from torch import Tensor
 from bi_compile.kernels.matmul.k_loop import product_from
 from bi_compile.kernels.matmul.schedule import Tile, reference_tile, routed_tile
 from bi_compile.kernels.matmul.segments import segment_of
+from bi_compile.kernels.matmul.triton_routes import chosen_matrix, group_of_tile
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
@@ -24,19 +25,11 @@ def routed_matmul(  # type: ignore[no-untyped-def]
     tile = tl.program_id(0) // tl.cdiv(N, COLUMNS)
     n = (tl.program_id(0) % tl.cdiv(N, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     if ROUTE == "grouped":  # the rows past the last end are one more group, with nothing to add
-        slots = tl.arange(0, SLOTS)
-        ends = tl.minimum(tl.load(routes + slots, slots < matrices, M), M).to(tl.int32)
-        starts = tl.load(routes + slots - 1, (slots > 0) & (slots <= matrices), M).to(tl.int32)
-        starts = tl.where(slots == 0, 0, tl.maximum(starts, 0))
-        counts = tl.cdiv(tl.maximum(ends - starts, 0), ROWS)
-        before = tl.cumsum(counts, 0) - counts
-        mine = (before <= tile) & (tile < before + counts)
-        matrix, end = tl.sum(tl.where(mine, slots, 0)), tl.sum(tl.where(mine, ends, 0))
-        row = tl.sum(tl.where(mine, starts + (tile - before) * ROWS, 0))
+        matrix, row, end = group_of_tile(routes, tl.arange(0, SLOTS), tile, M, matrices, ROWS)
         depth = K * ((matrix < matrices) & (end > 0)).to(tl.int32)
     elif ROUTE == "gather":
-        choice = tl.load(routes + tile)
-        matrix, row, end, depth = (choice % matrices + matrices) % matrices, tile, tile + 1, K
+        matrix, exists = chosen_matrix(routes, tile, matrices)
+        row, end, depth = tile, tile + 1, K
     else:
         matrix, row, end, depth = tile // tl.cdiv(M, ROWS), tile % tl.cdiv(M, ROWS) * ROWS, M, K
     m, matrix = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], matrix.to(tl.int64)
@@ -51,7 +44,7 @@ def routed_matmul(  # type: ignore[no-untyped-def]
     else:
         acc = product_from(a, b, a_k, b_k, m < end, n < N, 0, depth, SEGMENT, DEPTH, PRECISION)
         if ROUTE == "gather":  # a matrix that does not exist gives NaN, and not another one's product
-            acc = tl.where((choice >= -matrices) & (choice < matrices), acc, float("nan"))
+            acc = tl.where(exists, acc, float("nan"))
         tl.store(out + m * N + n, acc, (m < end) & (n < N))
 
 

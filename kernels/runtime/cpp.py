@@ -12,7 +12,7 @@ from torch import Tensor
 from bi_compile.kernels.runtime import binding, build
 
 FLOATS = torch.float32, torch.float64, torch.bfloat16, torch.float16
-DTYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.bool, torch.int32, torch.int64))}
+DTYPES = {dtype: code for code, dtype in enumerate((*FLOATS, torch.bool, torch.int32, torch.int64, torch.uint8))}
 _TENSOR, _LAYOUT = struct.Struct("Q72s"), struct.Struct("9q")  # struct Tensor in storage.h, and all but its address
 _MISSING = [((1,) * (4 - rank), (0,) * (4 - rank)) for rank in range(5)]  # its sizes and strides before a tensor's own
 

@@ -4,7 +4,6 @@ from collections import namedtuple
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -17,8 +16,8 @@ Ring = namedtuple("Ring", "full free")  # the barriers of buffers that are used 
 
 
 def descriptor(x: Tensor, shape: Sequence[int], strides: Any, block: list[int]) -> TensorDescriptor:
-    """Of 16-bit memory that begins where `x` does."""
-    layout = gl.NVMMASharedLayout.get_default_for(block, gl.bfloat16 if x.dtype == torch.bfloat16 else gl.float16)
+    """Of 8- or 16-bit memory that begins where `x` does."""
+    layout = gl.NVMMASharedLayout.get_default_for(block, gl.int8 if x.itemsize == 1 else gl.int16)
     return TensorDescriptor(x, shape, strides, block, layout)
 
 

@@ -33,6 +33,11 @@ class _Prepared(NamedTuple):
     arguments: list[Any]  # constants too, and None for what the next two fill in
     pointers: list[tuple[int, int]]  # places among the arguments and among the tensors
     descriptors: list[tuple[int, int, Any]]
+    tuples: list[int]  # the places of the arguments that hold a `_Place`, at any depth
+
+
+class _Place(int):
+    """Of a tensor."""
 
 
 class _Plan(NamedTuple):
@@ -86,7 +91,7 @@ class Launcher:
         for launch in launches:
             constants = launch.kernel.arg_names[len(launch.arguments) :]
             arguments = [*launch.arguments, *(launch.options[name] for name in constants)]
-            step = _Prepared(launch.compiled, (*launch.grid, 1, 1)[:3], arguments, [], [])
+            step = _Prepared(launch.compiled, (*launch.grid, 1, 1)[:3], arguments, [], [], [])
             for slot, argument in enumerate(launch.arguments):
                 if getattr(argument, "is_scratch", False) and id(argument) not in places:
                     places[id(argument)] = len(given) + len(scratches)
@@ -97,20 +102,31 @@ class Launcher:
                 elif hasattr(argument, "block_shape"):  # a descriptor, of Triton or of Gluon
                     step.descriptors.append((slot, places[id(argument.base)], _with_base(argument, None)))
                     arguments[slot] = None
+                elif isinstance(argument, tuple):
+                    step.tuples.append(slot)
+                    arguments[slot] = _mapped(argument, Tensor, lambda x: _Place(places[id(x)]))
             prepared.append(step)
         return _Plan(prepared, functools.partial(binding.remembered, functools.partial(_bind, prepared)), scratches)
 
 
 def _bind(prepared: list[_Prepared], stream: int, *addresses: int) -> list[Start]:
     starts = []
-    for kernel, grid, template, pointers, descriptors in prepared:
+    for kernel, grid, template, pointers, descriptors, tuples in prepared:
         arguments = template.copy()
         for slot, place in pointers:
             arguments[slot] = addresses[place]
         for slot, place, descriptor in descriptors:
             arguments[slot] = _with_base(descriptor, _Address(addresses[place]))
+        for slot in tuples:
+            arguments[slot] = _mapped(template[slot], _Place, addresses.__getitem__)
         starts.append(start_of(kernel, grid, stream, arguments))
     return starts
+
+
+def _mapped(values: tuple[Any, ...], kind: type, change: Callable[[Any], Any]) -> tuple[Any, ...]:
+    return tuple(
+        [change(x) if isinstance(x, kind) else _mapped(x, kind, change) if isinstance(x, tuple) else x for x in values]
+    )
 
 
 def _with_base(descriptor: Any, base: _Address | None) -> Any:

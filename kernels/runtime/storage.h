@@ -9,7 +9,7 @@
 #include "simd.h"
 
 // In the order of DTYPES in cpp.py.
-enum Dtype : int64_t { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, BOOL, INT32, INT64 };
+enum Dtype : int64_t { FLOAT32, FLOAT64, BFLOAT16, FLOAT16, BOOL, INT32, INT64, UINT8 };
 
 // A library is built for some dtypes only, and BUILT_FOR has a bit for each. cpp.py gives it no call with another.
 constexpr bool is_built(Dtype dtype) { return BUILT_FOR >> dtype & 1; }

@@ -1,0 +1,95 @@
+"""The launch of each kernel, for a schedule that has been chosen."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.matmul.schedule import Tile
+from bi_compile.kernels.quantized import triton_kernels
+from bi_compile.kernels.quantized.op import Layer, Rows
+from bi_compile.kernels.quantized.schedule import Pieces, Stream
+from bi_compile.kernels.quantized.triton_loaders import Grid, Operand, Scheme
+from bi_compile.kernels.quantized.weight import CODES, PART, Format, Weight, has_block_scales
+from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, dot_precision, power_of_two_from, starting
+
+Product = tuple[Tensor, Layer]  # with its result
+DECODED = 16, 256  # the tile of `decode`
+
+
+def _grid(x: Tensor | None) -> Grid | None:
+    """A dimension of size 1 has the stride 0, so that any index reads it."""
+    return None if x is None else Grid(x, *[0] * (3 - x.ndim), *(a * (b > 1) for a, b in zip(x.stride(), x.shape, strict=True)))
+
+
+def operand(out: Tensor, layer: Layer) -> Operand:
+    (codes, scales, zeros, *nested), bias = layer
+    return Operand(out, bias, codes.shape[-2], _grid(codes), _grid(scales), _grid(zeros), *nested)
+
+
+@functools.cache
+def _scheme(form: Format, dtype: torch.dtype) -> Scheme:
+    """For weights that are decoded to `dtype`."""
+    code = CODES[form.code]
+    in_bytes = code.levels and tuple(torch.tensor(code.levels, dtype=dtype, device="cpu").view(torch.uint8).tolist())
+    return Scheme(code.bits, code.levels, in_bytes, code.middle, code.is_high_first, form.code == "tiled4", *form[1:])
+
+
+def decoding(out: Tensor, weight: Weight, form: Format, in_steps: bool) -> Launch:
+    (N, K), (columns, depth) = out.shape[-2:], DECODED
+    options = {"SCHEME": _scheme(form, out.dtype), "IN_STEPS": in_steps, "COLUMNS": columns, "DEPTH": depth, "num_warps": 4}
+    grid = (out.numel() // (N * K) * ceil_div(N, columns) * ceil_div(K, depth),)
+    return Launch(triton_kernels.decode, grid, (operand(out, Layer(weight, None)), K), options | ROUNDING)
+
+
+def _shared(weight: Weight, rows: Rows, form: Format, height: int) -> tuple[int, int, dict[str, Any]]:
+    """The number of row tiles and of matrices, and the options that `multiply` and `stream` have."""
+    M, matrices = len(rows.x), len(weight.codes) if rows.route else 1
+    tiles = {"": ceil_div(M, height), "grouped": ceil_div(M, height) + min(matrices, M), "gather": M}[rows.route]
+    options = {
+        "SCHEME": _scheme(form, rows.x.dtype),
+        "HAS_BLOCKS": rows.scales is not None and has_block_scales(weight, rows.scales),
+        "ROUTE": rows.route,
+        "SLOTS": power_of_two_from(matrices + 1) if rows.route == "grouped" else 1,
+    }
+    return tiles, matrices, options | ROUNDING
+
+
+def on_a_tile(product: Product, rows: Rows, form: Format, tf32: bool, tile: Tile) -> Launch:
+    (out, layer), (M, K) = product, rows.x.shape
+    tiles, matrices, options = _shared(layer.weight, rows, form, tile.rows)
+    inputs = _grid(rows.x), _grid(rows.scales), rows.routes, M, K, ceil_div(K, tile.depth), matrices
+    options = tile.options() | options | {"PRECISION": dot_precision(rows.x.dtype, tf32)}
+    grid = (tiles * ceil_div(out.shape[1], tile.columns),)
+    return Launch(triton_kernels.multiply, grid, (operand(out, layer), *inputs), options)
+
+
+def streaming(
+    products: Sequence[Product], rows: Rows, form: Format, settled: bool, stream: Stream, chip: Chip
+) -> Launch:
+    from bi_compile.kernels.quantized import gluon_stream
+
+    (M, K), three = rows.x.shape, [operand(*each) for each in (*products, products[-1], products[-1])[:3]]
+    tiles, matrices, options = _shared(products[0][1].weight, rows, form, stream.rows)
+    x = Grid(rows.x, 0, rows.x.stride(0) if M > 1 else K, 1)
+    arguments = *three, x, _grid(rows.scales), rows.routes, M, matrices, int(settled and not rows.route)
+    options |= stream.options() | {"K": K} | starting(chip.overlaps_launches)
+    grid = tiles, sum(ceil_div(out.shape[1], stream.columns) for out, _ in products)
+    return Launch(gluon_stream.stream, grid, arguments, options)
+
+
+def in_pieces(product: Product, rows: Rows, form: Format, pieces: Pieces, chip: Chip) -> Launch:
+    from bi_compile.kernels.quantized.gluon_tiles import PIECE, ROWS, multiply_tiles
+    from bi_compile.kernels.runtime.gluon import descriptor
+
+    (out, layer), (M, K), height, width = product, rows.x.shape, ROWS.value, PIECE.value
+    blocks = (out, [height, width]), (rows.x, [height, PART]), (layer.weight.codes, [width, PART])
+    arguments = *(descriptor(x, x.shape, x.stride(), block) for x, block in blocks), operand(out, layer)
+    shared = _shared(layer.weight, rows, form, height)[2]
+    options = {name: shared[name] for name in ("SCHEME", "HAS_BLOCKS")} | ROUNDING | {"launch_pdl": True}
+    tiles = ceil_div(M, 2 * height) * ceil_div(out.shape[1], pieces.pieces * width)
+    options |= {"PIECES": pieces.pieces, "STAGES": pieces.stages, "maxnreg": 168}
+    return Launch(multiply_tiles, (min(tiles, chip.processors),), (*arguments, _grid(rows.scales), M, K), options)
