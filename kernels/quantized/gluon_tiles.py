@@ -67,14 +67,15 @@ def _multiply(  # type: ignore[no-untyped-def]
             scales = following
             if HAS_BLOCKS:
                 following = _block_scales(work, w, x_scales, m, column, k + PART, SCHEME)
-            stage, added = await_full(buffers.ring, count), ()
+            added = ()
             for piece in gl.static_range(PIECES):
+                stage = await_full(buffers.ring, count)  # for each piece, so that no compiler holds the sums of both
                 a, b = buffers.a.index(2 * stage + HALF), buffers.b.index(PIECES * stage + piece).permute((1, 0))
                 sums = hopper.warpgroup_mma_wait(0, [hopper.warpgroup_mma(a, b, zeros, use_acc=False, is_async=True)])
                 if piece == PIECES - 1:
                     release(buffers.ring, count)
                 sums = gl.fma(sums, scales[0] * scales[1 + piece], totals[piece]) if HAS_BLOCKS else totals[piece] + sums
-                added += (hopper.warpgroup_mma_wait(0, [sums]),)  # or both pieces' sums would be held at once
+                added += (hopper.warpgroup_mma_wait(0, [sums]),)
             totals, count = added, count + 1
         for piece in gl.static_range(PIECES):
             n, total = column + piece * PIECE + gl.arange(0, PIECE, gl.SliceLayout(0, SUMS))[None, :], totals[piece]
