@@ -16,6 +16,7 @@ from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
 from bi_compile.kernels.runtime.private import dynamo, fallbacks, headers
 from bi_compile.options import Options
+from bi_compile.passes.audit.advice import advice_for
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 
 TESTED_RELEASES = ("2.11", "2.14", "2.16")
@@ -135,7 +136,7 @@ def _report(options: Options, remarks: Remarks, findings: list[Finding]) -> None
     for finding in findings:
         if not finding.random:
             lines.setdefault(finding.operator, finding.line)
-    messages = [f"{operator} has no batch-invariant form.\n  {line}\n" for operator, line in lines.items()]
+    messages = [f"{operator} has no batch-invariant form.\n  {line}\n{advice_for(operator)}" for operator, line in lines.items()]
     if messages and options.uncovered == "error":
         declarations.refused.update(lines)
         raise UncoveredOpError(

@@ -39,6 +39,7 @@ OPTIMIZATIONS = [
     group_norms.sum_groups_together,
     activations.fuse_into_products,
     merged_products.group_sibling_products,
+    merged_products.group_quantized_products,
     Graph.eliminate_dead_code,
     precompile,
     materialize.mark_sums_of_squares,

@@ -1,5 +1,6 @@
 """The rule tables. A rule is plain PyTorch with the signature of the ATen operator that it stands for."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ Operator = OpOverload | str  # `namespace::name` stands for one that only a libr
 
 REWRITES: dict[Operator, Rule] = {}
 INTERCEPTS: dict[Operator, Rule] = {}
+are_rules_traced = contextvars.ContextVar("are_rules_traced", default=False)  # while AOTAutograd applies them
 
 
 def rewrites(*operators: Operator) -> Callable[[R], R]:

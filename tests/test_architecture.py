@@ -15,7 +15,7 @@ TREES = {
     for top in ("bi_compile", "passes", "kernels")
     for path in (each.relative_to(ROOT) for each in (ROOT / top).rglob("*.py"))
 }
-# Those of Python's named tuples and frames, of Gluon, and of the Hugging Face libraries.
+# Those of Python's named tuples and frames, of Gluon, of the Hugging Face libraries, and of those that quantize.
 NOT_PYTORCHS = {
     "_attn_implementation",
     "_extract_generation_mode_kwargs",
@@ -31,6 +31,9 @@ NOT_PYTORCHS = {
     "_slotnames",
     "_from_config",
     "_get_logits_processor",
+    "_apply_gate",
+    "_choose_quant_func_and_quantize_tensor",
+    "_convert_weight_packed_for_cpu_inverse",
 }
 
 

@@ -22,6 +22,7 @@ from bi_compile.errors import InvarianceWarning, said_to
 from bi_compile.kernels.runtime.private import dynamo, eager, fallbacks
 from bi_compile.kernels.runtime.private.core import tree_leaves, tree_map_only
 from bi_compile.options import Options
+from bi_compile.passes.audit.advice import advice_for
 from bi_compile.passes.audit.findings import audit, batch_statistics, dtensor_findings
 from bi_compile.passes.audit.origins import NO_LINE, rewritten_calls
 from bi_compile.wrapping import compiler_of
@@ -92,6 +93,7 @@ class Explanation:
             "Warning": self.warnings,
         }
         lines = [f"{title}: {what}\n  {line}" for title, found in lists.items() for what, line in found]  # type: ignore[attr-defined]
+        lines += dict.fromkeys(advice.strip() for each in self.uncovered if (advice := advice_for(each.operator)))
         return lines + [f"The {'call' if self.runs_eagerly else 'trace'} stopped at {self.error}"] * bool(self.error)
 
 

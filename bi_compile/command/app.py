@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import json
 import sys
 import time
@@ -73,7 +74,7 @@ def check(
         weights = " with random weights" * random_weights
         print("" if has_title else f"{model}{weights}, {subject['dtype']}, {outcome.fingerprint['device']}", file=out)
         has_title = True
-        if ours is not None and outcome.stock is not None:
+        if ours is not None:
             _print_table(outcome.stock, name, ours, out)
 
     try:
@@ -83,7 +84,8 @@ def check(
         with contextlib.redirect_stdout(sys.stderr):
             with _step(f"Loading {model}"):
                 kept = (layers or DEFAULT_LAYERS) if random_weights else None
-                loaded = loading.load_model(model, place, dtype.value, kept, trust_remote_code)
+                load = functools.partial(loading.load_model, model, place, dtype.value, kept, trust_remote_code)
+                loaded = load()
                 batches = inputs.batches_for(loaded, loading.load_tokenizer(model, trust_remote_code), texts)
             subject = {"model": model, "dtype": str(loaded.dtype).removeprefix("torch.")}
             outcome = check_model(
@@ -93,6 +95,7 @@ def check(
                 _step,
                 not no_compile,
                 lambda so_far: show(so_far, EAGER, so_far.eager),
+                functools.partial(load, is_stock=True) if getattr(loaded, "is_quantized", False) else None,
             )
             outcome.notes += inputs.left_out(loaded, batches, random_weights)
     except WrongCall as error:
@@ -120,9 +123,9 @@ def _step(title: str) -> Iterator[None]:
     print(f"{title}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 
-def _print_table(stock: Report, name: str, ours: Report, out: TextIO) -> None:
+def _print_table(stock: Report | None, name: str, ours: Report, out: TextIO) -> None:
     table = Table("Elements changed", "stock PyTorch", name, box=box.MARKDOWN, show_edge=False)
-    stocks = {axis.name: axis for axis in stock.axes}
+    stocks = {axis.name: axis for axis in ([] if stock is None else stock.axes)}
     for axis in ours.axes:
         cells = [each.cells() if each else ("-", "-") for each in (stocks.get(axis.name), axis)]
         table.add_row(axis.name, *(cell[0] if cell[1] == "-" else f"{cell[0]}, {cell[1]}" for cell in cells))

@@ -79,16 +79,23 @@ def check_model(
     step: Step,
     compiles: bool,
     show_eager: Callable[[Outcome], None],
+    load_again: Callable[[], Any] | None = None,
 ) -> Outcome:
-    """`show_eager` is called before anything is compiled, if the eager executor has results."""
+    """`show_eager` is called before anything is compiled, if the eager executor has results.
+
+    Stock PyTorch gets the model of `load_again`, if that is given: a quantized model's library may unpack it for good.
+    """
     outcome = Outcome(fingerprint(model.device))
     try:
         with step("Checking stock PyTorch"):
-            outcome.stock = _report(model, batches, scopes, lambda _: contextlib.nullcontext(), blaming=False)
+            own = load_again or (lambda: model)
+            outcome.stock = _report(own(), batches, scopes, lambda _: contextlib.nullcontext(), blaming=False)
     except Exception as error:
-        raise WrongCall(
-            f"{type(model).__name__} does not take the inputs that were made for it: {summary(error)}"
-        ) from error
+        if load_again is None:
+            raise WrongCall(
+                f"{type(model).__name__} does not take the inputs that were made for it: {summary(error)}"
+            ) from error
+        outcome.notes.append(f"Stock PyTorch could not run this quantized model: {summary(error)}")
     try:
         with _noting_a_refusal(outcome, model, batches[0], step):
             wrap(model, compile=False)

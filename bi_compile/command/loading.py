@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 
 from bi_compile.checking.verification import summary
 from bi_compile.command import WrongCall
+from bi_compile.eager import set_batch_invariant_mode
 from bi_compile.options import Options
 
 _DEPTHS = (
@@ -39,8 +40,8 @@ def usable_device(name: str | None) -> torch.device:
     return device
 
 
-def load_model(name: str, device: torch.device, dtype: str, layers: int | None, trust_remote_code: bool) -> Any:
-    """With `layers`, no weights are read."""
+def load_model(name: str, device: torch.device, dtype: str, layers: int | None, trust_remote_code: bool, is_stock: bool = False) -> Any:
+    """With `layers`, no weights are read. Unless `is_stock`, MXFP4 experts stay packed."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
@@ -51,6 +52,9 @@ def load_model(name: str, device: torch.device, dtype: str, layers: int | None, 
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
         kind = _model_class(config, trust_remote_code)
         trust = {"trust_remote_code": trust_remote_code} if kind.__name__.startswith("Auto") else {}
+        if layers is None and (scheme := getattr(config, "quantization_config", None)):
+            with set_batch_invariant_mode(scheme.get("quant_method") == "mxfp4" and not is_stock):
+                return kind.from_pretrained(name, config=config, dtype=dtype, device_map=device, **trust).eval()
         if layers is None:
             return kind.from_pretrained(name, config=config, dtype=dtype, **trust).to(device).eval()
         _shorten(config, layers)

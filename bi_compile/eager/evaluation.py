@@ -11,6 +11,7 @@ from bi_compile.eager import experts, fusion, state
 from bi_compile.eager.optimizers import IN_PLACE
 from bi_compile.eager.reporting import report_draw, report_uncovered
 from bi_compile.kernels.pointwise.printing import ARITIES
+from bi_compile.kernels.quantized.op import quantized_matmul, replaying_product
 from bi_compile.kernels.runtime.library import KERNELS
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema, tree_leaves
@@ -73,6 +74,7 @@ def _drawing(args: Any, _: object) -> Stock:
 
 def _ours(operator: OpOverload) -> Evaluator:
     kernel = experts.REPLACED.get(operator, KERNELS[operator])
+    kernel = replaying_product(kernel) if operator is quantized_matmul else kernel
 
     def evaluate(args: Any, _: object) -> Any:
         with state.suspended():

@@ -6,6 +6,7 @@ from bi_compile import declarations
 from bi_compile.diagnostics.graph_breaks import described
 from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, said_to, warn_once
+from bi_compile.passes.audit.advice import advice_for
 
 
 def user_line() -> str:
@@ -18,7 +19,7 @@ def report_uncovered(name: str, circumstance: str = "") -> None:
         return
     if settings.uncovered == "error":
         raise UncoveredOpError(
-            f"{name}{circumstance} has no batch-invariant form.\n  {user_line()}\n"
+            f"{name}{circumstance} has no batch-invariant form.\n  {user_line()}\n{advice_for(name)}"
             "Call it under set_batch_invariant_mode(False), or pass "
             f"""{'uncovered="warn"' if settings.owner is state.PROCESS else 'options={"uncovered": "warn"}'} """
             "to run it without the guarantee. To vouch for an operator of your own, call "

@@ -8,6 +8,7 @@ from torch import nn
 
 from bi_compile.kernels.runtime.private.dynamo import OptimizedModule
 from bi_compile.kernels.runtime.private.eager import COMPILED_CALL
+from bi_compile.quantization import models as quantized_models
 from bi_compile.wrapping import other_libraries
 from bi_compile.wrapping.companions import RECORD, Watch, add_companions
 from bi_compile.wrapping.compiler import Compiler
@@ -41,6 +42,7 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     compiler = Compiler(**compile_arguments)
     for module in model.modules():
         support.check_supported(module, model)
+        quantized_models.prepare(module)
     for module in filter(support.is_model, model.modules()):
         hooks.prepare_to_record(module, vars(module.config))
     hooks.replace_gradient_hooks(model)

@@ -26,7 +26,7 @@ Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its argumen
 MISS = object()  # in the place of a result, where no graph serves the call
 _ASKS_FOR_THE_EXECUTOR = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
 # Where their code asks, it computes the same under both executors. That is not so for all of transformers' models.
-_AGREEING = re.compile(r"torch\.|bi_compile\.|peft\.|accelerate\.|kernels\.|transformers\.(?!models\.)")
+_AGREEING = re.compile(r"torch\.|bi_compile\.|peft\.|accelerate\.|bitsandbytes\.|kernels\.|transformers\.(?!models\.)")
 _regions: "weakref.WeakKeyDictionary[type, dict[Hashable, Region]]" = weakref.WeakKeyDictionary()
 
 

@@ -141,8 +141,21 @@ def _of_8_bits(words, scales, zeros, PAIRS: gl.constexpr, CODES: gl.constexpr, D
 
 
 @gluon.jit
+def new_table(SCHEME: gl.constexpr, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [gl.num_warps(), 1], [1, 0])
+    start = gl.inline_asm_elementwise("{ .shared .align 128 .b8 table[32768]; mov.u32 $0, table; }", "=r", [], gl.int32, False, 1)
+    byte, place = gl.arange(0, 256, gl.SliceLayout(1, LAYOUT))[:, None], gl.arange(0, 8, gl.SliceLayout(0, LAYOUT))[None, :]
+    if SCHEME.levels is None:
+        pair = gl.inline_asm_elementwise(_narrowing(DTYPE), "=r,f,f", [(byte % 16 - 8).to(gl.float32), (byte // 16 - 8).to(gl.float32)], gl.int32, True, 1)
+    else:
+        pair, _ = gl.inline_asm_elementwise(_look_up(SCHEME), "=r,=r,r,r,r,r,r", [byte, byte, 0x40, 0, 0], (gl.int32, gl.int32), True, 1)
+    gl.inline_asm_elementwise("st.shared.v4.b32 [$1], {$2, $2, $2, $2};", "=r,r,r", [start + byte * 128 + place * 16, pair], gl.int32, False, 1)
+    return gl.inline_asm_elementwise("bar.sync 0; mov.u32 $0, $1;", "=r,r", [start], gl.int32, False, 1)
+
+
+@gluon.jit
 def decoded(  # type: ignore[no-untyped-def]
-    words, scales, zeros, SCHEME: gl.constexpr, CODES: gl.constexpr, DTYPE: gl.constexpr, PER_WARP: gl.constexpr, zero
+    words, scales, zeros, SCHEME: gl.constexpr, CODES: gl.constexpr, DTYPE: gl.constexpr, PER_WARP: gl.constexpr, zero, table
 ):
     """[columns, PART]. Each operand is in shared memory, and has a row for each column."""
     COLUMNS: gl.constexpr = words.shape[0]
@@ -152,7 +165,12 @@ def decoded(  # type: ignore[no-untyped-def]
     thread = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, PAIRS)))[None, :][:, None, :]
     codes, own = words.load(_tiled(WORDS) if SCHEME.is_tiled else WORDS), _for_each_thread(scales.load(GROUPS), PAIRS)
     own_zeros = None if zeros is None else _for_each_thread(zeros.load(GROUPS), PAIRS)
-    if SCHEME.bits == 4:
+    if table is not None:
+        lane = gl.arange(0, COLUMNS, gl.SliceLayout(1, gl.SliceLayout(2, PAIRS)))[:, None][:, :, None] % 8 * 4 + thread
+        operands = [_for_each_thread(codes, PAIRS), 128 << 8 * thread, table + 4 * lane]
+        pairs = gl.inline_asm_elementwise("{ .reg .b32 a; dp4a.u32.u32 a, $1, $2, $3; ld.shared.b32 $0, [a]; }", "=r,r,r,r", operands, gl.int32, True, 1)
+        pairs = _with_both(pairs, "*", own)
+    elif SCHEME.bits == 4:
         pairs = _of_4_bits(codes, own, own_zeros, PAIRS, SCHEME, DTYPE, thread, thread & zero)
     else:
         pairs = _of_8_bits(codes, own, own_zeros, PAIRS, CODES, DTYPE, thread, thread & zero)

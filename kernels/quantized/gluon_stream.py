@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from bi_compile.kernels.quantized.gluon_loaders import counting_from, decoded
+from bi_compile.kernels.quantized.gluon_loaders import counting_from, decoded, new_table
 from bi_compile.kernels.quantized.triton_kernels import finished, row_scales_at, rows_of_tile
 from bi_compile.kernels.quantized.triton_loaders import PART, scales_at, span_of, tiled_word, zeros_at
 from bi_compile.kernels.runtime.gluon import thread_barrier
@@ -19,8 +19,8 @@ from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 TALL = gl.constexpr(64)  # the columns of one of Hopper's instructions
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 
-# The pointers are those of the first step. `parts` is the memory of `stages` once more, with an entry for each part.
-Source = namedtuple("Source", "pointers exists places stages parts")
+# The offsets are those of the first step. `parts` is the memory of `stages` once more, with an entry for each part.
+Source = namedtuple("Source", "start offsets exists places stages parts")
 
 
 @gluon.jit
@@ -35,22 +35,22 @@ def _grid(LINES: gl.constexpr, WIDTH: gl.constexpr, DTYPE: gl.constexpr):  # typ
 
 
 @gluon.jit
-def _source(pointers, exists, places, PARTS: gl.constexpr, STAGES: gl.constexpr):  # type: ignore[no-untyped-def]
-    DTYPE: gl.constexpr = pointers.dtype.element_ty
-    WIDTH: gl.constexpr = pointers.shape[1] // PARTS
+def _source(start, offsets, exists, places, PARTS: gl.constexpr, STAGES: gl.constexpr):  # type: ignore[no-untyped-def]
+    DTYPE: gl.constexpr = start.dtype.element_ty
+    WIDTH: gl.constexpr = offsets.shape[1] // PARTS
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(WIDTH * DTYPE.primitive_bitwidth // 8, 128), DTYPE.primitive_bitwidth)
-    stages = gl.allocate_shared_memory(DTYPE, [STAGES, pointers.shape[0], PARTS * WIDTH], LAYOUT)
-    parts = stages._reinterpret(DTYPE, [STAGES * PARTS, pointers.shape[0], WIDTH], LAYOUT)
-    return Source(pointers, exists, places, stages, parts)
+    stages = gl.allocate_shared_memory(DTYPE, [STAGES, offsets.shape[0], PARTS * WIDTH], LAYOUT)
+    parts = stages._reinterpret(DTYPE, [STAGES * PARTS, offsets.shape[0], WIDTH], LAYOUT)
+    return Source(start, offsets, exists, places, stages, parts)
 
 
 @gluon.jit
-def _fetch(source, step, K: gl.constexpr, SPACING: gl.constexpr = 1):  # type: ignore[no-untyped-def]
+def _fetch(source, step, stage, K: gl.constexpr, SPACING: gl.constexpr = 1):  # type: ignore[no-untyped-def]
     WIDTH: gl.constexpr = source.stages.shape[2]
     LENGTH: gl.constexpr = K * source.parts.shape[2] // PART
     wanted = source.exists & (step * WIDTH + (source.places if LENGTH % WIDTH else 0) < LENGTH)
-    room, pointers = source.stages.index(step % source.stages.shape[0]), source.pointers + step * (WIDTH * SPACING)
-    async_copy.async_copy_global_to_shared(room, pointers, wanted, cache_modifier=".cg")
+    pointers = source.start + step * (WIDTH * SPACING) + source.offsets
+    async_copy.async_copy_global_to_shared(source.stages.index(stage), pointers, wanted, cache_modifier=".cg")
 
 
 @gluon.jit
@@ -61,10 +61,10 @@ def _weight_source(  # type: ignore[no-untyped-def]
     DTYPE: gl.constexpr = gl.int32 if AS_WORDS else w.codes.data.dtype.element_ty
     TERMS: gl.constexpr = DTYPE.primitive_bitwidth // SCHEME.bits
     n, places = _grid(COLUMNS, PARTS * PART // TERMS, DTYPE)
-    n += column
-    offsets = tiled_word(n, places, K) if SCHEME.is_tiled else n.to(gl.int64) * (K // TERMS) + places
-    pointers = (w.codes.data + matrix * w.codes.matrix).to(gl.pointer_type(DTYPE)) + offsets
-    return _source(gl.max_contiguous(gl.multiple_of(pointers, [16, 16]), [1, 16]), n < w.N, places, PARTS, STAGES)
+    offsets = tiled_word(n, places, K).to(gl.int32) if SCHEME.is_tiled else n * (K // TERMS) + places
+    start = (w.codes.data + matrix * w.codes.matrix).to(gl.pointer_type(DTYPE)) + column.to(gl.int64) * (K // TERMS)
+    offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, 128 // DTYPE.primitive_bitwidth]), [1, 16])
+    return _source(gl.multiple_of(start, 16), offsets, n < w.N - column, places, PARTS, STAGES)
 
 
 @gluon.constexpr_function
@@ -146,12 +146,34 @@ def _step_in_8_bits(acc, weights, rows, factors, step, stage, PARTS: gl.constexp
     return acc
 
 
+@gluon.jit
+def _fragments(weights, rows, scales, zeros, step, stage, zero, table, SCHEME: gl.constexpr, CODES: gl.constexpr, SUMS: gl.constexpr, SCALED: gl.constexpr, SWAP: gl.constexpr, K: gl.constexpr):
+    STAGES: gl.constexpr = rows.stages.shape[0]
+    PARTS: gl.constexpr = rows.parts.shape[0] // STAGES
+    async_copy.wait_group(STAGES - 1)
+    thread_barrier()
+    held = ()
+    for part in gl.static_range(PARTS):
+        place, scaled = stage * PARTS + part, step * PARTS + part if SCALED > 1 else 0
+        own_zeros = None if zeros is None else zeros.index(scaled)
+        left = decoded(weights.parts.index(place), scales.index(scaled), own_zeros, SCHEME, CODES, rows.parts.dtype, 16 if SWAP else 8, zero, table)
+        if SWAP:
+            held += ((gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2)), rows.parts.index(place).permute((1, 0)).load(gl.DotOperandLayout(1, SUMS, 2))),)
+        else:
+            held += ((rows.parts.index(place).load(gl.DotOperandLayout(0, SUMS, 2)), gl.convert_layout(left.permute(1, 0), gl.DotOperandLayout(1, SUMS, 2))),)
+    thread_barrier()
+    _fetch(weights, step + STAGES, stage, K, 8 if SCHEME.is_tiled else 1)
+    _fetch(rows, step + STAGES, stage, K)
+    async_copy.commit_group()
+    return held
+
+
 @gluon.jit(do_not_specialize=["M", "matrices", "settled"])
 def stream(  # type: ignore[no-untyped-def]
     w, second, third, x, x_scales, routes, M, matrices, settled,
     K: gl.constexpr, SCHEME: gl.constexpr, HAS_BLOCKS: gl.constexpr, ROUTE: gl.constexpr, SLOTS: gl.constexpr,
     ROWS: gl.constexpr, COLUMNS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr, IS_TALL: gl.constexpr,
-    EARLY: gl.constexpr,
+    EARLY: gl.constexpr, SWAP: gl.constexpr, LUT: gl.constexpr, AHEAD: gl.constexpr,
 ):  # fmt: skip
     """If IS_TALL, the weights are the left operand of Hopper's instruction, and else the right one of Ampere's.
 
@@ -161,7 +183,7 @@ def stream(  # type: ignore[no-untyped-def]
     CODES: gl.constexpr = w.codes.data.dtype.element_ty
     STEPS: gl.constexpr = (K + PARTS * PART - 1) // (PARTS * PART)
     WARPS: gl.constexpr = gl.num_warps()
-    PER_WARP: gl.constexpr = 16 if IS_TALL and COLUMNS >= TALL else 8
+    PER_WARP: gl.constexpr = 16 if SWAP or (IS_TALL and COLUMNS >= TALL) else 8
     let_next_start(EARLY)
     tile, w = gl.program_id(1), w  # which gives its constants the types that they have in the branch
     for later in gl.static_range(2):
@@ -179,7 +201,7 @@ def stream(  # type: ignore[no-untyped-def]
     weights = _weight_source(w, matrix, column, K, SCHEME, x_scales is None, COLUMNS, PARTS, STAGES)
     SPACING: gl.constexpr = 8 if SCHEME.is_tiled else 1
     for early in gl.static_range(STAGES):
-        _fetch(weights, early, K, SPACING)
+        _fetch(weights, early, early, K, SPACING)
     if x_scales is None:
         SCALED: gl.constexpr = STEPS * PARTS if SCHEME.group < K else 1
         SPAN: gl.constexpr = span_of(SCHEME.group, PART)
@@ -187,11 +209,12 @@ def stream(  # type: ignore[no-untyped-def]
         scales = _staged(_scale, (w, matrix, K, SCHEME), column, SCALED, COLUMNS, SPAN, HELD)
         zeros = None if w.zeros is None else _staged(_zero, (w, matrix, K, SCHEME, DTYPE), column, SCALED, COLUMNS, SPAN, HELD)
 
+    table = new_table(SCHEME, DTYPE) if LUT else None
     wait_for_operands(EARLY)
     lines, places = _grid(ROWS, PARTS * PART, DTYPE)
-    rows = _source(x.data + (row + lines).to(gl.int64) * x.row + places, row + lines < end, places, PARTS, STAGES)
+    rows = _source(x.data + row.to(gl.int64) * K, lines * K + places, lines < end - row, places, PARTS, STAGES)
     for early in gl.static_range(STAGES):
-        _fetch(rows, early, K)
+        _fetch(rows, early, early, K)
         async_copy.commit_group()
 
     if IS_TALL:
@@ -201,6 +224,11 @@ def stream(  # type: ignore[no-untyped-def]
         n = column + own if COLUMNS >= TALL else gl.where(own % 16 < 8, column + own // 16 * 8 + own % 8, w.N)
         m = (row + gl.arange(0, ROWS, gl.SliceLayout(0, SUMS))[None, :]).to(gl.int64)
         acc = gl.full((HIGH, ROWS), 0, gl.int32 if DTYPE == gl.int8 else gl.float32, SUMS)
+    elif SWAP:
+        SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1], [16, 8])
+        n = column + gl.arange(0, COLUMNS, gl.SliceLayout(1, SUMS))[:, None]
+        m = (row + gl.arange(0, ROWS, gl.SliceLayout(0, SUMS))[None, :]).to(gl.int64)
+        acc = gl.full((COLUMNS, ROWS), 0, gl.float32, SUMS)
     else:
         SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, WARPS], [16, 8])
         n = column + gl.arange(0, COLUMNS, gl.SliceLayout(0, SUMS))[None, :]
@@ -210,8 +238,18 @@ def stream(  # type: ignore[no-untyped-def]
         of_rows, of_columns = row_scales_at(x_scales, m, 0, M, K), scales_at(w, matrix, n, 0, K, SCHEME)
     factors = _staged(_both_scales, (x_scales, M, column, (w, matrix, K, SCHEME)), row, STEPS * PARTS, ROWS, PART, gl.float32) if HAS_BLOCKS else None
 
-    for step in range(STEPS):
-        stage = step % STAGES
+    if AHEAD:
+        held = _fragments(weights, rows, scales, zeros, 0, 0, M >> 31, table, SCHEME, CODES, SUMS, SCALED, SWAP, K)
+        stage = 1
+        for step in range(1, STEPS):
+            for part in gl.static_range(PARTS):
+                acc = ampere.mma_v2(held[part][0], held[part][1], acc)
+            held = _fragments(weights, rows, scales, zeros, step, stage, M >> 31, table, SCHEME, CODES, SUMS, SCALED, SWAP, K)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+        for part2 in gl.static_range(PARTS):
+            acc = ampere.mma_v2(held[part2][0], held[part2][1], acc)
+    stage = 0
+    for step in range(0 if AHEAD else STEPS):
         async_copy.wait_group(STAGES - 1)
         thread_barrier()
         if x_scales is not None:
@@ -221,18 +259,22 @@ def stream(  # type: ignore[no-untyped-def]
             for part in gl.static_range(PARTS):
                 place, scaled = stage * PARTS + part, step * PARTS + part if SCALED > 1 else 0
                 own_zeros = None if zeros is None else zeros.index(scaled)
-                left = decoded(weights.parts.index(place), scales.index(scaled), own_zeros, SCHEME, CODES, DTYPE, PER_WARP, M >> 31)
+                left = decoded(weights.parts.index(place), scales.index(scaled), own_zeros, SCHEME, CODES, DTYPE, PER_WARP, M >> 31, table)
                 if IS_TALL:
                     left = _as_tall(left, gl.DotOperandLayout(0, SUMS, 2))
                     pending = hopper.warpgroup_mma(left, rows.parts.index(place).permute((1, 0)), pending, is_async=True)
+                elif SWAP:
+                    right = rows.parts.index(place).permute((1, 0)).load(gl.DotOperandLayout(1, SUMS, 2))
+                    pending = ampere.mma_v2(gl.convert_layout(left, gl.DotOperandLayout(0, SUMS, 2)), right, pending)
                 else:
                     right = gl.convert_layout(left.permute(1, 0), gl.DotOperandLayout(1, SUMS, 2))
                     pending = ampere.mma_v2(rows.parts.index(place).load(gl.DotOperandLayout(0, SUMS, 2)), right, pending)
             acc = hopper.warpgroup_mma_wait(0, [pending]) if IS_TALL else pending
         thread_barrier()
-        _fetch(weights, step + STAGES, K, SPACING)
-        _fetch(rows, step + STAGES, K)
+        _fetch(weights, step + STAGES, stage, K, SPACING)
+        _fetch(rows, step + STAGES, stage, K)
         async_copy.commit_group()
+        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
     async_copy.wait_group(0)
     total = acc.to(gl.float32) * of_rows * of_columns if x_scales is not None and not HAS_BLOCKS else acc

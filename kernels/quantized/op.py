@@ -1,6 +1,7 @@
 """Products with quantized weights, which stay packed."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from bi_compile.kernels.quantized.weight import CODE_OF, CODES, FLOATS, PART, Format, Weight, check_weight
 from bi_compile.kernels.runtime.checks import INDICES, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
+from bi_compile.kernels.runtime.replay import replaying
 
 LAYER = len(Weight._fields) + 1  # tensors: those of a weight, and a bias
 MOST_INTEGER_TERMS = 2**17 - 1  # whose sum fits 32 bits
@@ -27,6 +29,13 @@ class Rows(NamedTuple):
     scales: Tensor | None  # if it is quantized too: [M, 1], or [M, K / PART]
     routes: Tensor | None
     route: str  # "grouped" or "gather", as in kernels/matmul/routed_op.py, or "" for a single matrix
+
+
+def rows_of(x: Tensor, weight: Weight, form: Format) -> Tensor:
+    """As a matrix. The comparison also makes K a constant of a graph, which its loops over a row need to be quick."""
+    if x.shape[-1] != (K := weight.depth(form.code)):
+        raise RuntimeError(f"A quantized weight has rows of {K} terms, but its input has the shape {[*x.shape]}")
+    return x.reshape(math.prod(x.shape[:-1]), K)
 
 
 def layers_in(tensors: Sequence[Any]) -> list[Layer]:
@@ -99,13 +108,20 @@ def quantized_matmul(
     if products and on_gpu(x):
         from bi_compile.kernels.quantized import gpu
 
-        gpu.multiply_into(products, rows, form, tf32, settled)
+        read = [x for _, (weight, _) in filled for x in (weight.codes, *weight[3:]) if x is not None]
+        gpu.multiply_into(products, rows, form, tf32, settled and all(map(Tensor.is_contiguous, read)))  # else copied
     elif products:
         from bi_compile.kernels.quantized import cpu
 
         for out, layer in products:
             cpu.multiply_into(out, rows, layer, form)
     return outs
+
+
+def replaying_product(kernel: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """The kernel of `quantized_matmul`, repeated from records. A record sees no tensor that lies in a list."""
+    replay = replaying(lambda args, _, *settings: kernel(*args[:4], args[4:], *settings))
+    return lambda *args: replay((*args[:4], *args[4]), {}, *args[5:])
 
 
 def _check_weight(tensors: Sequence[Any], code: str, height: int, group: int, dtype: torch.dtype) -> None:

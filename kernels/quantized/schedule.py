@@ -20,9 +20,13 @@ class Stream(NamedTuple):
     stages: int
     warps: int = 4
     is_tall: bool = True
+    swap: bool = False
+    lut: bool = False
+    regs: int | None = None
+    ahead: bool = False
 
     def options(self) -> dict[str, Any]:
-        names = "ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL"
+        names = "ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL", "SWAP", "LUT", "maxnreg", "AHEAD"
         return dict(zip(names, self, strict=True))
 
 

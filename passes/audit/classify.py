@@ -89,6 +89,8 @@ _OUTSIDE_GRAPHS = _names(
     _new_zeros_with_same_feature_meta _conj_physical _nnz _dimI _dimV sparse_dim dense_dim is_coalesced
     _to_sparse _coalesced _sparse_coo_tensor_with_dims_and_tensors _indices _values index_fill conj_physical""",
 ) | _names("fsdp", "all_gather_copy_in split_with_sizes_copy chunk_cat copy")
+# These run as a model is loaded, before there is any sample.
+_QUANTIZING_WEIGHTS = _names("bitsandbytes", "quantize_4bit quantize_blockwise")
 
 
 def name_of(target: Any) -> str:
@@ -125,6 +127,8 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
         return Kind.OURS
     name, given = schema(target).name, by_name(target, args, kwargs)
     if target.namespace == "profiler" or name in TRANSFERS or (name in SUMS_OVER_RANKS and not _has_floats(values)):
+        return Kind.EXACT
+    if name in _QUANTIZING_WEIGHTS:
         return Kind.EXACT
     if target.namespace == "c10d" and not _has_floats(values):
         return Kind.EXACT

@@ -14,6 +14,7 @@ from bi_compile.kernels.attention.op import DENSE_ATTENTIONS
 from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
+from bi_compile.kernels.quantized.op import quantized_matmul, replaying_product
 from bi_compile.kernels.runtime.library import KERNELS, NAMESPACE
 from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.kernels.runtime.private.inductor import ir, select_algorithm
@@ -43,7 +44,7 @@ def _attention(kernel: Function) -> Function:
 
 
 _DIRECT = {matmul: _product, anchored_matmul: _product, sibling_matmul: _siblings, activated_matmul: _siblings}
-_DIRECT |= dict.fromkeys(DENSE_ATTENTIONS, _attention)
+_DIRECT |= dict.fromkeys(DENSE_ATTENTIONS, _attention) | {quantized_matmul: replaying_product}
 NAMES = {operator: f"{NAMESPACE}_{operator.overloadpacket.__name__}" for operator in _DIRECT}
 ATTENTIONS = [NAMES[operator] for operator in DENSE_ATTENTIONS]
 

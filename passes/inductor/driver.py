@@ -24,7 +24,7 @@ from bi_compile.passes.inductor.math_library import leaving_the_process_its_libr
 from bi_compile.passes.inductor.small_kernels import tuned_for_inference
 from bi_compile.passes.inductor.sums import partitioning_as_for_sums
 from bi_compile.passes.optimize.precompile import builders
-from bi_compile.passes.registry import INTERCEPTS, Rule, present
+from bi_compile.passes.registry import INTERCEPTS, Rule, are_rules_traced, present
 
 _calls: collections.Counter[str] = collections.Counter()
 _COMPOSITE_KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.AutogradCPU, DispatchKey.AutogradCUDA)
@@ -73,11 +73,13 @@ def intercepting(rules: Mapping[OpOverload, Rule] | None = None) -> Iterator[Non
     """Only tracing reads these kernels: eager code, on any thread, goes straight to the C++ dispatcher."""
     rules = rules or present(INTERCEPTS)
     saved = {operator: dict(operator.py_kernels) for operator in rules}
+    token = are_rules_traced.set(True)
     try:
         for operator, rule in rules.items():
             set_python_kernels(operator, saved[operator] | dict.fromkeys(_COMPOSITE_KEYS, rule))
         yield
     finally:
+        are_rules_traced.reset(token)
         for operator, kernels in saved.items():
             set_python_kernels(operator, kernels)
 

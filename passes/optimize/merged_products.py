@@ -1,16 +1,21 @@
 """Merges the GPU products of one input into one launch."""
 
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.attention.paged_op import paged_attention
 from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
 from bi_compile.kernels.matmul.op import FEW, matmul, sibling_matmul
+from bi_compile.kernels.quantized.op import layers_in, quantized_matmul
+from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.private.inductor import static_inputs
+from bi_compile.passes.audit.classify import draws
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, value
 
 
@@ -28,21 +33,62 @@ def group_sibling_products(graph: Graph) -> None:
         fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not has_many_rows
         if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
             families.setdefault((identity(a), bias is None, tf32), []).append(node)
-    groups = [family[start : start + 3] for family in families.values() for start in range(0, len(family), 3)]
     order = {node: place for place, node in enumerate(graph.nodes)}
-    for group in groups:
+    for group in _in_threes(families):
         first, matrices = group[0], [named(node).b for node in group]
         is_settled = all(_views_of_an_input(b)[0] in settled for b in matrices)
         if len(group) == 1 and not is_settled:
             continue
         biases = [named(node).bias for node in group if named(node).bias is not None]
-        for view in (view for operand in (*matrices, *biases) for view in _views_of_an_input(operand)):
-            if view.op != "placeholder" and order[view] > order[first]:
-                first.prepend(view)
-                order[view] = order[first]
+        _move_before(first, [*matrices, *biases], order)
         products = call_before(first, sibling_matmul, named(first).a, matrices, biases, named(first).tf32, is_settled)
         for place, node in enumerate(group):
             node.replace_all_uses_with(call_before(first, operator.getitem, products, place))
+
+
+def group_quantized_products(graph: Graph) -> None:
+    """The same for quantized layers. Each of those quantizes its input for itself, and one of them is left to do so."""
+    products = [node for node in calls(graph, quantized_matmul) if not named(node).route]
+    if not products:
+        return
+    families: dict[Hashable, list[Node]] = {}
+    originals, settled = _first_with_each_value(graph), _settled_inputs(graph)
+    for node in products:
+        x, x_scales, _, _, layer, *settings = node.args
+        if all(each is None or _views_of_an_input(each, converted=True) for each in layer):  # type: ignore[union-attr]
+            families.setdefault((originals.get(x), originals.get(x_scales), *settings), []).append(node)
+    order = {node: place for place, node in enumerate(graph.nodes)}
+    for group in _in_threes(families):
+        first, tensors = group[0], [each for node in group for each in named(node).layers]
+        weights = [each for layer in layers_in(tensors) for each in layer.weight if each is not None]
+        is_settled = all(_views_of_an_input(each) and _views_of_an_input(each)[0] in settled for each in weights)
+        _move_before(first, tensors, order)
+        together = call_before(first, quantized_matmul, *first.args[:4], tensors, *first.args[5:-1], is_settled)
+        for place, node in enumerate(group):
+            for result in [*node.users]:
+                result.args = together, place
+
+
+def _in_threes(families: dict[Hashable, list[Node]]) -> list[list[Node]]:
+    return [family[start : start + 3] for family in families.values() for start in range(0, len(family), 3)]
+
+
+def _move_before(first: Node, operands: Sequence[Node | None], order: dict[Node, int]) -> None:
+    for view in (view for operand in operands for view in _views_of_an_input(operand, converted=True)):
+        if view.op != "placeholder" and order[view] > order[first]:
+            first.prepend(view)
+            order[view] = order[first]
+
+
+def _first_with_each_value(graph: Graph) -> dict[Any, Node]:
+    """For each node, the first that takes the same steps from the same nodes."""
+    originals: dict[Any, Node] = {}
+    known: dict[str, Node] = {}
+    for node in graph.nodes:
+        is_pure = isinstance(node.target, OpOverload) and not node.is_impure() and not draws(node.target)
+        steps = node.target, *map_arg((node.args, node.kwargs), lambda each: [identity(originals[each])])
+        originals[node] = known.setdefault(repr(steps), node) if is_pure and "empty" not in str(node.target) else node
+    return originals
 
 
 def is_paged_step(graph: Graph) -> bool:
@@ -64,11 +110,12 @@ def _is_row(bias: object, b: Tensor) -> bool:
     return is_vector and statically_known_true(value(bias).shape[0] == b.shape[1])
 
 
-def _views_of_an_input(node: object) -> list[Node]:
-    """From the input on to `node`, or nothing if it is no such view."""
+def _views_of_an_input(node: object, converted: bool = False) -> list[Node]:
+    """From the input on to `node`, or nothing if it is no such view. If `converted`, it may change the dtype."""
     if not isinstance(node, Node) or node.op == "placeholder":
         return [node] if isinstance(node, Node) else []
-    if not getattr(node.target, "is_view", False) or len(node.all_input_nodes) != 1:
+    converts = converted and node.target is torch.ops.prims.convert_element_type.default
+    if not (converts or getattr(node.target, "is_view", False)) or len(node.all_input_nodes) != 1:
         return []
-    before = _views_of_an_input(node.all_input_nodes[0])
+    before = _views_of_an_input(node.all_input_nodes[0], converted)
     return before and [*before, node]

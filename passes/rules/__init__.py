@@ -12,6 +12,7 @@ from bi_compile.passes.rules import (  # noqa: F401
     pointwise,
     pools,
     products,
+    quantized,
     recurrences,
     reductions,
     resizing,

@@ -87,50 +87,6 @@ def dot(a: Tensor, b: Tensor) -> Tensor:
     return mv(a.unsqueeze(0), b).squeeze(0)
 
 
-@rewrites(aten._scaled_mm.default)
-def scaled_mm(
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None = None,
-    scale_result: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
-) -> Tensor:
-    """With one scale for a tensor or for each line. bfloat16 holds every 8-bit float, and its tiles agree."""
-    require(all(x.is_floating_point() and x.itemsize == 1 for x in (a, b)), "matrices of an 8-bit floating-point dtype")
-    same_device(a, scale_a, scale_b, bias)
-    per_line = all(s.ndim < 2 or s.shape[inner] == 1 for s, inner in ((scale_a, 1), (scale_b, 0)))
-    if not per_line or scale_a.dtype != torch.float32 or scale_result is not None:
-        return NotImplemented
-    acc = plain_matmul(a.bfloat16(), b.bfloat16(), None, torch.float32, False) * scale_a * scale_b
-    acc, out_dtype = acc if bias is None else acc + bias, out_dtype or a.dtype
-    largest = torch.finfo(out_dtype).max
-    return (acc.clamp(-largest, largest) if out_dtype.itemsize == 1 else acc).to(out_dtype)
-
-
-@rewrites(aten._scaled_mm_v2.default)
-def scaled_mm_by_recipe(
-    a: Tensor,
-    b: Tensor,
-    scales_a: list[Tensor],
-    recipes_a: list[int],
-    swizzles_a: list[int],
-    scales_b: list[Tensor],
-    recipes_b: list[int],
-    swizzles_b: list[int],
-    bias: Tensor | None,
-    out_dtype: torch.dtype | None,
-    contraction_dim: Sequence[int] = (),
-    use_fast_accum: bool = False,
-) -> Tensor:
-    plain = [ScalingType.TensorWise.value], [ScalingType.RowWise.value]
-    if recipes_a not in plain or recipes_b not in plain or any((*swizzles_a, *swizzles_b)) or contraction_dim:
-        return NotImplemented
-    return scaled_mm(a, b, scales_a[0].reshape(-1, 1), scales_b[0].reshape(1, -1), bias, None, out_dtype)
-
-
 @intercepts(aten.linear.default)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is not None and bias.dtype != x.dtype and x.ndim != 2 and not (bias.ndim == 1 and x.is_contiguous()):

@@ -14,6 +14,7 @@ from bi_compile.kernels.conv.op import convolution
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
+from bi_compile.kernels.quantized.op import quantized_matmul
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
@@ -42,6 +43,33 @@ def product_kernels(dtype, device):
         "convolution": convolution(image, make(8, 1, 3, 3, 24), make(8), *window),
         "grouped convolution": convolution(image, make(6, 1, 3, 3, 8), None, *window),
         "depthwise convolution": convolution(image, make(24, 1, 3, 3, 1), None, *window),
+    }
+
+
+def quantized_kernels(dtype, device):
+    """float64 has none, and stands for the products in 8 bits."""
+    make = functools.partial(values, dtype=torch.float32, device=device)
+    codes, scales, WHOLE = (make(136, 384) * 4099).int().to(torch.uint8), make(136, 6).abs() / 99, 2**30
+    floats, line = (make(136, 384) * 99).to(torch.float8_e4m3fn), scales[:, :1]
+    nested = codes[:, :6], None, make(256), make(4) / 9, scales[0, 0]
+
+    def product(x, x_scales, weight, *form):
+        layer, out = [*weight, *[None] * (6 - len(weight)), make(136)], torch.bfloat16 if x.itemsize == 1 else dtype
+        return quantized_matmul(x, x_scales, None, "", layer, *form, out, False, False)
+
+    if dtype == torch.float64:
+        return {
+            "int8": product(codes.view(torch.int8), line, [codes.view(torch.int8), line], "int8", 1, WHOLE),
+            "fp8": product(floats, line, [floats, line], "e4m3", 1, WHOLE),
+            "fp8 in blocks": product(floats, scales[:, :3], [floats, scales[:2, :3]], "e4m3", 128, 128),
+        }
+    x, halves = make(5, 384).to(dtype), codes[:, :192].contiguous()
+    return {
+        **{code: product(x, None, [halves, scales], code, 1, 64) for code in ("fp4", "e2m1", "uint4")},
+        "nf4": product(x, None, [halves, *nested], "nf4", 1, 64),
+        "tiled4": product(x, None, [halves, scales, make(136, 6)], "tiled4", 1, 64),
+        "int8": product(x, None, [codes, scales, codes[:, :6].to(torch.int8)], "int8", 1, 64),
+        "fp8": product(x, None, [floats, line], "e4m3", 1, WHOLE),
     }
 
 
@@ -134,6 +162,6 @@ def model(kind, dtype, device):
     return {"forward": result, "backward": with_gradients([result], list(network.parameters()))}
 
 
-KERNELS = {each.__name__.replace("_", " "): each for each in (product_kernels, attention_kernels, other_kernels)}
+KERNELS = {each.__name__.replace("_", " "): each for each in (product_kernels, quantized_kernels, attention_kernels, other_kernels)}
 COMPILED = {name: functools.partial(operators, cases) for name, cases in (FAMILIES | {"pointwise": POINTWISE}).items()}
 COMPILED |= {kind: functools.partial(model, kind) for kind in MODELS}

@@ -14,6 +14,9 @@ from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import eager
 from bi_compile.wrapping.companions import StepInputs
 from bi_compile.wrapping.compiler import Compiler
+from bi_compile.quantization.bitsandbytes import scales_of
+from bi_compile.quantization.compressed_tensors import MODELS
+from bi_compile.quantization.models import plain_parts
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.runner import Runner
 from bi_compile.wrapping.generation.scheduler import Limits
@@ -26,7 +29,7 @@ LIBRARY = "transformers.generation.utils"
 _PARTS_OF_THE_LOOP = ["_sample", "_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation"]
 # Their own way to prepare a step only drops the token types, which mark images.
 _MARKING_IMAGES = {f"transformers.models.{name}.modeling_{name}" for name in ("gemma3", "gemma4", "gemma4_unified")}
-_PASSIVE_HOOKS = "transformers.utils.output_capturing", "bi_compile.wrapping.hugging_face.hooks"
+_PASSIVE_HOOKS = "transformers.utils.output_capturing", "bi_compile.wrapping.hugging_face.hooks", MODELS
 _BOOKKEEPING = set(vars(nn.Module())) - {"training"}
 _PLAIN = {bool, int, float, str, type(None), torch.dtype}
 
@@ -59,13 +62,14 @@ def _plain(value: Any) -> Any:
 def _other_tensors(parts: list[nn.Module]) -> list[Tensor]:
     """Those that are no parameters."""
     held = [each for part in parts for each in vars(part).values() if type(each) is Tensor]
-    return held + [each for part in parts for each in eager.buffers_of(part)]
+    return held + [each for part in parts for each in (*eager.buffers_of(part), *scales_of(part))]
 
 
 def samples_of(weights: Iterable[Tensor]) -> list[float]:
     """One element of each. A write through `.data` shows in no version."""
     with state.suspended(), torch.no_grad():
-        firsts = [x[(0,) * x.ndim].float() if x.numel() else x.new_ones((), dtype=torch.float32) for x in weights]
+        parts = [part for x in weights for part in plain_parts(x)]
+        firsts = [x[(0,) * x.ndim].float() if x.numel() else x.new_ones((), dtype=torch.float32) for x in parts]
         return torch.stack(firsts).tolist() if firsts else []
 
 
@@ -108,7 +112,7 @@ def engine_for(entry: Any) -> Engine:
     """For the `generate` of a wrapped model. A walk over its modules takes as long as a token, so there is only one."""
     model, compiler, parts = entry.module, entry.compiler, [*entry.module.modules()]
     _check_code(model, parts)
-    parameters = [each for part in parts for each in eager.weights_of(part)]
+    parameters = [each for part in parts for weight in eager.weights_of(part) for each in plain_parts(weight)]
     tensors = parameters + _other_tensors(parts)
     if any(type(x) not in (Tensor, nn.Parameter) or x.layout is not torch.strided for x in tensors):
         raise Unserved("the model has weights of a tensor subclass")

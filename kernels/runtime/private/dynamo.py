@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
-from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_code_caches
+from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_code_caches, symbolic_convert
 from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.decorators import mark_static_address
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
 from torch._dynamo.guards import GuardBuilder
@@ -26,10 +27,20 @@ ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
 
 
+def is_tracing() -> bool:
+    """For code that Dynamo runs on fake tensors, and does not trace."""
+    return getattr(symbolic_convert.tls, "current_tx", None) is not None
+
+
 @torch.compiler.assume_constant_result
 def is_tracing_for_us() -> bool:
     """Whether the graph that Dynamo is tracing goes to our backend."""
     return _is_ours(InstructionTranslator.current_tx().output.compiler_fn)
+
+
+def traced_module(name: str) -> Any:
+    """For a function that Dynamo runs as it traces: a local module of its caller. torch 2.11 would not pass it on."""
+    return InstructionTranslator.current_tx().output.current_tx.symbolic_locals[name].realize().value  # type: ignore[attr-defined]
 
 
 def calls_another_backend(compiled: types.CodeType) -> bool:

@@ -1,0 +1,60 @@
+"""The experts of gpt-oss, with the tensors and the names of its checkpoint."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from bi_compile.kernels.quantized.weight import Format, Weight
+from bi_compile.quantization import layers
+
+MXFP4 = Format("e2m1", 1, 32)
+
+
+class PackedExperts(nn.Module):
+    _apply_gate = GptOssExperts._apply_gate
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.alpha, self.limit, self.num_experts = stock.alpha, stock.limit, stock.num_experts
+        for name in ("gate_up_proj", "down_proj"):
+            experts, K, N = (dense := getattr(stock, name)).shape
+            blocks = dense.new_empty(experts, N, K // MXFP4.group, MXFP4.group // 2, dtype=torch.uint8)
+            setattr(self, f"{name}_blocks", nn.Parameter(blocks, requires_grad=False))
+            setattr(self, f"{name}_scales", nn.Parameter(blocks.new_empty(blocks.shape[:-1]), requires_grad=False))
+            setattr(self, f"{name}_bias", getattr(stock, f"{name}_bias"))
+
+    def forward(self, hidden_states: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
+        tokens, chosen = router_indices.shape
+        experts, order = router_indices.flatten().sort(stable=True)
+        ends = (experts <= torch.arange(self.num_experts, device=experts.device)[:, None]).sum(1)
+        inner = self._apply_gate(self._project("gate_up_proj", hidden_states[order // chosen], experts, ends))
+        outputs = self._project("down_proj", inner, experts, ends)
+        places = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
+        return (outputs[places].view(tokens, chosen, -1) * routing_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _project(self, name: str, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
+        weight = Weight(getattr(self, f"{name}_blocks").flatten(2), getattr(self, f"{name}_scales"))
+        bias = getattr(self, f"{name}_bias")[experts].to(x.dtype)
+        return layers.linear(x, weight, MXFP4, routes=ends, route="grouped") + bias
+
+
+class Loader(HfQuantizer):
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        for name, module in [*model.named_modules()]:
+            if type(module) is GptOssExperts and should_convert_module(name, self.quantization_config.modules_to_not_convert):
+                model.set_submodule(name, PackedExperts(module))
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

@@ -1,0 +1,82 @@
+"""The linear layers of torchao's 8-bit tensors, which would write out a decoded copy of the weight at each call."""
+
+import copy
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bi_compile.kernels.quantized.weight import CODE_OF, FLOATS, NARROWEST_GROUP, WHOLE, Weight
+from bi_compile.quantization import layers
+from bi_compile.quantization.refusals import dynamic_scale_for_a_whole_tensor
+from bi_compile.quantization.switches import switched
+
+_COMMON = "torchao.quantization.quantize_.common"
+
+
+def connect(workflows: ModuleType) -> None:
+    for name in ("Int8Tensor", "Float8Tensor", "IntxUnpackedToInt8Tensor"):
+        kind: Any = getattr(workflows, name, None)
+        table = getattr(kind, "_TORCH_FN_TABLE", {}).get(kind, {})
+        if (stock := table.get(torch.nn.functional.linear)) is not None:
+            table[torch.nn.functional.linear] = switched(stock, _linear)
+
+
+def _linear(stock: Callable[..., Tensor], function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    """What we have no product for is left to torchao's own steps, and so to the audit."""
+    given = dict(zip(("input", "weight", "bias"), args, strict=False)) | kwargs
+    x, weight, bias = given["input"], given["weight"], given.get("bias")
+    if not hasattr(weight, "qdata") or hasattr(x, "qdata"):
+        return stock(function, types, args, kwargs)
+    settings = getattr(weight, "act_quant_kwargs", None)
+    if settings is not None and getattr(weight, "act_quant_scale", None) is None and _mixes_rows(settings, x):
+        return stock(function, types, (dynamic_scale_for_a_whole_tensor(x), weight, bias), {})
+    if not _has_a_format(weight) or x.dtype not in FLOATS or getattr(weight, "activation_quantization", None):
+        return stock(function, types, (x, weight, bias), {})
+
+    if getattr(weight, "act_pre_scale", None) is not None:
+        x = (x * weight.act_pre_scale).to(x.dtype)
+    form = layers.format_of(CODE_OF[weight.qdata.dtype], weight.shape, weight.block_size)
+    blocks = weight.shape[0] // weight.block_size[0], -1
+    points = getattr(weight, "zero_point", None)
+    if settings is None and (form.group < WHOLE or not hasattr(weight, "act_quant_kwargs")):
+        points = None if points is None else points.reshape(blocks).to(torch.int8)
+    else:  # torchao's product reads none there
+        points = None
+    packed = Weight(weight.qdata, weight.scale.reshape(blocks), points)
+    if settings is None:
+        return layers.linear(x, packed, form, bias)
+    rows = _quantized(x.detach(), weight, settings)
+    if getattr(settings, "mapping_type", None) is not None and settings.mapping_type.name == "ASYMMETRIC":
+        return layers.linear(layers.straight_through(x, rows.dequantize(x.dtype)), packed, form, bias)
+    codes = rows.qdata.reshape(-1, x.shape[-1]), rows.scale.reshape(-1, x.shape[-1] // rows.block_size[-1]).float()
+    return layers.with_quantized_rows(x, lambda _: codes, rows.block_size[-1], packed, form, bias)
+
+
+def _mixes_rows(settings: Any, x: Tensor) -> bool:
+    """By the kind of its blocks, and not by their sizes for `x`, which may be one row."""
+    blocks = settings.granularity
+    if (kind := type(blocks).__name__) == "PerRow":
+        return getattr(blocks, "dim", -1) % x.ndim != x.ndim - 1
+    if kind == "PerBlock":
+        return any(side != 1 for side in blocks.block_size[:-1])
+    return kind not in ("PerToken", "PerGroup")
+
+
+def _has_a_format(weight: Any) -> bool:
+    if weight.ndim != 2 or weight.qdata.dtype not in CODE_OF or weight.scale.dtype not in FLOATS:
+        return False
+    return weight.block_size[1] == weight.shape[1] or weight.block_size[1] % NARROWEST_GROUP == 0
+
+
+def _quantized(x: Tensor, weight: Any, settings: Any) -> Any:
+    """By torchao's own formula, in PyTorch's operators."""
+    common: Any = sys.modules[_COMMON]
+    if hasattr(settings, "kernel_preference"):
+        settings = copy.copy(settings)
+        settings.kernel_preference = common.KernelPreference.TORCH
+    static = getattr(weight, "act_quant_scale", None), getattr(weight, "act_quant_zero_point", None)
+    return common._choose_quant_func_and_quantize_tensor(x, settings, *static)

@@ -1,0 +1,22 @@
+"""Why some operators of other libraries are refused, and the setting that works."""
+
+_ADVICE = {
+    "bitsandbytes.int8_vectorwise_quant": (
+        "LLM.int8() takes a column out of all rows if one row has an outlier there. Load the model with "
+        "llm_int8_threshold=0.0."
+    ),
+    "bitsandbytes.gemv_4bit": (
+        "bitsandbytes has given this weight its CPU layout, in a call without the guarantee. Call "
+        "bi_compile.wrap(model), which restores it, or load the model again."
+    ),
+    "mslk.bf16i4bf16_rowwise": 'Quantize with Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d").',
+    "quantization.dynamic_scale_for_a_whole_tensor": (
+        "The largest value of the whole batch sets each row's rounding. Give each row a scale of its own, with "
+        'granularity=PerRow() in torchao, or with strategy="token" in compressed-tensors.'
+    ),
+}
+
+
+def advice_for(operator: str) -> str:
+    """A line, or nothing."""
+    return f"{_ADVICE[operator]}\n" if operator in _ADVICE else ""
