@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import bi_compile
-from benchmarks import bits, eager, engines, gemm, generation, operators, results, sampling, startup, workloads
+from benchmarks import bits, eager, engines, gemm, generation, operators, quantized, results, sampling, startup, workloads
 from benchmarks.timing import Row
 from benchmarks.turns import Job, in_turn
 
@@ -35,6 +35,7 @@ TABLES: dict[str, dict[str, Job] | Callable[[], list[Row]]] = {
     "compile-time": startup.compile_times,
     "tokens": generation.tokens,
     "jobs": generation.jobs,
+    "quantized": quantized.measure,
     "cpu": workloads.jobs(workloads.CPU),
     "eager-cpu": eager.on_cpu,
     "operators-cpu": operators.on_cpu,

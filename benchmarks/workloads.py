@@ -62,10 +62,15 @@ CPU = {
 ALL = GPU | TENFOLD | QWEN | ARCHITECTURES | CPU
 
 
+def use_caches(*names: object) -> None:
+    """A folder of this run's, for these names alone."""
+    folder = Path(os.environ[CACHES], *(re.sub(r"\W", "_", str(name)) for name in names))
+    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder)}
+
+
 def _compiled_step(name: str, model: Any, backend: str) -> Step:
     work = ALL[name]
-    folder = Path(os.environ[CACHES], re.sub(r"\W", "_", name), backend)
-    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder), "TRITON_CACHE_DIR": str(folder)}
+    use_caches(name, backend)
     run = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
     return work.step(model, run, work.batch, work.length)
 

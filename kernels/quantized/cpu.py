@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.matmul.op import multiply
-from bi_compile.kernels.quantized.op import Layer, Rows
+from bi_compile.kernels.matmul.op import multiply, on_cpu
+from bi_compile.kernels.quantized.op import Layer, Rows, as_matmuls
 from bi_compile.kernels.quantized.weight import CODES, NESTED_GROUP, PART, Format, Weight, has_block_scales
 from bi_compile.kernels.runtime import cpp
 
@@ -31,7 +31,7 @@ def multiply_into(out: Tensor, rows: Rows, layer: Layer, form: Format) -> None:
         if not -matrices <= matrix < matrices:
             out[own] = torch.nan
         elif len(out[own]):
-            own_rows = Rows(rows.x[own], rows.scales if rows.scales is None else rows.scales[own], None, "")
+            own_rows = Rows(rows.x[own], rows.scales if rows.scales is None else rows.scales[own], None, rows.route)
             _multiply_into(out[own], own_rows, Layer(layer.weight.matrix(matrix), None), form)
 
 
@@ -42,7 +42,10 @@ def _multiply_into(out: Tensor, rows: Rows, layer: Layer, form: Format) -> None:
         if x_scales is None:
             decoded = x.new_empty(len(factors[0]), x.shape[1])
             _decode_into(decoded, weight.codes[own], factors, form, in_steps=CODES[form.code].bits == 4)
-            out[:, own] = multiply(x, decoded.T, own_bias, x.dtype, False)
+            result = out.new_empty(len(x), len(decoded))
+            for operands in as_matmuls(result, rows, decoded, own_bias, out.shape[1]):
+                on_cpu("matmul/cpu", *operands)
+            out[:, own] = result
         else:
             groups = torch.arange(0, x.shape[1], PART, device="cpu") // form.group
             scales = factors[0][:, groups] if has_block_scales(weight, x_scales) else factors[0]

@@ -81,7 +81,7 @@ def _multiply(  # type: ignore[no-untyped-def]
             n, total = column + piece * PIECE + gl.arange(0, PIECE, gl.SliceLayout(0, SUMS))[None, :], totals[piece]
             if not HAS_BLOCKS:
                 total = total.to(gl.float32) * following[0] * scales_at(w, 0, n, 0, work.K, SCHEME)
-            result = finished(total, w, m, n, work.M, True, "")
+            result = finished(total, None, w, m, n, work.M, True, "")
             store_block(out, [row + HALF * ROWS, column + piece * PIECE], buffers.results.index(HALF), result)
     tma.store_wait(0)
 

@@ -1,7 +1,8 @@
 """Chooses the kernel of a quantized product, among those that have given the reference bits on this GPU."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import math
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -12,16 +13,14 @@ from bi_compile.kernels.matmul.schedule import Tile, reference_tile
 from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.quantized import launches, schedule
 from bi_compile.kernels.quantized.launches import Product
-from bi_compile.kernels.quantized.op import LAYER, Layer, Rows, layers_in
+from bi_compile.kernels.quantized.op import LAYER, Rows, as_matmuls, first_half, layers_in
 from bi_compile.kernels.quantized.stand_ins import stand_ins
 from bi_compile.kernels.quantized.weight import CODES, PART, Format, Weight, has_block_scales
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, dot_precision, tma_strides
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, tma_strides
 from bi_compile.kernels.runtime.launcher import Launcher
-
-Planner = Callable[[list[Product], Rows], list[Launch]]
 
 
 def multiply_into(products: list[Product], rows: Rows, form: Format, tf32: bool, settled: bool) -> None:
@@ -33,7 +32,8 @@ def multiply_into(products: list[Product], rows: Rows, form: Format, tf32: bool,
         decoded = out.new_empty(*weight.codes.shape[:-1], rows.x.shape[1])
         decode_into(decoded, weight, form, in_steps=True)
         if rows.routes is None:
-            matmul.matmul_into(out, rows.x, decoded.T, bias, tf32)
+            for operands in as_matmuls(out, rows, decoded, bias, len(decoded)):
+                matmul.matmul_into(*operands, tf32)
         else:
             routed_matmul_into(out, rows.x, decoded.mT, rows.routes, rows.route, tf32)
         del decoded
@@ -56,7 +56,7 @@ def _fused(chip: Chip, x: Tensor, x_scales: Tensor | None, routes: Tensor | None
     _check_chip(chip, form)
     count, rows = len(tensors) // (LAYER + 1), Rows(x, x_scales, routes, route)
     products = [*zip(tensors[:count], layers_in(tensors[count:]), strict=True)]
-    are_alike = len({_kind(each) for each in products}) == 1
+    are_alike = len({_kind(each, rows) for each in products}) == 1
     families = [products] if are_alike else [[each] for each in products]
     return [x for each in families for x in first_to_fit(_sound_plans(each, rows, form, tf32, settled, chip), chip)]
 
@@ -66,67 +66,67 @@ def _check_chip(chip: Chip, form: Format) -> None:
         raise NotImplementedError("bi_compile needs a GPU of compute capability 8.9 or higher for fp8 weights")
 
 
-def _kind(product: Product) -> Hashable:
+def _kind(product: Product, rows: Rows) -> Hashable:
     """What Triton builds another kernel for."""
     out, (weight, bias) = product
     grids = [x is None or (x.dtype, *(step == 1 < size for step, size in zip(x.stride(), x.shape, strict=True))) for x in weight]
-    return out.dtype, *grids, bias is None or bias.dtype, weight.codes.is_contiguous(), out.shape[1] == 1
+    return out.dtype, *grids, bias is None or bias.dtype, weight.codes.is_contiguous(), out.shape[1] == 1, first_half(rows, out.shape[1])
 
 
 def _sound_plans(
     products: list[Product], rows: Rows, form: Format, tf32: bool, settled: bool, chip: Chip
 ) -> Iterator[list[Launch]]:
-    def reference(products: list[Product], rows: Rows) -> list[Launch]:
-        """Of a check, which has one product and no routes."""
-        ((out, (weight, bias)),) = products
-        if rows.scales is not None:
-            return [launches.on_a_tile(products[0], rows, form, tf32, schedule.IN_8_BITS)]
-        decoded, precision = out.new_empty(out.shape[1], rows.x.shape[1]), dot_precision(out.dtype, tf32)
-        product = matmul.plan(out, rows.x, decoded.T, bias, precision, reference_tile(out.itemsize), chip)
-        return [launches.decoding(decoded, weight, form, in_steps=True), product]
+    def plan(choice: Any, products: list[Product], rows: Rows) -> list[Launch]:
+        if isinstance(choice, schedule.Stream):
+            return [launches.streaming(products, rows, form, settled, choice, chip)]
+        if isinstance(choice, schedule.Pieces):
+            return [launches.in_pieces(each, rows, form, choice, chip) for each in products]
+        return [launches.on_a_tile(each, rows, form, tf32, choice) for each in products]
 
-    def check(planner: Planner, height: int) -> bool:
-        own, own_rows = stand_ins(products[0], rows, form, height)
-        out, (weight, bias) = own
-        single = out, Layer(weight.matrix(0) if rows.route else weight, bias)
-        return agree(chip, [out], [planner([own], own_rows)], [reference([single], Rows(*own_rows[:2], None, ""))])
+    def check(choice: Any) -> bool:
+        """The reference has no routes. It decodes the weight first, unless the rows are in 8 bits."""
+        (out, layer), own = stand_ins(products[0], rows, form, choice.rows)
+        weight = layer.weight.matrix(0) if rows.route else layer.weight
+        if rows.scales is None:
+            decoded, tile = out.new_empty(out.shape[1], rows.x.shape[1]), reference_tile(out.itemsize)
+            steps = as_matmuls(out, own, decoded, layer.bias, len(decoded))
+            reference = [launches.decoding(decoded, weight, form, in_steps=True)]
+            reference += [matmul.plan(*each, dot_precision(out.dtype, tf32), tile, chip) for each in steps]
+        else:
+            reference = plan(schedule.IN_8_BITS, [(out, layer._replace(weight=weight))], Rows(*own[:2], None, ""))
+        return agree(chip, [out], [plan(choice, [(out, layer)], own)], [reference])
 
-    scales = None if rows.scales is None else rows.scales.shape[1] > 1
-    problem = form, rows.x.dtype, rows.x.shape[1], scales, rows.route, tf32, _kind(products[0])
-    for choice, planner in _planners(products, rows, form, tf32, settled, chip):
-        is_reference = rows.scales is not None and choice == schedule.IN_8_BITS
-        own_check = functools.partial(check, planner, choice.rows)
-        if is_reference or is_sound(rows.x, ("quantized", choice, *problem), own_check, not isinstance(choice, Tile)):
-            yield planner(products, rows)
+    groups = None if rows.scales is None else rows.scales.shape[1]
+    case = "quantized", form, rows.x.dtype, rows.x.shape[1], groups, rows.route, tf32, _kind(products[0], rows)
+    for choice in _choices(products, rows, form, chip):
+        is_reference, by_hand = rows.scales is not None and choice == schedule.IN_8_BITS, not isinstance(choice, Tile)
+        if is_reference or is_sound(rows.x, (*case, choice), functools.partial(check, choice), by_hand):
+            yield plan(choice, products, rows)
 
 
-def _planners(
-    products: list[Product], rows: Rows, form: Format, tf32: bool, settled: bool, chip: Chip
-) -> Iterator[tuple[Any, Planner]]:
+def _choices(products: list[Product], rows: Rows, form: Format, chip: Chip) -> Iterator[Any]:
     """The quickest first."""
-    x, (out, (weight, _)), widths = rows.x, products[0], [out.shape[1] for out, _ in products]
-    usual_rows = {"": len(x), "gather": 1, "grouped": -(-len(x) // len(weight.codes))}[rows.route]
-    is_8_bits, has_blocks = rows.scales is not None, rows.scales is not None and has_block_scales(weight, rows.scales)
-    tensors = [x, *(layer.weight.codes for _, layer in products)]
-    is_aligned = all(map(_has_aligned_rows, tensors)) and all(each.is_contiguous() for each in tensors[1:])
-    if is_aligned and x.itemsize <= 2 and min(widths) > 1 and (not has_blocks or form.height % PART == 0):
-        can_store = out.itemsize == 2 and all(tma_strides(out) for out, _ in products)
-        if is_8_bits and not rows.route and can_store and (pieces := schedule.choose_pieces(chip, len(x), widths)):
-            yield pieces, lambda products, rows: [launches.in_pieces(each, rows, form, pieces, chip) for each in products]
-        for stream in schedule.choose_streams(chip, usual_rows, widths, bool(rows.route), CODES[form.code].bits, is_8_bits):
-            yield stream, functools.partial(_streaming, form, settled, stream, chip)
-    for tile in schedule.choose_tiles(usual_rows, x.itemsize):
-        yield tile, functools.partial(_on_a_tile, form, tf32, tile)
+    problem, weight = _problem(products, rows, form), products[0][1].weight
+    is_dense = all(map(_has_aligned_rows, (rows.x, *(layer.weight.codes for _, layer in products))))
+    has_low_blocks = rows.scales is not None and has_block_scales(weight, rows.scales) and form.height % PART
+    if is_dense and rows.x.itemsize <= 2 and not has_low_blocks and all(out.shape[1] > 1 for out, _ in products):
+        may_store_tiles = not rows.route and all(out.itemsize == 2 and tma_strides(out) for out, _ in products)
+        yield from schedule.choose(chip, problem, may_store_tiles)
+    yield from schedule.tiles(problem.rows, rows.x.itemsize)
 
 
-def _streaming(form: Format, settled: bool, stream: Any, chip: Chip, products: list[Product], rows: Rows) -> list[Launch]:
-    return [launches.streaming(products, rows, form, settled, stream, chip)]
-
-
-def _on_a_tile(form: Format, tf32: bool, tile: Tile, products: list[Product], rows: Rows) -> list[Launch]:
-    return [launches.on_a_tile(each, rows, form, tf32, tile) for each in products]
+def _problem(products: list[Product], rows: Rows, form: Format) -> schedule.Problem:
+    (M, K), (out, (weight, _)), code = rows.x.shape, products[0], CODES[form.code]
+    half, matrices = first_half(rows, out.shape[1]), len(weight.codes)
+    lines, parts = 2 if half else 1, ceil_div(half or K, PART)
+    usual = {"": M * lines, "gather": 1, "grouped": min(ceil_div(2 * M, matrices), M)}[rows.route]
+    sizes = usual, tuple(out.shape[1] * lines for out, _ in products), min(M, matrices) if rows.route else 1
+    if rows.scales is not None:
+        return schedule.Problem("8-bit rows", *sizes, parts, 4 * has_block_scales(weight, rows.scales))
+    scale_bytes = PART // math.gcd(form.group, PART) * code.bits // 2 * (1 if weight.zeros is None else 2)
+    kind: Any = "bytes" if code.bits == 8 else "levels" if code.levels else "nibbles"
+    return schedule.Problem(kind, *sizes, parts if form.group < K else 1, scale_bytes)
 
 
 def _has_aligned_rows(x: Tensor) -> bool:
-    sizes = x.data_ptr(), x.shape[-1] * x.itemsize, x.stride(-2) * (x.shape[-2] > 1)
-    return x.stride(-1) == 1 and x.shape[-1] > 0 and not any(each % 16 for each in sizes)
+    return x.is_contiguous() and x.numel() > 0 and x.data_ptr() % 16 == 0 and x.shape[-1] * x.itemsize % 16 == 0

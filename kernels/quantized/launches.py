@@ -1,15 +1,13 @@
 """The launch of each kernel, for a schedule that has been chosen."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from bi_compile.kernels.matmul.schedule import Tile
 from bi_compile.kernels.quantized import triton_kernels
-from bi_compile.kernels.quantized.op import Layer, Rows
+from bi_compile.kernels.quantized.op import Layer, Rows, first_half
 from bi_compile.kernels.quantized.schedule import Pieces, Stream
 from bi_compile.kernels.quantized.triton_loaders import Grid, Operand, Scheme
 from bi_compile.kernels.quantized.weight import CODES, PART, Format, Weight, has_block_scales
@@ -30,17 +28,14 @@ def operand(out: Tensor, layer: Layer) -> Operand:
     return Operand(out, bias, codes.shape[-2], _grid(codes), _grid(scales), _grid(zeros), *nested)
 
 
-@functools.cache
-def _scheme(form: Format, dtype: torch.dtype) -> Scheme:
-    """For weights that are decoded to `dtype`."""
+def _scheme(form: Format) -> Scheme:
     code = CODES[form.code]
-    in_bytes = code.levels and tuple(torch.tensor(code.levels, dtype=dtype, device="cpu").view(torch.uint8).tolist())
-    return Scheme(code.bits, code.levels, in_bytes, code.middle, code.is_high_first, form.code == "tiled4", *form[1:])
+    return Scheme(code.bits, code.levels, code.middle, code.is_high_first, form.code == "tiled4", *form[1:])
 
 
 def decoding(out: Tensor, weight: Weight, form: Format, in_steps: bool) -> Launch:
     (N, K), (columns, depth) = out.shape[-2:], DECODED
-    options = {"SCHEME": _scheme(form, out.dtype), "IN_STEPS": in_steps, "COLUMNS": columns, "DEPTH": depth, "num_warps": 4}
+    options = {"SCHEME": _scheme(form), "IN_STEPS": in_steps, "COLUMNS": columns, "DEPTH": depth, "num_warps": 4}
     grid = (out.numel() // (N * K) * ceil_div(N, columns) * ceil_div(K, depth),)
     return Launch(triton_kernels.decode, grid, (operand(out, Layer(weight, None)), K), options | ROUNDING)
 
@@ -50,7 +45,8 @@ def _shared(weight: Weight, rows: Rows, form: Format, height: int) -> tuple[int,
     M, matrices = len(rows.x), len(weight.codes) if rows.route else 1
     tiles = {"": ceil_div(M, height), "grouped": ceil_div(M, height) + min(matrices, M), "gather": M}[rows.route]
     options = {
-        "SCHEME": _scheme(form, rows.x.dtype),
+        "SCHEME": _scheme(form),
+        "HALF": first_half(rows, weight.codes.shape[-2]),
         "HAS_BLOCKS": rows.scales is not None and has_block_scales(weight, rows.scales),
         "ROUTE": rows.route,
         "SLOTS": power_of_two_from(matrices + 1) if rows.route == "grouped" else 1,
@@ -61,7 +57,7 @@ def _shared(weight: Weight, rows: Rows, form: Format, height: int) -> tuple[int,
 def on_a_tile(product: Product, rows: Rows, form: Format, tf32: bool, tile: Tile) -> Launch:
     (out, layer), (M, K) = product, rows.x.shape
     tiles, matrices, options = _shared(layer.weight, rows, form, tile.rows)
-    inputs = _grid(rows.x), _grid(rows.scales), rows.routes, M, K, ceil_div(K, tile.depth), matrices
+    inputs = _grid(rows.x), _grid(rows.scales), rows.routes, M, K, matrices
     options = tile.options() | options | {"PRECISION": dot_precision(rows.x.dtype, tf32)}
     grid = (tiles * ceil_div(out.shape[1], tile.columns),)
     return Launch(triton_kernels.multiply, grid, (operand(out, layer), *inputs), options)
@@ -73,11 +69,11 @@ def streaming(
     from bi_compile.kernels.quantized import gluon_stream
 
     (M, K), three = rows.x.shape, [operand(*each) for each in (*products, products[-1], products[-1])[:3]]
-    tiles, matrices, options = _shared(products[0][1].weight, rows, form, stream.rows)
-    x = Grid(rows.x, 0, rows.x.stride(0) if M > 1 else K, 1)
-    arguments = *three, x, _grid(rows.scales), rows.routes, M, matrices, int(settled and not rows.route)
+    lines = 2 if first_half(rows, three[0].N) else 1
+    tiles, matrices, options = _shared(products[0][1].weight, rows, form, stream.rows // lines)
+    arguments = *three, rows.x, _grid(rows.scales), rows.routes, M, matrices, int(settled and not rows.route)
     options |= stream.options() | {"K": K} | starting(chip.overlaps_launches)
-    grid = tiles, sum(ceil_div(out.shape[1], stream.columns) for out, _ in products)
+    grid = tiles, sum(ceil_div(out.shape[1], stream.columns // lines) for out, _ in products)
     return Launch(gluon_stream.stream, grid, arguments, options)
 
 

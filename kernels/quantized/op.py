@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.quantized.weight import CODE_OF, CODES, FLOATS, PART, Format, Weight, check_weight
 from bi_compile.kernels.runtime.checks import INDICES, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
@@ -14,6 +15,7 @@ from bi_compile.kernels.runtime.replay import replaying
 
 LAYER = len(Weight._fields) + 1  # tensors: those of a weight, and a bias
 MOST_INTEGER_TERMS = 2**17 - 1  # whose sum fits 32 bits
+LEAST_HALVED = 3072  # terms
 _FORMAT = "str code, int height, int group"
 
 
@@ -36,6 +38,21 @@ def rows_of(x: Tensor, weight: Weight, form: Format) -> Tensor:
     if x.shape[-1] != (K := weight.depth(form.code)):
         raise RuntimeError(f"A quantized weight has rows of {K} terms, but its input has the shape {[*x.shape]}")
     return x.reshape(math.prod(x.shape[:-1]), K)
+
+
+def first_half(rows: Rows, N: int) -> int | None:
+    """Its length, if K is cut in two. One chain over a long K would leave a GPU waiting, unless there are many columns."""
+    K = rows.x.shape[1]
+    is_cut = rows.x.itemsize == 2 and not rows.route and max(LEAST_HALVED, N / 2) <= K and not segment_of(rows.x)
+    return -(-K // (2 * PART)) * PART if is_cut else None
+
+
+def as_matmuls(out: Tensor, rows: Rows, decoded: Tensor, bias: Tensor | None, N: int) -> list[tuple[Any, ...]]:
+    """The result, the factors and the bias of each product, for `decoded` rows of a weight that has N."""
+    if (half := first_half(rows, N)) is None:
+        return [(out, rows.x, decoded.T, bias)]
+    first = torch.empty_like(out, dtype=torch.float32, memory_format=torch.contiguous_format)
+    return [(first, rows.x[:, :half], decoded.T[:half], bias), (out, rows.x[:, half:], decoded.T[half:], first)]
 
 
 def layers_in(tensors: Sequence[Any]) -> list[Layer]:
@@ -95,6 +112,7 @@ def quantized_matmul(
 
     Without `x_scales`, it is `matmul` with the decoded weights. An 8-bit weight is decoded in float32 and rounded to
     the type of `x`. Of a 4-bit one, the level and the scale are first rounded to that type, and so is each step.
+    Where `first_half` cuts K, each half is such a product in float32. The first has the bias, and the second is added.
 
     With them, `x` has 8 bits. Integers are summed exactly. Floats are summed from 0 for each PART terms, by a GPU's fp8
     tensor cores, and those sums are added in order in float32. Scales that change along K multiply each such sum, and

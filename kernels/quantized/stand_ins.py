@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.quantized.launches import Product
-from bi_compile.kernels.quantized.op import Layer, Rows
+from bi_compile.kernels.quantized.op import Layer, Rows, first_half
 from bi_compile.kernels.quantized.weight import CODES, NESTED_GROUP, PART, Format, Weight
 from bi_compile.kernels.runtime.launch import ceil_div
 
@@ -16,6 +16,8 @@ def stand_ins(product: Product, rows: Rows, form: Format, M: int) -> tuple[Produ
     """With routes, the stack has one matrix."""
     (out, (weight, bias)), K, stack = product, rows.x.shape[1], [1] * bool(rows.route)
     N = ceil_div(min(WEIGHTS // max(K, 1), MOST_RESULTS // M), PART) * PART
+    if first_half(rows, N) != first_half(rows, out.shape[1]):
+        N = ceil_div(2 * K + 1, PART) * PART
     generator = None if out.is_meta else torch.Generator(out.device).manual_seed(0)
 
     def codes(like: Tensor, *shape: int, low: int = 0, high: int = 256) -> Tensor:

@@ -39,11 +39,12 @@ def rows_of_tile(tile, routes, slots, M, matrices, ROUTE: tl.constexpr, ROWS: tl
 
 
 @triton.jit
-def finished(acc, w, m, n, M, exists, ROUTE: tl.constexpr):  # type: ignore[no-untyped-def]
+def finished(acc, second_half, w, m, n, M, exists, ROUTE: tl.constexpr):  # type: ignore[no-untyped-def]
     """Rows past the last group are 0, and those of a matrix that does not exist are NaN."""
     if ROUTE != "":
         acc = tl.where(exists, acc, 0.0 if ROUTE == "grouped" else float("nan"))
-    return with_bias(acc, w.bias, 0, 1, m, n, M, w.N, True).to(w.out.dtype.element_ty)
+    acc = with_bias(acc, w.bias, 0, 1, m, n, M, w.N, True)
+    return (acc if second_half is None else acc + second_half).to(w.out.dtype.element_ty)
 
 
 @triton.jit
@@ -53,10 +54,21 @@ def row_scales_at(x_scales, m, part, M, K):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _load_weights(operand, cursor, step):  # type: ignore[no-untyped-def]
+def _load_weights(operand, start, _):  # type: ignore[no-untyped-def]
     w, matrix, n, K = operand[0], operand[1], operand[2], operand[3]
-    tile = weights_at(w, matrix, n, step * operand[5], K, operand[4], operand[5], operand[6])
-    return hiding_origin(tile.to(operand[6])).T, cursor
+    tile = weights_at(w, matrix, n, start, K, operand[4], operand[5], operand[6])
+    return hiding_origin(tile.to(operand[6])).T, start + operand[5]
+
+
+@triton.jit
+def _chain(w, x, pointers, matrix, n, start, end, K, SCHEME: tl.constexpr, PRECISION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Over k from `start` to `end`, which is K or a whole number of steps further."""
+    DEPTH: tl.constexpr = pointers.shape[1]
+    acc, start = tl.zeros((pointers.shape[0], n.shape[0]), tl.float32), tl.cast(start, tl.int32)
+    return k_loop(
+        acc, tl.cdiv(end - start, DEPTH), load_strided, x, (pointers + start.to(tl.int64) * x[2], K - start),
+        _load_weights, (w, matrix, n[:, None], K, SCHEME, DEPTH, pointers.dtype.element_ty), start, PRECISION,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -82,21 +94,22 @@ def _in_8_bits(  # type: ignore[no-untyped-def]
     return acc
 
 
-@triton.jit(do_not_specialize=["M", "steps", "matrices"])
+@triton.jit(do_not_specialize=["M", "matrices"])
 def multiply(  # type: ignore[no-untyped-def]
-    w, x, x_scales, routes, M, K, steps, matrices,
-    SCHEME: tl.constexpr, HAS_BLOCKS: tl.constexpr, ROUTE: tl.constexpr, SLOTS: tl.constexpr,
+    w, x, x_scales, routes, M, K, matrices,
+    HALF: tl.constexpr, SCHEME: tl.constexpr, HAS_BLOCKS: tl.constexpr, ROUTE: tl.constexpr, SLOTS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     tile, column = tl.program_id(0) // tl.cdiv(w.N, COLUMNS), tl.program_id(0) % tl.cdiv(w.N, COLUMNS) * COLUMNS
     matrix, row, end, exists = rows_of_tile(tile, routes, tl.arange(0, SLOTS), M, matrices, ROUTE, ROWS)
     m, n = (row + tl.arange(0, ROWS)).to(tl.int64)[:, None], column + tl.arange(0, COLUMNS)
-    k, remaining, steps = tl.arange(0, DEPTH)[None, :], K, tl.where(exists, steps, 0)
-    rows, cursor = (m < end, k, x.column), (x.data + m * x.row + k.to(tl.int64) * x.column, remaining)
+    k, depth = tl.arange(0, DEPTH)[None, :], tl.where(exists, K, 0)
+    rows, pointers = (m < end, k, x.column), x.data + m * x.row + k.to(tl.int64) * x.column
     if x_scales is None:
-        acc = tl.zeros((ROWS, COLUMNS), tl.float32)
-        acc = k_loop(acc, steps, load_strided, rows, cursor, _load_weights, (w, matrix, n[:, None], K, SCHEME, DEPTH, x.data.dtype.element_ty), (), PRECISION)
+        acc = _chain(w, rows, pointers, matrix, n, 0, depth if HALF is None else HALF, K, SCHEME, PRECISION)
     else:
-        acc = _in_8_bits(w, rows, cursor, x_scales, matrix, m, n[None, :], M, K, steps, SCHEME, HAS_BLOCKS)
-    result = finished(acc, w, m, n[None, :], M, exists, ROUTE)
+        steps = tl.cdiv(depth, PART)
+        acc = _in_8_bits(w, rows, (pointers, depth), x_scales, matrix, m, n[None, :], M, K, steps, SCHEME, HAS_BLOCKS)
+    rest = None if HALF is None else _chain(w, rows, pointers, matrix, n, HALF, K, K, SCHEME, PRECISION)
+    result = finished(acc, rest, w, m, n[None, :], M, exists, ROUTE)
     tl.store(w.out + m * w.N + n[None, :], result, (m < end) & (n < w.N)[None, :])

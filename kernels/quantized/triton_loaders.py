@@ -10,7 +10,7 @@ from bi_compile.kernels.quantized import weight
 # The kernels' forms of a layer and of a format. A Grid is a tensor of up to three dimensions, with its strides.
 Grid = namedtuple("Grid", "data matrix row column")
 Operand = namedtuple("Operand", "out bias N codes scales zeros table outer offset")
-Scheme = namedtuple("Scheme", "bits levels level_bytes middle is_high_first is_tiled height group")
+Scheme = namedtuple("Scheme", "bits levels middle is_high_first is_tiled height group")
 
 PART = tl.constexpr(weight.PART)
 NESTED_GROUP = tl.constexpr(weight.NESTED_GROUP)
@@ -72,11 +72,12 @@ def _codes(w, matrix, n, start, K, SCHEME: tl.constexpr, DEPTH: tl.constexpr):  
 
 
 @triton.jit
-def _levels(codes, SCHEME: tl.constexpr):  # type: ignore[no-untyped-def]
-    table = tl.zeros((16,), tl.float32)
+def level_of(codes, SCHEME: tl.constexpr):  # type: ignore[no-untyped-def]
+    """For a few codes."""
+    levels = codes * 0.0
     for code in tl.static_range(16):
-        table = tl.where(tl.arange(0, 16) == code, SCHEME.levels[code], table)
-    return tl.gather(table, codes.reshape(codes.numel), 0).reshape(codes.shape)
+        levels = tl.where(codes == code, SCHEME.levels[code], levels)
+    return levels
 
 
 @triton.constexpr_function
@@ -96,7 +97,8 @@ def weights_at(  # type: ignore[no-untyped-def]
     if SCHEME.levels is None:
         values = codes.to(tl.float32) - SCHEME.middle
     else:
-        values = _levels(codes, SCHEME).to(STEP).to(tl.float32)
+        table = level_of(tl.arange(0, 16), SCHEME).to(STEP).to(tl.float32)
+        values = tl.gather(table, codes.reshape(codes.numel), 0)
     values = values.reshape(n.shape[0], DEPTH // SPAN, SPAN)
     if w.zeros is not None and not SCHEME.is_tiled:
         values -= zeros_at(w, matrix, n, k, K, SCHEME)[:, :, None]

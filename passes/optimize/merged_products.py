@@ -102,7 +102,8 @@ def _settled_inputs(graph: Graph) -> set[Node]:
     """
     inputs = graph.find_nodes(op="placeholder")
     own = [inputs[place] for place in static_inputs()] if is_paged_step(graph) else []
-    return {node for node in own if all(getattr(user.target, "is_view", False) for user in node.users)}
+    readers = {user for user in graph.nodes if getattr(user.target, "is_view", False) or user.target is quantized_matmul}
+    return {node for node in own if readers.issuperset(node.users)}
 
 
 def _is_row(bias: object, b: Tensor) -> bool:

@@ -88,7 +88,7 @@ def weight_int4pack_mm(x: Tensor, codes: Tensor, group: int, scales_and_shifts: 
         return NotImplemented
     typed("the weight", codes, [torch.int32])
     shaped("the scales and zeros", scales_and_shifts, codes.shape[1] * PART // group, codes.shape[0] * 8, 2)
-    weight = Weight(codes.reshape(codes.shape[0] * 8, -1), *scales_and_shifts.permute(2, 1, 0))
+    weight = Weight(codes.reshape(codes.shape[0] * 8, -1), *(scales_and_shifts[..., each].t() for each in (0, 1)))
     return _product(x, weight, Format("tiled4", 1, group), None)
 
 

@@ -82,6 +82,18 @@ def test_an_expert_has_the_bits_of_a_layer_on_either_route(name, in_8_bits, ends
         assert_same_bits(product(x, stack, form, None, scales, routes, route, dtype), want, route)
 
 
+@pytest.mark.parametrize("name", ["nf4, nested", "int4, tiled", "int8, zero points"])
+def test_the_halves_of_a_long_row_are_summed_apart(name):
+    """Neither is a whole number of steps, and the second is shorter."""
+    (weight, form, _), dtype = case(name, 72, 3200, device=DEVICE), torch.bfloat16
+    x, bias = mixed(HEIGHTS[-1], 3200, dtype=dtype), mixed(72, dtype=dtype)
+    decoded = product(torch.eye(3200, dtype=dtype, device=DEVICE), weight, form)
+    first = matmul(x[:, :1664], decoded[:1664], bias, torch.float32, False)
+    want = (first + matmul(x[:, 1664:], decoded[1664:], None, torch.float32, False)).to(dtype)
+    for M in HEIGHTS:
+        assert_same_bits(product(x[-M:], weight, form, bias), want[-M:], f"{M} rows")
+
+
 def test_a_float32_product_of_several_segments_has_those_of_matmul():
     weight, form, _ = case("fp4", 8, 2**14 + 64, device=DEVICE)
     x = mixed(2, 2**14 + 64)
@@ -113,15 +125,16 @@ def test_a_weight_that_does_not_fit_its_format_is_refused(expected, change):
 
 
 @formats
-def test_the_triton_kernels_decode_as_the_cpu_does(name, triton_device):
+def test_the_triton_kernels_decode_as_the_cpu_does(name, triton_device, monkeypatch):
     from bi_compile.kernels.quantized import launches, schedule
 
     (weight, form, _), K, dtype = case(name, 24, 384), 384, torch.float16
+    monkeypatch.setattr("bi_compile.kernels.quantized.op.LEAST_HALVED", K if "4" in name else 999)
     want = product(torch.eye(K, dtype=dtype), weight, form).T
     weight = type(weight)(*(x if x is None else x.to(triton_device) for x in weight)).in_bytes(form.code)
-    decoded, x = want.new_empty(24, K, device=triton_device), torch.eye(K, dtype=dtype, device=triton_device)[100:140:3]
+    decoded, x = want.new_empty(24, K, device=triton_device), torch.eye(K, dtype=dtype, device=triton_device)[100::21]
     out = x.new_empty(len(x), 24)
     launches.decoding(decoded, weight, form, in_steps=True).run(x.device)
-    tile = schedule.choose_tiles(len(x), 2)[0]
+    tile = schedule.tiles(len(x), 2)[0]
     launches.on_a_tile((out, Layer(weight, None)), Rows(x, None, None, ""), form, False, tile).run(x.device)
-    assert_same_bits([decoded.cpu() + 0, out.cpu()], [want.contiguous(), want.T[100:140:3]])
+    assert_same_bits([decoded.cpu() + 0, out.cpu()], [want.contiguous(), want.T[100::21]])
