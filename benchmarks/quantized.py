@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +14,14 @@ from torch import nn
 import bi_compile
 from benchmarks import models
 from benchmarks.generation import PROMPT, STEPS
-from benchmarks.timing import Row, captured, microseconds, wall_microseconds
+from benchmarks.timing import Row, Step, captured, microseconds, wall_microseconds
 from benchmarks.turns import Job, Measure, in_turn
 from benchmarks.workloads import BACKENDS, use_caches
 from bi_compile.quantization.bitsandbytes import scales_of
 from bi_compile.quantization.models import plain_parts
 
 BATCHES, PREFILL, KV = (1, 16), (8, 512), 1024
+ANSWERS = 16, STEPS
 
 
 def _nf4(layer: Any) -> nn.Module:
@@ -45,7 +47,7 @@ def _by_compressed_tensors(preset: str, layer: Any) -> nn.Module:
     quantization.initialize_module_for_quantization(layer, quantization.preset_name_to_scheme(preset, ["Linear"]))
     layer.weight_scale.data.fill_(layer.weight.std() / 2)
     compress_module(layer)
-    return layer
+    return layer.to(layer.weight_scale.device)
 
 
 def _fp8_blocks(layer: Any) -> nn.Module:
@@ -70,7 +72,11 @@ FORMATS: dict[str, tuple[str, Callable[[Any], nn.Module], bool]] = {
         functools.partial(_by_torchao, "Int4WeightOnlyConfig", int4_packing_format="tile_packed_to_4d"),
         True,
     ),
-    "fp8 by rows, torchao": ("torchao", functools.partial(_by_torchao, "Float8DynamicActivationFloat8WeightConfig"), True),
+    "fp8 by rows, torchao": (
+        "torchao",
+        functools.partial(_by_torchao, "Float8DynamicActivationFloat8WeightConfig"),
+        True,
+    ),
     "fp8 by blocks, transformers": ("transformers", _fp8_blocks, False),
 }
 
@@ -91,28 +97,35 @@ def build(name: str, form: str, **changes: Any) -> Any:
 
 
 def _generation(form: str) -> Measure:
-    """At the real depth. The peak is over the model's own tensors and a cache of just the needed length."""
+    """At the real depth. A token's time is what it adds to a call, and so leaves the prompt out.
+
+    The peak is that of prompts of one token, over the model's own tensors and a cache of just the needed length.
+    """
     use_caches("quantized", form)
     model = bi_compile.wrap(build("llama-8b", form), compile=True)
-    settings = {"min_new_tokens": STEPS, "max_new_tokens": STEPS, "do_sample": False, "pad_token_id": 0}
-    prompts = {batch: models.tokens(model, batch, PROMPT) for batch in BATCHES}
-    calls = {batch: functools.partial(model.generate, x, attention_mask=x * 0 + 1, **settings) for batch, x in prompts.items()}
-    parts = [x for each in model.parameters() for x in plain_parts(each)] + [x for each in model.modules() for x in scales_of(each)]
-    config = model.config
-    cache = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * (PROMPT + STEPS)
-    for call in calls.values():
-        call()
+    parts = [x for each in model.parameters() for x in plain_parts(each)]
+    weights = sum(x.nbytes for x in (*parts, *(x for each in model.modules() for x in scales_of(each))))
+    cache = 4 * model.config.num_hidden_layers * model.config.num_key_value_heads * model.config.head_dim * STEPS
 
-    def measure() -> list[Row]:
-        row: Row = {}
-        for batch, call in calls.items():
-            call()
-            torch.cuda.reset_peak_memory_stats()
-            row[f"token, batch {batch}, µs"] = wall_microseconds([call], rounds=1)[0] / STEPS
-            row[f"peak, batch {batch}"] = torch.cuda.max_memory_allocated() / (sum(x.nbytes for x in parts) + batch * cache)
-        return [row]
+    def generate(batch: int, length: int, steps: int) -> None:
+        ids, lengths = models.tokens(model, batch, length), {"min_new_tokens": steps, "max_new_tokens": steps}
+        model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
 
-    return measure
+    def peak(batch: int) -> float:
+        torch.cuda.reset_peak_memory_stats()
+        generate(batch, 1, STEPS)
+        return torch.cuda.max_memory_allocated() / (weights + batch * cache)
+
+    peaks = {f"peak, batch {batch}": peak(batch) for batch in BATCHES}
+    calls = {batch: [functools.partial(generate, batch, PROMPT, each) for each in ANSWERS] for batch in BATCHES}
+    for short_call, _ in calls.values():
+        short_call()
+
+    def token(batch: int) -> float:
+        short, long = wall_microseconds(calls[batch], rounds=1)
+        return (long - short) / (ANSWERS[1] - ANSWERS[0])
+
+    return lambda: [{f"token, batch {batch}, µs": token(batch) for batch in BATCHES} | peaks]
 
 
 def _steps(form: str, backend: str) -> Measure:
@@ -125,7 +138,12 @@ def _steps(form: str, backend: str) -> Measure:
     steps = {f"step, batch {batch}": models.decode(model, run, batch, KV) for batch in BATCHES}
     steps |= {"prefill": models.prefill(model, run, *PREFILL)} if is_ours else {}
     steps = {f"{'' if is_ours else 'library '}{name}, µs": captured(step) for name, step in steps.items()}
-    return lambda: [{name: microseconds([step], rounds=40)[0] for name, step in steps.items()}]
+
+    def rested(step: Step) -> float:
+        time.sleep(0.3)  # a prefill lowers the clock for a while
+        return microseconds([step], rounds=40)[0]
+
+    return lambda: [{name: rested(step) for name, step in steps.items()}]
 
 
 def measure() -> list[Row]:

@@ -13,7 +13,19 @@ from pathlib import Path
 import torch
 
 import bi_compile
-from benchmarks import bits, eager, engines, gemm, generation, operators, quantized, results, sampling, startup, workloads
+from benchmarks import (
+    bits,
+    eager,
+    engines,
+    gemm,
+    generation,
+    operators,
+    quantized,
+    results,
+    sampling,
+    startup,
+    workloads,
+)
 from benchmarks.timing import Row
 from benchmarks.turns import Job, in_turn
 

@@ -136,7 +136,9 @@ def _report(options: Options, remarks: Remarks, findings: list[Finding]) -> None
     for finding in findings:
         if not finding.random:
             lines.setdefault(finding.operator, finding.line)
-    messages = [f"{operator} has no batch-invariant form.\n  {line}\n{advice_for(operator)}" for operator, line in lines.items()]
+    messages = [
+        f"{operator} has no batch-invariant form.\n  {line}\n{advice_for(operator)}" for operator, line in lines.items()
+    ]
     if messages and options.uncovered == "error":
         declarations.refused.update(lines)
         raise UncoveredOpError(

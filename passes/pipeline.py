@@ -45,6 +45,7 @@ OPTIMIZATIONS = [
     materialize.mark_sums_of_squares,
     materialize.realize_costly_broadcasts,
     materialize.reuse_realized_inputs,
+    materialize.spread_long_extremes,
     inline_kernels,
 ]
 # These fix the bits. The second group, and then `finish`, also cover the nodes that an optimization adds.

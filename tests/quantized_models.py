@@ -21,7 +21,9 @@ OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96
 
 def dense(kind="llama", dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | changes), dtype=dtype)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **SIZES | changes), dtype=dtype
+    )
     for name, each in model.named_parameters():
         if name.endswith("bias") or "router" in name or name.endswith("gate.weight"):
             each.data.normal_(std=0.1)
@@ -73,7 +75,9 @@ def by_compressed_tensors(preset, folder, weights=(), rows=(), **loading):
         blocks = layer.weight_scale.view(len(layer.weight_scale), -1).shape
         weight = layer.weight.detach().view(blocks[0], -1, blocks[1], layer.in_features // blocks[1])
         extremes = weight.amin((1, 3)), weight.amax((1, 3))
-        scales, zeros = importlib.import_module("compressed_tensors.quantization.utils").calculate_qparams(*extremes, scheme.weights)
+        scales, zeros = importlib.import_module("compressed_tensors.quantization.utils").calculate_qparams(
+            *extremes, scheme.weights
+        )
         for name, values in ("weight_scale", scales), ("weight_zero_point", zeros), ("input_scale", torch.tensor(0.03)):
             if (own := getattr(layer, name, None)) is not None:
                 own.data.copy_(values.reshape(own.shape))
@@ -96,7 +100,10 @@ def as_if_on_a_gpu(quantizer):
 def save_changed(model, folder, settings, change):
     """`change` is given each tensor's name and value, and returns those that take its place, if any."""
     model.save_pretrained(folder)
-    tensors, config = safetensors.torch.load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    tensors, config = (
+        safetensors.torch.load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
     changed = {name: x for each in tensors.items() for name, x in (change(*each) or dict([each])).items()}
     safetensors.torch.save_file(changed, folder / "model.safetensors", {"format": "pt"})
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
@@ -109,7 +116,9 @@ def in_fp8_blocks(folder, kind="llama", **changes):
 
     config = transformers.FineGrainedFP8Config()
     quantize = Fp8Quantize(FineGrainedFP8HfQuantizer(config))._quantize_one
-    save_changed(dense(kind, **changes), folder, config.to_dict(), lambda name, x: "_proj.weight" in name and quantize(name, x))
+    save_changed(
+        dense(kind, **changes), folder, config.to_dict(), lambda name, x: "_proj.weight" in name and quantize(name, x)
+    )
     with as_if_on_a_gpu(FineGrainedFP8HfQuantizer):
         return load(folder)
 
@@ -137,7 +146,9 @@ QUANTIZED = {
     "bitsandbytes nf4": partial(by_bitsandbytes, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),
     "bitsandbytes fp4 in float32": partial(by_bitsandbytes, bnb_4bit_compute_dtype=torch.float32),
     "bitsandbytes in bfloat16 storage": partial(by_bitsandbytes, bnb_4bit_quant_storage=torch.bfloat16),
-    "bitsandbytes blocks across rows": partial(by_bitsandbytes, sizes={"intermediate_size": 352}, bnb_4bit_use_double_quant=True),
+    "bitsandbytes blocks across rows": partial(
+        by_bitsandbytes, sizes={"intermediate_size": 352}, bnb_4bit_use_double_quant=True
+    ),
     "bitsandbytes int8": partial(by_bitsandbytes, load_in_8bit=True, llm_int8_threshold=0.0),
     "torchao int8 weights": partial(by_torchao, "Int8WeightOnlyConfig"),
     "torchao int8 groups": partial(by_torchao, "Int8WeightOnlyConfig", granularity=("PerGroup", 64)),

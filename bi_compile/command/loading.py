@@ -40,7 +40,9 @@ def usable_device(name: str | None) -> torch.device:
     return device
 
 
-def load_model(name: str, device: torch.device, dtype: str, layers: int | None, trust_remote_code: bool, is_stock: bool = False) -> Any:
+def load_model(
+    name: str, device: torch.device, dtype: str, layers: int | None, trust_remote_code: bool, is_stock: bool = False
+) -> Any:
     """With `layers`, no weights are read. Unless `is_stock`, MXFP4 experts stay packed."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -73,7 +73,7 @@ def _drawing(args: Any, _: object) -> Stock:
 
 
 def _ours(operator: OpOverload) -> Evaluator:
-    kernel = experts.REPLACED.get(operator, KERNELS[operator])
+    kernel: Any = experts.REPLACED.get(operator, KERNELS[operator])
     kernel = replaying_product(kernel) if operator is quantized_matmul else kernel
 
     def evaluate(args: Any, _: object) -> Any:

@@ -46,7 +46,7 @@ def _quantized(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def prepare(layer: nn.Module) -> None:
-    """For `wrap`. A layer that has run stock gets its layout back, and a graph may take its scales for the model's own."""
+    """For `wrap`. A layer that has run stock gets its layout back, and graphs take its scales for the model's own."""
     weight: Any = next(iter(weights_of(layer)), None)
     if getattr(getattr(weight, "quant_state", None), "packing_format_for_cpu", False):
         restore = sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse

@@ -52,7 +52,9 @@ def _product(
     form = layers.format_of(CODE_OF[codes.dtype], shape, block)
     weight = Weight(codes, scales[..., : -(-shape[0] // form.height), :])  # of gated experts, there are two at least
     group = form.group if static is None else WHOLE
-    return layers.with_quantized_rows(x, functools.partial(_quantized, group, static), group, weight, form, bias, **routing)
+    return layers.with_quantized_rows(
+        x, functools.partial(_quantized, group, static), group, weight, form, bias, **routing
+    )
 
 
 def _quantized(group: int, static: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:

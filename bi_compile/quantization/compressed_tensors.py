@@ -78,7 +78,7 @@ def prepare(layer: Any) -> None:
     if (status := attributes.get("quantization_status")) not in ("compressed", "decompressed") or _STOCK in attributes:
         return
     place = next((name for name in (*SAVED_FORWARDS, "forward") if _is_the_librarys(attributes.get(name))), None)
-    if type(layer) is not nn.Linear or layer.quantization_scheme.weights is None:
+    if type(layer) is not nn.Linear or attributes["quantization_scheme"].weights is None:
         if status == "compressed":
             with state.chosen(None):
                 sys.modules[MODELS].decompress_module(layer)
@@ -117,7 +117,10 @@ def _scheme_of(layer: Any) -> Scheme:
     else:
         raise _unknown(f"format {layout!r} with {weights.num_bits}-bit weights in rows of {K}")
     blocks = {"tensor": (N, K), "channel": (1, K), "group": (1, weights.group_size), "block": weights.block_structure}
-    if weights.strategy not in blocks or (form := layers.format_of(code, (N, K), blocks[weights.strategy])).group % NARROWEST_GROUP:
+    if (
+        weights.strategy not in blocks
+        or (form := layers.format_of(code, (N, K), blocks[weights.strategy])).group % NARROWEST_GROUP
+    ):
         raise _unknown(f"weights with the strategy {weights.strategy!r} and groups of {weights.group_size}")
     if getattr(layer, "weight_g_idx", None) is not None:
         raise _unknown('weights with actorder="group"')

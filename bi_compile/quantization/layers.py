@@ -20,25 +20,25 @@ def linear(
     x: Tensor, weight: Weight, form: Format, bias: Tensor | None = None, codes: tuple[Tensor, Tensor] | None = None,
     routes: Tensor | None = None, route: str = "",
 ) -> Tensor:  # fmt: skip
-    """`codes` are those of the rows of `x` and their scales, if `x` is quantized too. Its gradient passes straight through."""
-    tensors, operands = [*weight], (rows_of(x, weight, form), bias, *(codes or (None, None)), routes, route, *form)
+    """If `x` is quantized too, `codes` are its rows' codes and scales. Its gradient passes straight through."""
+    operands: Any = rows_of(x, weight, form), bias, *(codes or (None, None)), routes, route, *form
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        out = _Linear.apply(*operands, *[each if each is None else each.detach() for each in tensors])
+        out = _Linear.apply(*operands, *[each if each is None else each.detach() for each in weight])
     else:
         with torch.no_grad():
-            out = _product(*operands, *tensors)
+            out = _product(*operands, *weight)
     return torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], out.shape[1]))
 
 
 def with_quantized_rows(
-    x: Tensor, quantize: Quantizer, group: int, weight: Weight, form: Format, *rest: Any, **routing: Any
+    x: Tensor, quantize: Quantizer, group: int, weight: Weight, form: Format, bias: Tensor | None, **routing: Any
 ) -> Tensor:
     """`quantize` gives a scale to each `group` terms of a row. Codes that do not suit the weight are decoded again."""
     K, (codes, scales) = weight.depth(form.code), quantize(rows_of(x.detach(), weight, form))
     if can_take_8_bits(codes.dtype, K, weight, form) and (group >= K or (group == PART and codes.is_floating_point())):
-        return linear(x, weight, form, *rest, codes=(codes, scales.expand(codes.shape[0], -1)), **routing)
+        return linear(x, weight, form, bias, (codes, scales.expand(codes.shape[0], -1)), **routing)
     rounded = codes.float() * (scales if group >= K else scales.repeat_interleave(group, 1)[:, :K])
-    return linear(straight_through(x, rounded.to(x.dtype).view(x.shape)), weight, form, *rest, **routing)
+    return linear(straight_through(x, rounded.to(x.dtype).view(x.shape)), weight, form, bias, **routing)
 
 
 def straight_through(x: Tensor, rounded: Tensor) -> Tensor:

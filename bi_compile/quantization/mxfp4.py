@@ -1,4 +1,4 @@
-"""In the mode, transformers loads gpt-oss with its experts packed. Elsewhere it decodes them, or fetches Hub kernels."""
+"""In the mode, transformers loads gpt-oss with packed experts. Elsewhere it decodes them, or fetches Hub kernels."""
 
 from typing import Any
 

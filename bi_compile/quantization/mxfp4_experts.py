@@ -15,7 +15,7 @@ MXFP4 = Format("e2m1", 1, 32)
 
 
 class PackedExperts(nn.Module):
-    _apply_gate = GptOssExperts._apply_gate
+    _apply_gate: Any = GptOssExperts._apply_gate
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -43,9 +43,13 @@ class PackedExperts(nn.Module):
 
 
 class Loader(HfQuantizer):
+    quantization_config: Any
+
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         for name, module in [*model.named_modules()]:
-            if type(module) is GptOssExperts and should_convert_module(name, self.quantization_config.modules_to_not_convert):
+            if type(module) is GptOssExperts and should_convert_module(
+                name, self.quantization_config.modules_to_not_convert
+            ):
                 model.set_submodule(name, PackedExperts(module))
 
     def is_serializable(self) -> bool:

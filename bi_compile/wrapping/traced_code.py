@@ -6,7 +6,16 @@ import types
 
 from bi_compile.kernels.runtime.private import dynamo
 
-_LIBRARIES = {"torch", "transformers", "peft", "accelerate", "bi_compile", "bitsandbytes", "torchao", "compressed_tensors"}
+_LIBRARIES = {
+    "torch",
+    "transformers",
+    "peft",
+    "accelerate",
+    "bi_compile",
+    "bitsandbytes",
+    "torchao",
+    "compressed_tensors",
+}
 
 
 def traced_code() -> list[tuple[types.CodeType, str | None]]:

@@ -36,7 +36,10 @@ def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases:
 def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
     if launches := _by_hand(chip, a, [(out, b, bias)], settled=False):
         return launches
-    tile = choose_tile(chip, describe(out, a, b, chip), tf32)
+    problem = describe(out, a, b, chip)
+    if bias is not None and bias.itemsize > 2 and batch_strides(bias.expand(out.shape))[1]:
+        problem = problem._replace(tma_store=False)  # beside a tile of it, a persistent program has room for one stage
+    tile = choose_tile(chip, problem, tf32)
     return _on_a_tile(_plan_one, a, [(out, b, bias)], dot_precision(a.dtype, tf32), tile, chip)
 
 

@@ -98,7 +98,13 @@ def _stretches(weight: Weight, form: Format) -> Iterator[tuple[slice, list[Tenso
 def _decode_into(out: Tensor, codes: Tensor, factors: list[Tensor], form: Format, in_steps: bool) -> None:
     code, (scales, zeros) = CODES[form.code], (*factors, None)[:2]
     packing = "tiled" if form.code == "tiled4" else "bytes" if code.bits == 8 else _PACKINGS[1 + code.is_high_first]
-    tensors = out, codes.view(torch.uint8), _levels(form.code), scales, *[zeros, None][:: -1 if packing == "tiled" else 1]
+    tensors = (
+        out,
+        codes.view(torch.uint8),
+        _levels(form.code),
+        scales,
+        *[zeros, None][:: -1 if packing == "tiled" else 1],
+    )
     settings = ctypes.c_int64(form.group), ctypes.c_int64(_PACKINGS.index(packing)), ctypes.c_bool(in_steps)
     cpp.call("quantized/cpu", tensors, *settings)
 

@@ -21,7 +21,10 @@ def _spread(lines, warps, count, threads=0):  # type: ignore[no-untyped-def]
         return [[size * (each == axis) for each in range(len(shape))] for size in sizes]
 
     shape = [lines, count, threads] if threads else [lines, count]
-    registers, lanes = bases(1, 1, count) + bases(0, 8, 16) + bases(0, 16 * warps, lines), bases(2, 1, 4) + bases(0, 1, 8)
+    registers, lanes = (
+        bases(1, 1, count) + bases(0, 8, 16) + bases(0, 16 * warps, lines),
+        bases(2, 1, 4) + bases(0, 1, 8),
+    )
     return gl.DistributedLinearLayout(registers, lanes, bases(0, 16, 16 * warps), [], shape)
 
 
@@ -74,7 +77,9 @@ def new_table(SCHEME: gl.constexpr, DTYPE: gl.constexpr):  # type: ignore[no-unt
     Gluon 3.6 cannot look values up in its own buffers, so this memory is static, and Triton does not count it.
     """
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [32, 1], [gl.num_warps(), 1], [1, 0])
-    start = gl.inline_asm_elementwise("{ .shared .align 128 .b8 table[32768]; mov.u32 $0, table; }", "=r", [], gl.int32, False, 1)
+    start = gl.inline_asm_elementwise(
+        "{ .shared .align 128 .b8 table[32768]; mov.u32 $0, table; }", "=r", [], gl.int32, False, 1
+    )
     byte = gl.arange(0, 256, gl.SliceLayout(1, LAYOUT))[:, None]
     low, high = level_of(byte % 16, SCHEME), level_of(byte // 16, SCHEME)
     pair = _pair_of(high, low, DTYPE) if SCHEME.is_high_first else _pair_of(low, high, DTYPE)
@@ -94,9 +99,9 @@ def _looked_up(words, table, thread, PAIRS: gl.constexpr):  # type: ignore[no-un
 
 @gluon.jit
 def held_zero(zero, SCHEME: gl.constexpr, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
-    """A code of 4 bits is written into the low bits of the number whose last bit is worth 1. This takes that away too."""
+    """A 4-bit code is written into the low bits of the number whose last bit is worth 1. This takes that away too."""
     if SCHEME.bits == 4 and not SCHEME.is_tiled:
-        zero = -(zero + ((128 if DTYPE == gl.bfloat16 else 1024) + SCHEME.middle))
+        zero = -(zero + ((128 if gl.bfloat16 == DTYPE else 1024) + SCHEME.middle))
     return zero
 
 
@@ -109,10 +114,10 @@ def _counted(words, zeros, thread, PAIRS: gl.constexpr, SCHEME: gl.constexpr, DT
         codes = gl.convert_layout(codes.reshape([words.shape[0], RUNS, 4]), PAIRS)
     else:
         codes = _bytes_of(_for_each_thread(words, PAIRS), 0, thread + 0x4440) * 0x1001
-    BASE: gl.constexpr = 0x43004300 if DTYPE == gl.bfloat16 else 0x64006400
+    BASE: gl.constexpr = 0x43004300 if gl.bfloat16 == DTYPE else 0x64006400
     pairs = gl.inline_asm_elementwise("lop3.b32 $0, $1, 0xf000f, $2, 0xea;", "=r,r,r", [codes, BASE], gl.int32, True, 1)
     if zeros is None or SCHEME.is_tiled:
-        return _with_both(pairs, "+", gl.cast((-128.0 if DTYPE == gl.bfloat16 else -1024.0) - SCHEME.middle, DTYPE))
+        return _with_both(pairs, "+", gl.cast((-128.0 if gl.bfloat16 == DTYPE else -1024.0) - SCHEME.middle, DTYPE))
     else:
         return _with_both(pairs, "+", zeros)
 
@@ -132,7 +137,7 @@ def _widened(words, zeros, thread, PAIRS: gl.constexpr, CODES: gl.constexpr):  #
     if CODES.is_floating():
         return gl.inline_asm_elementwise(_widening(CODES), "=f,=f,r", [codes], (gl.float32, gl.float32), True, 1)
     else:  # a byte takes the place of the lowest of 2^23. With the thread's number there, that stays in a register
-        codes, base = codes ^ 0x8080 if CODES == gl.int8 else codes, thread + 0x4B000000
+        codes, base = codes ^ 0x8080 if gl.int8 == CODES else codes, thread + 0x4B000000
         start = 2.0**23 + 128 if zeros is None else zeros + (2.0**23 + 128)
         first, second = _bytes_of(codes, base, 0x7550), _bytes_of(codes, base, 0x7551)
         return first.to(gl.float32, bitcast=True) - start, second.to(gl.float32, bitcast=True) - start
@@ -157,5 +162,7 @@ def decoded(words, scales, zeros, table, SCHEME: gl.constexpr, CODES: gl.constex
         pairs = _with_both(_looked_up(codes, table, thread, PAIRS), "*", scale)
     if zero is not None and SCHEME.is_tiled:
         pairs = _with_both(pairs, "+", zero)
-    first, second = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1)
+    first, second = gl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1
+    )
     return gl.join(first, second).reshape([LINES, PART]).to(DTYPE, bitcast=True)

@@ -49,7 +49,9 @@ def _source(  # type: ignore[no-untyped-def]
     parts = stages._reinterpret(DTYPE, [STAGES * PARTS, offsets.shape[0], WIDTH], LAYOUT)
     ends = gl.where(exists, gl.minimum(K - first, K if HALF is None else HALF) // (PART // WIDTH), 0)
     offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, 128 // BITS]), [1, 16])
-    return Source(gl.multiple_of(start, 16), offsets, stride, places, gl.multiple_of(ends, [128 // BITS] * 2), stages, parts)
+    return Source(
+        gl.multiple_of(start, 16), offsets, stride, places, gl.multiple_of(ends, [128 // BITS] * 2), stages, parts
+    )
 
 
 @gluon.jit

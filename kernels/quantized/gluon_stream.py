@@ -42,7 +42,7 @@ def _both_scales(line, k, w, matrix, column, x_scales, row, M, K: gl.constexpr, 
 @gluon.jit
 def _step_in_8_bits(acc, weights, rows, factors, step, stage, PARTS: gl.constexpr):  # type: ignore[no-untyped-def]
     """Each part has sums of its own, so the tensor cores need not wait for the additions."""
-    sums = ()
+    sums = ()  # type: tuple
     for part in gl.static_range(PARTS):
         left, right = weights.index(stage * PARTS + part), rows.index(stage * PARTS + part).permute((1, 0))
         sums += (hopper.warpgroup_mma(left, right, gl.zeros_like(acc), use_acc=False, is_async=True),)
@@ -71,7 +71,14 @@ def _decoding_step(  # type: ignore[no-untyped-def]
             pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
         else:
             pending = ampere.mma_v2(left, right.load(gl.DotOperandLayout(1, SUMS, 2)), pending)
-    return hopper.warpgroup_mma_wait(0, [pending]) if IS_TALL else pending
+    return pending
+
+
+@gluon.jit
+def _refill(weights, rows, step, stage):  # type: ignore[no-untyped-def]
+    fetch(weights, step, stage)
+    fetch(rows, step, stage)
+    async_copy.commit_group()
 
 
 @gluon.jit
@@ -95,10 +102,11 @@ def stream(  # type: ignore[no-untyped-def]
     w, second, third, x, x_scales, routes, M, matrices, settled,
     K: gl.constexpr, HALF: gl.constexpr, SCHEME: gl.constexpr, HAS_BLOCKS: gl.constexpr,
     ROUTE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, PARTS: gl.constexpr,
-    STAGES: gl.constexpr, IS_TALL: gl.constexpr, EARLY: gl.constexpr,
+    STAGES: gl.constexpr, IS_TALL: gl.constexpr, LAGS: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`x` is contiguous. ROWS and COLUMNS count lines. If IS_TALL, the instruction is Hopper's, and else Ampere's.
 
+    If it LAGS, a stage is refilled one step later, while the tensor cores finish that step.
     If `settled`, no kernel that is still running writes to a weight. It is then read while those kernels end.
     """
     DTYPE: gl.constexpr = x.dtype.element_ty
@@ -119,7 +127,7 @@ def stream(  # type: ignore[no-untyped-def]
 
     column = tile * (COLUMNS // LINES)
     weights = weight_source(w, matrix, column, K, HALF, SCHEME, x_scales is None, COLUMNS, PARTS, STAGES)
-    for early in gl.static_range(STAGES):
+    for early in gl.static_range(STAGES - LAGS):
         fetch(weights, early, early)
     if x_scales is None:
         SCALED: gl.constexpr = STEPS * PARTS if SCHEME.group < K else 1
@@ -135,14 +143,16 @@ def stream(  # type: ignore[no-untyped-def]
 
     wait_for_operands(EARLY)
     rows = row_source(x, row, end, K, HALF, ROWS, PARTS, STAGES)
-    for early in gl.static_range(STAGES):
+    for early in gl.static_range(STAGES - LAGS):
         fetch(rows, early, early)
         async_copy.commit_group()
     if IS_TALL:
-        SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, ROWS, 256 // DTYPE.primitive_bitwidth])
+        SUMS: gl.constexpr = gl.NVMMADistributedLayout(
+            [3, 0], [gl.num_warps(), 1], [16, ROWS, 256 // DTYPE.primitive_bitwidth]
+        )
     else:
         SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [gl.num_warps(), 1], [16, 8])  # type: ignore[no-redef]
-    acc, stage = gl.full((COLUMNS, ROWS), 0, gl.int32 if DTYPE == gl.int8 else gl.float32, SUMS), 0
+    acc, stage = gl.full((COLUMNS, ROWS), 0, gl.int32 if gl.int8 == DTYPE else gl.float32, SUMS), 0
     m, n = _places(acc, row, column)
     if x_scales is not None and not HAS_BLOCKS:
         of_rows, of_columns = row_scales_at(x_scales, m, 0, M, K), scales_at(w, matrix, n, 0, K, SCHEME)
@@ -153,19 +163,21 @@ def stream(  # type: ignore[no-untyped-def]
     )
 
     for step in range(STEPS):
-        async_copy.wait_group(STAGES - 1)
+        async_copy.wait_group(STAGES - 1 - LAGS)
         thread_barrier()
         if x_scales is None:
-            acc = _decoding_step(
+            pending = _decoding_step(
                 acc, weights.parts, rows.parts, scales, zeros, table, step, stage,
                 PARTS, SCHEME, w.codes.data.dtype.element_ty, IS_TALL,
             )  # fmt: skip
+            if LAGS:
+                _refill(weights, rows, step + STAGES - 1, gl.where(stage == 0, STAGES, stage) - 1)
+            acc = hopper.warpgroup_mma_wait(0, [pending]) if IS_TALL else pending
         else:
             acc = _step_in_8_bits(acc, weights.parts, rows.parts, factors, step, stage, PARTS)
-        thread_barrier()
-        fetch(weights, step + STAGES, stage)
-        fetch(rows, step + STAGES, stage)
-        async_copy.commit_group()
+        if not LAGS:
+            thread_barrier()
+            _refill(weights, rows, step + STAGES, stage)
         stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
     async_copy.wait_group(0)

@@ -74,8 +74,10 @@ def _multiply(  # type: ignore[no-untyped-def]
                 sums = hopper.warpgroup_mma_wait(0, [hopper.warpgroup_mma(a, b, zeros, use_acc=False, is_async=True)])
                 if piece == PIECES - 1:
                     release(buffers.ring, count)
-                sums = gl.fma(sums, scales[0] * scales[1 + piece], totals[piece]) if HAS_BLOCKS else totals[piece] + sums
-                added += (hopper.warpgroup_mma_wait(0, [sums]),)
+                sums = (
+                    gl.fma(sums, scales[0] * scales[1 + piece], totals[piece]) if HAS_BLOCKS else totals[piece] + sums
+                )
+                added += (hopper.warpgroup_mma_wait(0, [sums]),)  # type: ignore[assignment]
             totals, count = added, count + 1
         for piece in gl.static_range(PIECES):
             n, total = column + piece * PIECE + gl.arange(0, PIECE, gl.SliceLayout(0, SUMS))[None, :], totals[piece]

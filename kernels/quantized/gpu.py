@@ -69,8 +69,18 @@ def _check_chip(chip: Chip, form: Format) -> None:
 def _kind(product: Product, rows: Rows) -> Hashable:
     """What Triton builds another kernel for."""
     out, (weight, bias) = product
-    grids = [x is None or (x.dtype, *(step == 1 < size for step, size in zip(x.stride(), x.shape, strict=True))) for x in weight]
-    return out.dtype, *grids, bias is None or bias.dtype, weight.codes.is_contiguous(), out.shape[1] == 1, first_half(rows, out.shape[1])
+    grids = [
+        x is None or (x.dtype, *(step == 1 < size for step, size in zip(x.stride(), x.shape, strict=True)))
+        for x in weight
+    ]
+    return (
+        out.dtype,
+        *grids,
+        bias is None or bias.dtype,
+        weight.codes.is_contiguous(),
+        out.shape[1] == 1,
+        first_half(rows, out.shape[1]),
+    )
 
 
 def _sound_plans(

@@ -20,7 +20,11 @@ DECODED = 16, 256  # the tile of `decode`
 
 def _grid(x: Tensor | None) -> Grid | None:
     """A dimension of size 1 has the stride 0, so that any index reads it."""
-    return None if x is None else Grid(x, *[0] * (3 - x.ndim), *(a * (b > 1) for a, b in zip(x.stride(), x.shape, strict=True)))
+    return (
+        None
+        if x is None
+        else Grid(x, *[0] * (3 - x.ndim), *(a * (b > 1) for a, b in zip(x.stride(), x.shape, strict=True)))
+    )
 
 
 def operand(out: Tensor, layer: Layer) -> Operand:

@@ -17,6 +17,7 @@ LAYER = len(Weight._fields) + 1  # tensors: those of a weight, and a bias
 MOST_INTEGER_TERMS = 2**17 - 1  # whose sum fits 32 bits
 LEAST_HALVED = 3072  # terms
 _FORMAT = "str code, int height, int group"
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
 
 
 class Layer(NamedTuple):
@@ -41,13 +42,13 @@ def rows_of(x: Tensor, weight: Weight, form: Format) -> Tensor:
 
 
 def first_half(rows: Rows, N: int) -> int | None:
-    """Its length, if K is cut in two. One chain over a long K would leave a GPU waiting, unless there are many columns."""
+    """Its length, if K is cut in two. With few columns, one chain over a long K would leave a GPU waiting."""
     K = rows.x.shape[1]
     is_cut = rows.x.itemsize == 2 and not rows.route and max(LEAST_HALVED, N / 2) <= K and not segment_of(rows.x)
     return -(-K // (2 * PART)) * PART if is_cut else None
 
 
-def as_matmuls(out: Tensor, rows: Rows, decoded: Tensor, bias: Tensor | None, N: int) -> list[tuple[Any, ...]]:
+def as_matmuls(out: Tensor, rows: Rows, decoded: Tensor, bias: Tensor | None, N: int) -> list[Operands]:
     """The result, the factors and the bias of each product, for `decoded` rows of a weight that has N."""
     if (half := first_half(rows, N)) is None:
         return [(out, rows.x, decoded.T, bias)]
@@ -116,13 +117,16 @@ def quantized_matmul(
 
     With them, `x` has 8 bits. Integers are summed exactly. Floats are summed from 0 for each PART terms, by a GPU's fp8
     tensor cores, and those sums are added in order in float32. Scales that change along K multiply each such sum, and
-    others multiply the total: first the row's, then the weight's. A CPU sums all terms under one scale as `matmul` does.
+    others multiply the total: first the row's, then the weight's. A CPU sums the terms of one scale as `matmul` does.
     """
     form, (_, tf32, settled) = Format(*settings[:3]), settings[3:]
     outs = _empty_products(x, x_scales, routes, route, layers, *settings)
     rows = Rows(x, x_scales, routes if routes is None else routes.contiguous(), route)
     filled = [(out, each) for out, each in zip(outs, layers_in(layers), strict=True) if out.numel()]
-    products = [(out, Layer(weight.in_bytes(form.code), bias if bias is None else bias.contiguous())) for out, (weight, bias) in filled]
+    products = [
+        (out, Layer(weight.in_bytes(form.code), bias if bias is None else bias.contiguous()))
+        for out, (weight, bias) in filled
+    ]
     if products and on_gpu(x):
         from bi_compile.kernels.quantized import gpu
 

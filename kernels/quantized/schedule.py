@@ -39,9 +39,12 @@ class Stream(NamedTuple):
     warps: int = 4
     is_tall: bool = True
     registers: int | None = None  # with a limit, the assembler reads ahead. Without one, it saves registers
+    lags: int = 0
 
     def options(self) -> dict[str, Any]:
-        return dict(zip(("ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL", "maxnreg"), self, strict=True))
+        return dict(
+            zip(("ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL", "maxnreg", "LAGS"), self, strict=True)
+        )
 
 
 class Pieces(NamedTuple):

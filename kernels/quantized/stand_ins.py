@@ -39,9 +39,14 @@ def stand_ins(product: Product, rows: Rows, form: Format, M: int) -> tuple[Produ
     elif zeros is not None:
         count = ceil_div(blocks * CODES[form.code].bits, 32) if zeros.itemsize == 4 else blocks
         zeros = codes(zeros, *stack, count, groups, high=256 if zeros.itemsize == 4 else 8)
-    shapes = [[256], [ceil_div(blocks * groups, NESTED_GROUP)], []] * (table is not None)
-    own = Weight(codes(real_codes, *stack, N, real_codes.shape[-1]), scales, zeros, *(numbers(table, *each) for each in shapes))
-    routes = rows.routes if rows.routes is None else rows.routes.new_full([1], M) if rows.route == "grouped" else rows.routes.new_zeros(M)
+    nested = (
+        []
+        if table is None
+        else [numbers(table, *each) for each in ([256], [ceil_div(blocks * groups, NESTED_GROUP)], [])]
+    )
+    own, routes = Weight(codes(real_codes, *stack, N, real_codes.shape[-1]), scales, zeros, *nested), rows.routes
+    if routes is not None:
+        routes = routes.new_full([1], M) if rows.route == "grouped" else routes.new_zeros(M)
     if rows.scales is None:
         own_rows = Rows(rows.x.new_empty(M, K).normal_(generator=generator), None, routes, rows.route)
     else:

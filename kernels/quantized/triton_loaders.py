@@ -113,5 +113,7 @@ def weights_at(  # type: ignore[no-untyped-def]
 def hiding_origin(tile):  # type: ignore[no-untyped-def]
     """Triton would regroup a product's terms to suit the narrow load behind this tile."""
     if not IS_INTERPRETED:
-        tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 32 // tile.dtype.primitive_bitwidth)
+        tile = tl.inline_asm_elementwise(
+            "mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 32 // tile.dtype.primitive_bitwidth
+        )
     return tile

@@ -1,7 +1,8 @@
 """Shortens the generated kernels of inference on a GPU. In decode, most take only as long as their waits.
 
 They start early, as ours do. Inductor's own option waits only for the node before a kernel, and here each kernel waits
-before it touches any memory. A norm holds its row in registers, where it would read it in three loops.
+before it touches any memory. A norm holds its row in registers, where it would read it in three loops. Short rows
+get small programs, where Inductor would time larger ones on the first call, which may be a prompt's.
 """
 
 import contextlib
@@ -11,11 +12,12 @@ from typing import Any
 from torch.fx import Graph
 
 from bi_compile.kernels.runtime.private.core import patched
-from bi_compile.kernels.runtime.private.inductor import V, config, hints, triton
+from bi_compile.kernels.runtime.private.inductor import V, config, hints, next_power_of_2, triton
 from bi_compile.passes.nodes import tensors
 from bi_compile.passes.optimize.merged_products import is_paged_step
 
 LONGEST_HELD_ROW = 8192
+SHORT_ROWS = 512  # the elements of a program that reduces such rows in a paged step
 MOST_PROGRAMS = 1024  # of a kernel that lets the next one start. That slows each program, and so a large launch
 _HEAD = re.compile(r"('launch_pdl': )False(.*?\ndef [\w.]+\([^\n]*\):\n)", re.DOTALL)
 _WAIT = f"""\
@@ -35,6 +37,8 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     stock, is_persistent = triton.TritonKernel.codegen_kernel, triton.TritonKernel.should_use_persistent_reduction
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
+        if is_paged and (rows := _short_rows(kernel)):
+            kernel.fixed_config = triton.FixedTritonConfig({"XBLOCK": rows, "num_warps": 4})
         code = stock(kernel, *args, **kwargs)
         return code if kernel.cooperative_reduction else _with_early_launch(code)
 
@@ -47,6 +51,13 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     is_able = all(chip_of(device).overlaps_launches for device in devices)
     changes = {"codegen_kernel": codegen_kernel, "should_use_persistent_reduction": holds_its_row}
     return patched([(triton.TritonKernel, *each) for each in changes.items()] * is_able)
+
+
+def _short_rows(kernel: Any) -> int:
+    """How many of them a program takes, or 0."""
+    length = kernel.features.reduction_numel
+    is_plain = kernel.persistent_reduction and [*kernel.numels] == ["x", "r0_"] and not kernel.cooperative_reduction
+    return SHORT_ROWS // next_power_of_2(int(length)) if is_plain and length.is_Integer and length >= 32 else 0
 
 
 def _with_early_launch(code: str) -> str:

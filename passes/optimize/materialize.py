@@ -9,13 +9,25 @@ from torch.fx import Graph, Node
 
 from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
-from bi_compile.passes.nodes import call_before, calls, identity, named, set_arguments, size_hint, tensors, value
+from bi_compile.passes.nodes import (
+    arguments,
+    call_before,
+    calls,
+    identity,
+    named,
+    set_arguments,
+    size_hint,
+    tensors,
+    value,
+)
+from bi_compile.passes.optimize.merged_products import is_paged_step
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
 _CONVERT, _STORE = torch.ops.prims.convert_element_type.default, torch.ops.prims.inductor_force_stride_order.default
 _FOR_ANY_STRIDES = aten.reshape.default, aten.permute.default  # views
 _LARGE = 2**20  # elements, from which on a kernel takes longer than its launch
+_LONG_ROW, _PIECE = 8192, 128
 
 
 def mark_sums_of_squares(graph: Graph) -> None:
@@ -49,6 +61,17 @@ def realize_costly_broadcasts(graph: Graph) -> None:
                 summed.add(node)
             if costly.intersection(node.all_input_nodes) or getattr(node.target, "overloadpacket", None) in _COSTLY:
                 costly.add(node)
+
+
+def spread_long_extremes(graph: Graph) -> None:
+    """In decode, the scale of a quantized MLP row would leave its whole activation to one or two programs."""
+    for node in calls(graph, aten.amax.default, aten.amin.default) if is_paged_step(graph) else ():
+        x, dims = arguments(node, "self", "dim")
+        *rows, length = value(x).shape or [1]
+        is_long = isinstance(length, int) and length > _LONG_ROW and length % _PIECE == 0
+        if is_long and [*dims] in ([-1], [len(rows)]):
+            pieces = call_before(node, aten.unfold.default, x, len(rows), _PIECE, _PIECE)
+            set_arguments(node, self=call_before(node, node.target, pieces, [-1]))
 
 
 def reuse_realized_inputs(graph: Graph) -> None:

@@ -86,7 +86,7 @@ def _first_with_each_value(graph: Graph) -> dict[Any, Node]:
     known: dict[str, Node] = {}
     for node in graph.nodes:
         is_pure = isinstance(node.target, OpOverload) and not node.is_impure() and not draws(node.target)
-        steps = node.target, *map_arg((node.args, node.kwargs), lambda each: [identity(originals[each])])
+        steps = node.target, *map_arg((node.args, node.kwargs), lambda each: [repr(identity(originals[each]))])
         originals[node] = known.setdefault(repr(steps), node) if is_pure and "empty" not in str(node.target) else node
     return originals
 
@@ -102,7 +102,9 @@ def _settled_inputs(graph: Graph) -> set[Node]:
     """
     inputs = graph.find_nodes(op="placeholder")
     own = [inputs[place] for place in static_inputs()] if is_paged_step(graph) else []
-    readers = {user for user in graph.nodes if getattr(user.target, "is_view", False) or user.target is quantized_matmul}
+    readers = {
+        user for user in graph.nodes if getattr(user.target, "is_view", False) or user.target is quantized_matmul
+    }
     return {node for node in own if readers.issuperset(node.users)}
 
 

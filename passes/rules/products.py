@@ -1,12 +1,10 @@
 """Matrix products. All add their terms in one order, so a row's bits do not follow the operator that computed it."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn.functional import ScalingType
 
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul as plain_matmul

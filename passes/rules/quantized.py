@@ -19,7 +19,12 @@ aten = torch.ops.aten
 
 
 def _product(
-    x: Tensor, weight: Weight, form: Format, bias: Tensor | None, scales: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    weight: Weight,
+    form: Format,
+    bias: Tensor | None,
+    scales: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     rows = rows_of(x, weight, form)
     (out,) = quantized_matmul(rows, scales, None, "", [*weight, bias], *form, dtype or x.dtype, uses_tf32(x), False)
@@ -33,7 +38,8 @@ def gemm_4bit(
     absmax_offset: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Blocks run on from one row into the next, unless they divide it. Such a weight is decoded first."""
-    (N, K), scales, nested = shape, absmax, ()
+    (N, K), scales = shape, absmax
+    nested: tuple[Tensor, ...] = ()
     if absmax_8bit is not None and absmax_code is not None and absmax_offset is not None:
         scales, nested = absmax_8bit, (absmax_code, absmax, absmax_offset.float())
     if K % blocksize:

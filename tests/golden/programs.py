@@ -54,7 +54,10 @@ def quantized_kernels(dtype, device):
     nested = codes[:, :6], None, make(256), make(4) / 9, scales[0, 0]
 
     def product(x, x_scales, weight, *form):
-        layer, out = [*weight, *[None] * (6 - len(weight)), make(136)], torch.bfloat16 if x.itemsize == 1 else dtype
+        layer, out = (
+            [*weight, *[None] * (6 - len(weight)), make(len(weight[0]))],
+            torch.bfloat16 if x.itemsize == 1 else dtype,
+        )
         return quantized_matmul(x, x_scales, None, "", layer, *form, out, False, False)
 
     if dtype == torch.float64:
@@ -67,6 +70,7 @@ def quantized_kernels(dtype, device):
     return {
         **{code: product(x, None, [halves, scales], code, 1, 64) for code in ("fp4", "e2m1", "uint4")},
         "nf4": product(x, None, [halves, *nested], "nf4", 1, 64),
+        "long rows": product(make(5, 3072).to(dtype), None, [codes.view(34, -1), scales.view(34, -1)], "nf4", 1, 128),
         "tiled4": product(x, None, [halves, scales, make(136, 6)], "tiled4", 1, 64),
         "int8": product(x, None, [codes, scales, codes[:, :6].to(torch.int8)], "int8", 1, 64),
         "fp8": product(x, None, [floats, line], "e4m3", 1, WHOLE),
@@ -162,6 +166,9 @@ def model(kind, dtype, device):
     return {"forward": result, "backward": with_gradients([result], list(network.parameters()))}
 
 
-KERNELS = {each.__name__.replace("_", " "): each for each in (product_kernels, quantized_kernels, attention_kernels, other_kernels)}
+KERNELS = {
+    each.__name__.replace("_", " "): each
+    for each in (product_kernels, quantized_kernels, attention_kernels, other_kernels)
+}
 COMPILED = {name: functools.partial(operators, cases) for name, cases in (FAMILIES | {"pointwise": POINTWISE}).items()}
 COMPILED |= {kind: functools.partial(model, kind) for kind in MODELS}

@@ -3,6 +3,7 @@
 import flashinfer_stand_in
 import pytest
 import torch
+from quantized_cases import case
 from support import DEVICE, DIFFERENCE, assert_same_bits, compiled, mixed
 from torch._inductor.pattern_matcher import fwd_only
 from torch._subclasses import FakeTensorMode
@@ -22,6 +23,7 @@ from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype, special_function
+from bi_compile.kernels.quantized.op import LAYER, dequantize, quantized_matmul
 from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.groups_op import group_means
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
@@ -35,7 +37,7 @@ from bi_compile.passes.nodes import named, value
 from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
 from bi_compile.passes.numerics.experts import read_experts_in_place
 from bi_compile.passes.numerics.rounding import prevent_constant_folding
-from bi_compile.passes.optimize import merged_products
+from bi_compile.passes.optimize import materialize, merged_products
 from bi_compile.passes.optimize.attention_inputs import (
     share_heads_in_products,
     share_mask_summaries,
@@ -123,6 +125,40 @@ def test_a_product_reads_repeated_heads_once():
     assert_same_bits(module(*operands), layer(*operands))
 
 
+def test_quantized_layers_are_grouped_if_their_inputs_are_worked_out_alike():
+    def layers(x, codes, scales):
+        def layer(index, rows):
+            tensors = [codes[index], scales[index], *[None] * 5]
+            return quantized_matmul(rows, None, None, "", tensors, *form, x.dtype, False, False)[0]
+
+        inputs = x.clamp(max=1), x.clamp(max=2), x.clamp(max=1), x.clamp(max=1), x.clamp(max=1)
+        return [layer(index, rows) for index, rows in enumerate(inputs)]
+
+    weight, form, _ = case("int4", 5, 8, 128, device=DEVICE)
+    operands = mixed(3, 128), *weight[:2]
+    with FakeTensorMode() as mode:
+        module = fwd_only(layers, [*map(mode.from_tensor, operands)])
+    merged_products.group_quantized_products(module.graph)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    assert [len(named(node).layers) // LAYER for node in calls(module.graph, quantized_matmul)] == [3, 1, 1]
+    assert_same_bits(module(*operands), layers(*operands))
+
+
+def test_a_paged_step_takes_the_extremes_of_long_rows_in_pieces(monkeypatch):
+    def extremes(x):
+        return x.amax(-1, keepdim=True), x.amin(1), x.amax(0), x.amax(), x[:, :4096].amax(1), x[:, 1:].amax(1)
+
+    x = mixed(3, 14336)
+    with FakeTensorMode() as mode:
+        module = fwd_only(extremes, [mode.from_tensor(x)])
+    monkeypatch.setattr(materialize, "is_paged_step", lambda _: True)
+    materialize.spread_long_extremes(module.graph)
+    module.recompile()
+    assert len(calls(module.graph, torch.ops.aten.unfold.default)) == 2
+    assert_same_bits(module(x), extremes(x))
+
+
 def test_products_of_one_input_with_weights_are_grouped():
     def layer(x, w, bias):
         q, k, v, gate = (matmul(x.view(-1, 8), w[i].T, None, x.dtype, False).exp() for i in range(4))
@@ -206,7 +242,10 @@ def test_every_operator_passes_opcheck(install_flashinfer):
     install_flashinfer(flashinfer_stand_in.module())
     x, mask = mixed(2, 4, 5, 16), torch.rand(2, 1, 5, 5, device=DEVICE) > 0.3
     ids, seeds = torch.arange(4, device=DEVICE), torch.randint(99, (2, 5, 4), dtype=torch.int32, device=DEVICE)
+    weight, form, _ = case("nf4, nested", 8, 64, device=DEVICE)
     samples = {
+        quantized_matmul: (mixed(3, 64), None, None, "", [*weight, mixed(8)], *form, x.dtype, False, False),
+        dequantize: ([*weight], *form, torch.float16),
         matmul: (x[0], x[1].mT, x[0, 0, 0, :5], torch.float32, False),
         attention: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),
         attention_by_head: (x, x[:, :2], x[:, 2:], mask, None, False, 0.3),

@@ -104,7 +104,10 @@ def test_generation_is_invariant_and_the_weights_stay_packed(name, tmp_path, cap
     assert not [each for each in caplog.messages if re.search("own loop|slower", each)]
     logits, alone = torch.stack(together.logits, 1), model.generate(**padded(prompts[:1]), **KEPT, disable_compile=True)
     assert_same_bits(torch.stack(alone.logits, 1)[0], logits[0], "alone")
-    whole = model(together.sequences, attention_mask=torch.cat([batch["attention_mask"], batch["attention_mask"].new_ones(4, 4)], 1))
+    whole = model(
+        together.sequences,
+        attention_mask=torch.cat([batch["attention_mask"], batch["attention_mask"].new_ones(4, 4)], 1),
+    )
     assert_same_bits(whole.logits[:, -5:-1].float(), logits, "prefill")
     assert held_bytes(model) == before
 
@@ -137,7 +140,9 @@ def test_rows_get_the_codes_of_compressed_tensors(preset, tmp_path):
     x[0, 3] = 0
     codes, scales = ours._quantized(scheme.rows, scheme.group or layer.input_scale, x[0])
     got = codes.float().view(9, scales.shape[1], -1) * scales[..., None]
-    assert torch.equal(got.view_as(x).to(x.dtype), forward_quantize(layer, x, "input", layer.quantization_scheme.input_activations))
+    assert torch.equal(
+        got.view_as(x).to(x.dtype), forward_quantize(layer, x, "input", layer.quantization_scheme.input_activations)
+    )
 
 
 def test_the_levels_are_those_of_bitsandbytes():
@@ -148,7 +153,9 @@ def test_the_levels_are_those_of_bitsandbytes():
         assert torch.equal(torch.tensor(CODES[name].levels), levels_of(name, "cpu"))
 
 
-@pytest.mark.parametrize("name", ["bitsandbytes nf4", slow("compressed W8A8"), slow("torchao int8 weights"), slow("fp8 blocks")])
+@pytest.mark.parametrize(
+    "name", ["bitsandbytes nf4", slow("compressed W8A8"), slow("torchao int8 weights"), slow("fp8 blocks")]
+)
 def test_lora_trains_with_the_same_gradients_in_both_executors(name, tmp_path, graphs):
     import peft
 
@@ -189,7 +196,9 @@ def test_a_scheme_that_mixes_rows_is_refused_with_the_setting_that_works(make, s
         {"wrap": bi_compile.wrap, "mode": lambda x: x, "compile": compiled}[executor](model)(ids, use_cache=False)
 
 
-@pytest.mark.parametrize("preset, weights, named", [("W4A16", {"num_bits": 3}, "3-bit"), ("W4A16", {"group_size": 16}, "groups of 16")])
+@pytest.mark.parametrize(
+    "preset, weights, named", [("W4A16", {"num_bits": 3}, "3-bit"), ("W4A16", {"group_size": 16}, "groups of 16")]
+)
 def test_an_unknown_layout_is_refused_by_name_and_runs_decompressed(preset, weights, named, tmp_path):
     with pytest.raises(ValueError, match=f"{named}.*dequantize=True"):
         bi_compile.wrap(by_compressed_tensors(preset, tmp_path, weights))

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import eager
-from bi_compile.wrapping.companions import StepInputs
-from bi_compile.wrapping.compiler import Compiler
 from bi_compile.quantization.bitsandbytes import scales_of
 from bi_compile.quantization.compressed_tensors import MODELS
 from bi_compile.quantization.models import plain_parts
+from bi_compile.wrapping.companions import StepInputs
+from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.runner import Runner
 from bi_compile.wrapping.generation.scheduler import Limits

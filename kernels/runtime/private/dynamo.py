@@ -176,11 +176,6 @@ def call_beside_other_threads(compiled: Callable[..., Any], *args: Any) -> Any:
         return compiled(*args)
 
 
-def mark_static_address(tensor: torch.Tensor) -> None:
-    if not hasattr(tensor, "_dynamo_static_input_type"):
-        torch._dynamo.mark_static_address(tensor, guard=False)
-
-
 def reset_cuda_graphs() -> None:
     if torch.cuda.is_initialized():
         from torch._inductor.cudagraph_trees import reset_cudagraph_trees

@@ -24,6 +24,7 @@ from torch._inductor.fx_passes import joint_graph
 from torch._inductor.kernel.flex.flex_attention import flex_attention_template
 from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.runtime import hints
+from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.utils import convert_shape_to_symint
 from torch._inductor.virtualized import V, ops
 

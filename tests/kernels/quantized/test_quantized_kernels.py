@@ -53,7 +53,9 @@ def test_a_quantized_row_has_its_bits_beside_any_others(name, dtype):
     (x, scales, rows), bias = rows_in_8_bits(name, HEIGHTS[-1], 672, DEVICE), mixed(264, dtype=dtype)
     whole, exact = product(x, weight, form, bias, scales, dtype=dtype), rows @ values.T + bias
     is_coarse = DEVICE == "cuda" and name != "int8"  # Hopper's fp8 tensor cores keep 14 bits of a sum
-    assert (whole - exact).norm() <= max(4 * torch.finfo(dtype).eps if dtype.itemsize > 2 else 2**-8, 2**-11 * is_coarse) * exact.norm()
+    assert (whole - exact).norm() <= max(
+        4 * torch.finfo(dtype).eps if dtype.itemsize > 2 else 2**-8, 2**-11 * is_coarse
+    ) * exact.norm()
     for M in HEIGHTS[:-1]:
         assert_same_bits(product(x[-M:], weight, form, bias, scales[-M:], dtype=dtype), whole[-M:], f"{M} rows")
 

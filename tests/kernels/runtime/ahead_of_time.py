@@ -6,6 +6,7 @@ For each launch it prints the call, the bytes of shared memory, the chip's limit
 import itertools
 import re
 import sys
+from pathlib import Path
 
 import torch
 import triton
@@ -25,6 +26,8 @@ from bi_compile.kernels.pointwise import gpu as pointwise
 from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.kernels.pointwise.layout import Layout
 from bi_compile.kernels.pointwise.program import Step, program_of
+from bi_compile.kernels.quantized import gpu as quantized
+from bi_compile.kernels.quantized.weight import Weight
 from bi_compile.kernels.reduce import groups_gpu, rows_gpu
 from bi_compile.kernels.runtime.chip import HOPPER, Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
@@ -156,6 +159,8 @@ def each_kernel(chip):
     yield product(chip, 1, 512, 512)
     yield product(chip, 1, 512, 512, torch.float32)
     yield product(chip, 1024, 2048, 256, form="column")
+    yield quantized_product(chip, "nf4, nested", 1)
+    yield quantized_product(chip, "int8", 1024, in_8_bits=True)
     yield forward(chip, 64)
     yield paged(chip, 64, tokens=1)
     yield paged(chip._replace(processors=1), 64, tokens=9)
@@ -214,6 +219,31 @@ def others(chip):
             yield "convolution", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
 
 
+def quantized_product(chip, name, M, in_8_bits=False, route="", N=4096, K=4096, dtype=torch.bfloat16):
+    from quantized_cases import case, rows_in_8_bits
+
+    weight, form, _ = case(name, *[2] * bool(route), N, K, device="meta")
+    weight = Weight(*(x if x is None else torch.empty_like(x, device="cpu") for x in weight)).in_bytes(form.code)
+    x, scales = rows_in_8_bits(name, M, K)[:2] if in_8_bits else (torch.empty(M, K, dtype=dtype), None)
+    operands = x, scales, torch.empty(2, dtype=torch.int32) if route else None, torch.empty(M, N, dtype=dtype)
+    launches = quantized._fused.plan(chip, *operands, *weight, None, route, form, False, False)
+    if M == 1 and not in_8_bits:
+        launches += quantized._decoding.plan(chip, x.new_empty(N, K), *weight, form, True)
+    return f"{M} rows in {x.dtype} by {name}", launches
+
+
+def quantized_products(chip):
+    from quantized_cases import FORMATS, IN_8_BITS
+
+    formats = [name for name in FORMATS if "fp8" not in name or chip.capability >= (8, 9)]
+    for name, M in itertools.product(formats, (1, 200)):
+        yield quantized_product(chip, name, M, K=14336)
+    for name, M in itertools.product([name for name in IN_8_BITS if name in formats], (1, 4096)):
+        yield quantized_product(chip, name, M, in_8_bits=True)
+    yield quantized_product(chip, "mxfp4", 16, route="grouped", N=2880, K=2880)
+    yield quantized_product(chip, "nf4, nested", 16, dtype=torch.float32)
+
+
 def check_instructions(launch):
     """A kernel that starts early waits before it touches memory. Those in Gluon are not written in that order."""
     code = launch.compile().asm["ptx"]
@@ -223,10 +253,12 @@ def check_instructions(launch):
     assert not ("cvt.rni.s64.f32" in code and "cvt.rn.f32.s64" in code), "an exact sum skips its rounding to float64"
 
 
-FAMILIES = {each.__name__: each for each in (each_kernel, largest_product, widest_heads, products, attentions, others)}
+_FAMILIES = each_kernel, largest_product, widest_heads, products, quantized_products, attentions, others
+FAMILIES = {each.__name__: each for each in _FAMILIES}
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
+    sys.path.append(str(Path(__file__).parents[2]))
     triton.runtime.driver.set_active(AbsentGpu(capability))
     for family in sys.argv[2:] or FAMILIES:
         for call, launches in FAMILIES[family](CHIPS[capability]):
