@@ -37,8 +37,8 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     stock, is_persistent = triton.TritonKernel.codegen_kernel, triton.TritonKernel.should_use_persistent_reduction
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
-        if is_paged and (rows := _short_rows(kernel)):
-            kernel.fixed_config = triton.FixedTritonConfig({"XBLOCK": rows, "num_warps": 4})
+        if is_paged and (block := _paged_block(kernel)):
+            kernel.fixed_config = triton.FixedTritonConfig(block)
         code = stock(kernel, *args, **kwargs)
         return code if kernel.cooperative_reduction else _with_early_launch(code)
 
@@ -53,11 +53,12 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     return patched([(triton.TritonKernel, *each) for each in changes.items()] * is_able)
 
 
-def _short_rows(kernel: Any) -> int:
-    """How many of them a program takes, or 0."""
+def _paged_block(kernel: Any) -> dict[str, int] | None:
     length = kernel.features.reduction_numel
     is_plain = kernel.persistent_reduction and [*kernel.numels] == ["x", "r0_"] and not kernel.cooperative_reduction
-    return SHORT_ROWS // next_power_of_2(int(length)) if is_plain and length.is_Integer and length >= 32 else 0
+    if is_plain and length.is_Integer and 32 <= length <= SHORT_ROWS:
+        return {"XBLOCK": SHORT_ROWS // next_power_of_2(int(length)), "num_warps": 4}
+    return None
 
 
 def _with_early_launch(code: str) -> str:
