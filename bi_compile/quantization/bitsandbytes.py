@@ -52,8 +52,8 @@ def prepare(layer: nn.Module) -> None:
         restore = sys.modules["bitsandbytes.functional"]._convert_weight_packed_for_cpu_inverse
         with state.suspended():
             weight.data, weight.quant_state = restore(weight.data, weight.quant_state)
-        if not weight.quant_state.nested:  # its inverse leaves these as its CPU kernel reads them
-            weight.quant_state.absmax = weight.quant_state.absmax.T.flatten().float()
+    if (own := getattr(weight, "quant_state", None)) is not None and own.absmax.ndim == 2:
+        own.absmax = own.absmax.T.flatten().float()  # that inverse, which saving calls too, leaves them transposed
     for x in scales_of(layer):
         mark_static_address(x)
 

@@ -1,7 +1,7 @@
 """Our products in the place of the kernels that transformers' fp8 layers and experts would fetch from the Hub."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -18,6 +18,27 @@ FP4_BLOCK = 1, 32  # of experts that lie two to an int8
 def connect(module: ModuleType) -> None:
     switch_over(module, "fp8_linear", _linear)
     switch_over(module, "load_finegrained_fp8_kernel", lambda _: _Kernels)
+    switch_over(module.FP8Experts, "_apply_gate", _apply_gate)
+
+
+def prepare(layer: Any) -> None:
+    if type(layer).__name__ == "FP8Experts" and getattr(layer, "activation_scheme", None) == "static":
+        raise _unknown("experts with static scales for their activations")
+
+
+def _apply_gate(stock: Callable[..., Tensor], experts: Any, gate_up: Tensor) -> Tensor:
+    """A checkpoint's gate and up projections have blocks of their own, but transformers joins them."""
+    is_fp8 = experts.gate_up_proj.dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+    if is_fp8 and experts.block_size is not None and experts.intermediate_dim % experts.block_size[0]:
+        raise _unknown(f"gated experts of {experts.intermediate_dim} features, which fill no whole blocks")
+    return stock(experts, gate_up)
+
+
+def _unknown(what: str) -> ValueError:
+    return ValueError(
+        f"bi_compile has no product for fp8 {what}. Load the model with "
+        "quantization_config=FineGrainedFP8Config(dequantize=True), which decodes it."
+    )
 
 
 def _linear(
@@ -50,7 +71,7 @@ def _product(
         scales = scales.reshape(*codes.shape[:-2], -1, 1)
         block = shape[0] // scales.shape[-2], WHOLE
     form = layers.format_of(CODE_OF[codes.dtype], shape, block)
-    weight = Weight(codes, scales[..., : -(-shape[0] // form.height), :])  # of gated experts, there are two at least
+    weight = Weight(codes, scales[..., : -(-shape[0] // form.height), :])  # `_apply_gate` refuses any with more
     group = form.group if static is None else WHOLE
     return layers.with_quantized_rows(
         x, functools.partial(_quantized, group, static), group, weight, form, bias, **routing

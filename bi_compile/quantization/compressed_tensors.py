@@ -39,13 +39,15 @@ def connect_model(module: Any) -> None:
 
 
 def connect_activations(module: types.ModuleType) -> None:
-    switch_over(module, "forward_quantize", _fake_quantize)
+    switch_over(module, "compute_dynamic_scales_and_zp", _dynamic_scales)
 
 
 def _at_the_first_call(stock: Callable[..., None], compressor: Any, model: nn.Module) -> None:
     """A user's own call of `decompress_model` is served."""
     if torch.compiler.is_dynamo_compiling():
         _adopt_traced_model()
+        if not getattr(model, _ADOPTED):  # Dynamo guards on this, and so traces again for a model that lacks it
+            raise RuntimeError("bi_compile did not find the model that compressed-tensors wants to decompress")
     elif sys._getframe(2).f_code.co_name == "ct_decompress_hook":
         _adopt_once(model)
     else:
@@ -66,25 +68,27 @@ def _adopt_once(model: nn.Module) -> None:
         vars(model)[_ADOPTED] = True
 
 
-def _fake_quantize(stock: Callable[..., Tensor], module: Any, value: Tensor, base_name: str, args: Any) -> Tensor:
-    mixes_rows = base_name != "weight" and args.dynamic and args.strategy == "tensor"
-    return stock(module, dynamic_scale_for_a_whole_tensor(value) if mixes_rows else value, base_name, args)
+def _dynamic_scales(stock: Callable[..., Any], value: Tensor, args: Any, *rest: Any, **named: Any) -> Any:
+    """Those of a layer's rows, and those of attention and its cache."""
+    return stock(dynamic_scale_for_a_whole_tensor(value) if args.strategy == "tensor" else value, args, *rest, **named)
 
 
 def prepare(layer: Any) -> None:
     """A linear layer gets our `forward`. Any other is decompressed, as the library would do."""
     _end_idle_offloading(layer)
     attributes = vars(layer)
-    if (status := attributes.get("quantization_status")) not in ("compressed", "decompressed") or _STOCK in attributes:
+    if (status := attributes.get("quantization_status")) not in ("compressed", "decompressed"):
         return
-    place = next((name for name in (*SAVED_FORWARDS, "forward") if _is_the_librarys(attributes.get(name))), None)
+    homes = {home(getattr(attributes.get(name), "__func__", None)): name for name in (*SAVED_FORWARDS, "forward")}
+    place = homes.get(__name__) or homes.get(_LAYERS)
     if type(layer) is not nn.Linear or attributes["quantization_scheme"].weights is None:
         if status == "compressed":
             with state.chosen(None):
                 sys.modules[MODELS].decompress_module(layer)
     elif place is not None:
         attributes[_SCHEME] = _scheme_of(layer) if status == "compressed" else None
-        attributes[_STOCK], attributes[place] = attributes[place], types.MethodType(forward, layer)
+        if __name__ not in homes:
+            attributes[_STOCK], attributes[place] = attributes[place], types.MethodType(forward, layer)
     elif status == "compressed":
         raise _unknown("layers that are offloaded, or whose forward has been replaced")
 
@@ -94,10 +98,6 @@ def _end_idle_offloading(layer: nn.Module) -> None:
     held = vars(layer)["_parameters"]
     if type(held).__module__.startswith("compressed_tensors.") and held.onload_device == held.offload_device:
         sys.modules["compressed_tensors.offload.module"].remove_module_offload(layer)
-
-
-def _is_the_librarys(method: Any) -> bool:
-    return home(getattr(method, "__func__", None)) == _LAYERS
 
 
 def _unknown(what: str) -> ValueError:
@@ -124,6 +124,8 @@ def _scheme_of(layer: Any) -> Scheme:
         raise _unknown(f"weights with the strategy {weights.strategy!r} and groups of {weights.group_size}")
     if getattr(layer, "weight_g_idx", None) is not None:
         raise _unknown('weights with actorder="group"')
+    if weights.type == "float" and not weights.symmetric:
+        raise _unknown("fp8 weights with zero points")
     dtype, group = None, None
     if rows is not None and rows.num_bits == 8 and rows.symmetric and rows.scale_dtype is None:
         group = {"token": WHOLE, "group": rows.group_size}.get(rows.strategy) if rows.dynamic else None
@@ -131,10 +133,14 @@ def _scheme_of(layer: Any) -> Scheme:
     return Scheme(form, not weights.symmetric, dtype, group)
 
 
+@functools.wraps(nn.Linear.forward)  # which the library puts back when it clears a layer's quantization
 def forward(self: Any, input: Tensor) -> Tensor:
-    if not is_ours() or self.quantization_status not in ("compressed", "decompressed"):
+    if not is_ours() or (status := getattr(self, "quantization_status", None)) not in ("compressed", "decompressed"):
         return getattr(self, _STOCK)(input)
-    scheme = getattr(self, _SCHEME) if self.quantization_status == "compressed" else None
+    scheme, input = (
+        (getattr(self, _SCHEME) or _scheme_of(self)) if status == "compressed" else None,
+        layers.autocast(input),
+    )
     if scheme is None:
         out = torch.nn.functional.linear(_rounded(self, input, "input"), self.weight, self.bias)
     elif scheme.rows is not None and getattr(self, "quantization_enabled", True):

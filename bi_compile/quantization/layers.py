@@ -41,6 +41,11 @@ def with_quantized_rows(
     return linear(straight_through(x, rounded.to(x.dtype).view(x.shape)), weight, form, bias, **routing)
 
 
+def autocast(x: Tensor) -> Tensor:
+    """As `torch.nn.functional.linear` would."""
+    return x.to(torch.get_autocast_dtype(x.device.type)) if torch.is_autocast_enabled(x.device.type) else x
+
+
 def straight_through(x: Tensor, rounded: Tensor) -> Tensor:
     return _StraightThrough.apply(x, rounded) if torch.is_grad_enabled() and x.requires_grad else rounded
 

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bi_compile.quantization import bitsandbytes, compressed_tensors
+from bi_compile.quantization import bitsandbytes, block_fp8, compressed_tensors
 
 
 def prepare(layer: nn.Module) -> None:
     bitsandbytes.prepare(layer)
+    block_fp8.prepare(layer)
     compressed_tensors.prepare(layer)
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.quantized.weight import CODE_OF, FLOATS, NARROWEST_GROUP, WHOLE, Weight
+from bi_compile.kernels.quantized.weight import CODE_OF, FLOATS, NARROWEST_GROUP, Weight
 from bi_compile.quantization import layers
 from bi_compile.quantization.refusals import dynamic_scale_for_a_whole_tensor
-from bi_compile.quantization.switches import switched
+from bi_compile.quantization.switches import switch_over, switched
 
-_COMMON = "torchao.quantization.quantize_.common"
+_COMMON, _QUANTIZE = "torchao.quantization.quantize_.common", "_choose_quant_func_and_quantize_tensor"
 
 
 def connect(workflows: ModuleType) -> None:
@@ -23,6 +23,17 @@ def connect(workflows: ModuleType) -> None:
         table = getattr(kind, "_TORCH_FN_TABLE", {}).get(kind, {})
         if (stock := table.get(torch.nn.functional.linear)) is not None:
             table[torch.nn.functional.linear] = switched(stock, _linear)
+    for name, module in [*sys.modules.items()]:  # each has imported it by name
+        if name.startswith("torchao.") and _QUANTIZE in vars(module):
+            switch_over(module, _QUANTIZE, _quantize_activations)
+
+
+def _quantize_activations(
+    stock: Callable[..., Any], x: Tensor, settings: Any, scale: Any = None, *rest: Any, **named: Any
+) -> Any:
+    """For any product or convolution."""
+    x = dynamic_scale_for_a_whole_tensor(x) if scale is None and _mixes_rows(settings, x) else x
+    return stock(x, settings, *(() if scale is None and not rest else (scale, *rest)), **named)
 
 
 def _linear(stock: Callable[..., Tensor], function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -32,8 +43,6 @@ def _linear(stock: Callable[..., Tensor], function: Any, types: Any, args: Any, 
     if not hasattr(weight, "qdata") or hasattr(x, "qdata"):
         return stock(function, types, args, kwargs)
     settings = getattr(weight, "act_quant_kwargs", None)
-    if settings is not None and getattr(weight, "act_quant_scale", None) is None and _mixes_rows(settings, x):
-        return stock(function, types, (dynamic_scale_for_a_whole_tensor(x), weight, bias), {})
     if not _has_a_format(weight) or x.dtype not in FLOATS or getattr(weight, "activation_quantization", None):
         return stock(function, types, (x, weight, bias), {})
 
@@ -41,14 +50,11 @@ def _linear(stock: Callable[..., Tensor], function: Any, types: Any, args: Any, 
         x = (x * weight.act_pre_scale).to(x.dtype)
     form = layers.format_of(CODE_OF[weight.qdata.dtype], weight.shape, weight.block_size)
     blocks = weight.shape[0] // weight.block_size[0], -1
-    points = getattr(weight, "zero_point", None)
-    if settings is None and (form.group < WHOLE or not hasattr(weight, "act_quant_kwargs")):
-        points = None if points is None else points.reshape(blocks).to(torch.int8)
-    else:  # torchao's product reads none there
-        points = None
-    packed = Weight(weight.qdata, weight.scale.reshape(blocks), points)
+    packed = Weight(weight.qdata, weight.scale.reshape(blocks))  # beside 8-bit rows, torchao reads no zero points
     if settings is None:
-        return layers.linear(x, packed, form, bias)
+        points = getattr(weight, "zero_point", None)
+        packed = packed if points is None else packed._replace(zeros=points.reshape(blocks).to(torch.int8))
+        return layers.linear(x if hasattr(weight, "act_quant_kwargs") else layers.autocast(x), packed, form, bias)
     rows = _quantized(x.detach(), weight, settings)
     if getattr(settings, "mapping_type", None) is not None and settings.mapping_type.name == "ASYMMETRIC":
         return layers.linear(layers.straight_through(x, rows.dequantize(x.dtype)), packed, form, bias)
@@ -79,4 +85,4 @@ def _quantized(x: Tensor, weight: Any, settings: Any) -> Any:
         settings = copy.copy(settings)
         settings.kernel_preference = common.KernelPreference.TORCH
     static = getattr(weight, "act_quant_scale", None), getattr(weight, "act_quant_zero_point", None)
-    return common._choose_quant_func_and_quantize_tensor(x, settings, *static)
+    return getattr(common, _QUANTIZE)(x, settings, *static)

@@ -63,7 +63,10 @@ def _fused(chip: Chip, x: Tensor, x_scales: Tensor | None, routes: Tensor | None
 
 def _check_chip(chip: Chip, form: Format) -> None:
     if CODES[form.code].dtype.is_floating_point and chip.capability < (8, 9):
-        raise NotImplementedError("bi_compile needs a GPU of compute capability 8.9 or higher for fp8 weights")
+        raise NotImplementedError(
+            "bi_compile needs a GPU of compute capability 8.9 or higher for fp8 weights. Load the model with "
+            "dequantize=True in its quantization_config, or quantize it to int8."
+        )
 
 
 def _kind(product: Product, rows: Rows) -> Hashable:

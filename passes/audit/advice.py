@@ -1,14 +1,15 @@
 """Why some operators of other libraries are refused, and the setting that works."""
 
+_CPU_LAYOUT = (
+    "bitsandbytes has given this weight its CPU layout, in a call without the guarantee. Call "
+    "bi_compile.wrap(model), which restores it, or load the model again."
+)
 _ADVICE = {
     "bitsandbytes.int8_vectorwise_quant": (
         "LLM.int8() takes a column out of all rows if one row has an outlier there. Load the model with "
-        "llm_int8_threshold=0.0."
+        "llm_int8_threshold=0.0. If it was saved in 8 bits, set that in the quantization_config of its config.json."
     ),
-    "bitsandbytes.gemv_4bit": (
-        "bitsandbytes has given this weight its CPU layout, in a call without the guarantee. Call "
-        "bi_compile.wrap(model), which restores it, or load the model again."
-    ),
+    **{f"bitsandbytes.{name}_4bit": _CPU_LAYOUT for name in ("gemv", "gemm", "dequantize")},
     "mslk.bf16i4bf16_rowwise": 'Quantize with Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d").',
     "quantization.dynamic_scale_for_a_whole_tensor": (
         "The largest value of the whole batch sets each row's rounding. Give each row a scale of its own, with "

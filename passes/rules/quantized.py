@@ -38,6 +38,8 @@ def gemm_4bit(
     absmax_offset: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Blocks run on from one row into the next, unless they divide it. Such a weight is decoded first."""
+    if absmax.ndim != 1:
+        return NotImplemented
     (N, K), scales = shape, absmax
     nested: tuple[Tensor, ...] = ()
     if absmax_8bit is not None and absmax_code is not None and absmax_offset is not None:
@@ -54,6 +56,8 @@ def gemm_4bit(
 def dequantize_4bit(
     codes: Tensor, absmax: Tensor, blocksize: int, quant_type: str, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
+    if absmax.ndim != 1:
+        return NotImplemented
     rows = shape[0] if len(shape) == 2 and shape[1] % blocksize == 0 else 1
     weight = Weight(codes.reshape(rows, -1), absmax.reshape(rows, -1))
     return dequantize(weight, quant_type, 1, blocksize, dtype).flatten()[: math.prod(shape)].view(shape)

@@ -222,14 +222,81 @@ def test_a_model_that_has_been_decompressed_keeps_the_guarantee(preset, tmp_path
     assert_same_bits(bi_compile.wrap(model, compile=True)(ids).logits[1:], want)
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_wrap_takes_back_the_cpu_layout_of_bitsandbytes(nested, tmp_path):
+def test_a_second_model_of_compressed_tensors_is_compiled_like_the_first(tmp_path, graphs):
+    models, ids = (by_compressed_tensors("W4A16", tmp_path), load(tmp_path)), prompt(4)[None]
+    assert_same_bits(*(compiled(each)(ids, use_cache=False).logits for each in models))
+
+
+def test_compressed_tensors_can_compress_a_wrapped_layer_again_or_clear_it(tmp_path):
+    model, x = by_compressed_tensors("W8A8", tmp_path), mixed(3, 256, dtype=torch.bfloat16)
+    from compressed_tensors.compressors import compress_module, decompress_module
+
+    layer = model.model.layers[0].mlp.up_proj
+    decompress_module(layer)
+    bi_compile.unwrap(bi_compile.wrap(layer))
+    compress_module(layer)
+    with set_batch_invariant_mode():
+        got = layer(x)
+    assert_same_bits(got, bi_compile.wrap(layer, compile=False)(x))
+    bi_compile.unwrap(layer)
+    decompress_module(layer, leave_decompressed=False)
+    with set_batch_invariant_mode():
+        assert_same_bits(layer(x), torch.nn.functional.linear(x, layer.weight))
+
+
+def test_a_layer_of_compressed_tensors_follows_autocast(tmp_path):
+    layer, x = by_compressed_tensors("W4A16", tmp_path).model.layers[0].mlp.up_proj, mixed(3, 256)
+    want = bi_compile.wrap(layer, compile=False)(x.bfloat16())
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert_same_bits(layer(x), want)
+
+
+def test_a_dynamic_scale_for_a_whole_tensor_is_refused_outside_linear_layers_too(tmp_path):
+    pytest.importorskip("torchao"), pytest.importorskip("compressed_tensors")
+    program = """
+import types, torch, torchao.quantization as ao
+from compressed_tensors.modeling.kvcache import forward_quantize
+from compressed_tensors.quantization import QuantizationArgs, QuantizationStatus
+from torchao.quantization.quantize_.workflows import QuantizeTensorToFloat8Kwargs
+import bi_compile
+
+x, layer = torch.ones(16, 16).bfloat16(), types.SimpleNamespace(quantization_status=QuantizationStatus.FROZEN)
+rows = QuantizeTensorToFloat8Kwargs(granularity=ao.PerTensor())
+weight = ao.Float8Tensor.from_hp(x, granularity=ao.PerTensor(), act_quant_kwargs=rows)
+for call in lambda: x @ weight.t(), lambda: forward_quantize(layer, x, "k", QuantizationArgs(dynamic=True)):
+    try:
+        with bi_compile.set_batch_invariant_mode():
+            call()
+    except bi_compile.UncoveredOpError as error:
+        print("whole batch" in str(error))
+"""
+    assert python(program, tmp_path) == ["True", "True"]
+
+
+def test_fp8_experts_whose_halves_share_a_block_are_refused(tmp_path):
+    model, ids = QUANTIZED["fp8 experts"](tmp_path), prompt(3)[None]
+    model.model.layers[0].mlp.experts.block_size = 192, 128  # gate and up still have one row of scales each
+    with pytest.raises(ValueError, match=r"128 features.*dequantize=True"), set_batch_invariant_mode():
+        model(ids)
+
+
+def test_fp8_experts_with_static_scales_are_refused_by_wrap(tmp_path):
+    model = QUANTIZED["fp8 experts"](tmp_path)
+    model.model.layers[0].mlp.experts.activation_scheme = "static"
+    with pytest.raises(ValueError, match=r"static scales.*dequantize=True"):
+        bi_compile.wrap(model)
+
+
+@pytest.mark.parametrize("nested, is_saved", [(False, False), (True, False), (False, True)])
+def test_wrap_takes_back_the_cpu_layout_of_bitsandbytes(nested, is_saved, tmp_path):
     model, ids = by_bitsandbytes(tmp_path, bnb_4bit_use_double_quant=nested).cpu(), prompt(9)[None].cpu()
     from bitsandbytes.functional import _convert_weight_packed_for_cpu
 
     want, layers = copy.deepcopy(model), [each for each in model.modules() if hasattr(each, "compute_dtype")]
     for layer in layers:
         layer.weight.data, _ = _convert_weight_packed_for_cpu(layer.weight.data, layer.weight.quant_state)
+    if is_saved:
+        model.state_dict()
     with pytest.raises(UncoveredOpError, match="restores it"), set_batch_invariant_mode():
         model(ids)
     got, want = (bi_compile.wrap(each, compile=False)(ids).logits.float() for each in (model, want))
