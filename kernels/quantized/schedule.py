@@ -39,7 +39,7 @@ class Stream(NamedTuple):
     warps: int = 4
     is_tall: bool = True
     registers: int | None = None  # with a limit, the assembler reads ahead. Without one, it saves registers
-    lags: int = 0
+    lags: bool = False
 
     def options(self) -> dict[str, Any]:
         return dict(
@@ -95,13 +95,15 @@ def _decoding(chip: Chip, problem: Problem) -> Stream:
     if narrow == 1 and rows == 8:
         return Stream(8, 64, 4, {"nibbles": 5, "levels": 4, "bytes": 3}[kind], 4, False, 255)
     if narrow == 1:
-        return Stream(rows, 64, 4, 4 if (rows, kind) == (16, "nibbles") else 3)
+        return Stream(rows, 64, 4, 4 if rows == 16 and kind != "bytes" else 3, lags=kind != "bytes")
     if narrow == 2 and (rows > 8 or kind != "bytes"):
-        return Stream(8, 64, 4, 3, 4, False, 255) if rows == 8 else Stream(rows, 64, 2, 3)
+        return Stream(8, 64, 4, 3, 4, False, 255) if rows == 8 else Stream(rows, 64, 2, 3, lags=kind != "bytes")
     if rows <= {"nibbles": 8, "levels": 0, "bytes": 16}[kind]:
         return Stream(rows, 32, 2, 3, 2, False, 128)
     if 1.12 * narrow < 2 * wide:  # a tile twice as wide takes 1.8 times as long
         return Stream(rows, 64, 2, 2 if kind == "levels" else 3)
+    if rows == 16 and kind != "bytes":
+        return Stream(16, 128, 1, 5, lags=True) if kind == "levels" else Stream(16, 128, 2, 3, lags=True)
     return Stream(rows, 128, 2, 2) if rows <= 16 else Stream(rows, 128, 1, 4, 8)
 
 

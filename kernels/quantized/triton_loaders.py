@@ -58,10 +58,12 @@ def tiled_word(n, word, K):  # type: ignore[no-untyped-def]
 def _codes(w, matrix, n, start, K, SCHEME: tl.constexpr, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
     codes = w.codes.data + matrix * w.codes.matrix
     if SCHEME.is_tiled:  # a word has two pairs of each of two runs of 16 terms, and a pair lies 16 bits apart
-        k = start + tl.arange(0, DEPTH)[None, :]
-        place = tiled_word(n, k // PART * 16 + k % 8 // 2 * 4 + k % PART // 32, K)
-        word = tl.load(codes.to(tl.pointer_type(tl.int32)) + place, (n < w.N) & (k < K), 0)
-        return word >> k % 32 // 8 * 4 + k % 2 * 16 & 15
+        own = tl.arange(0, DEPTH // 8)[None, :]
+        k = start + own // 4 * 32
+        place = tiled_word(n, k // PART * 16 + own % 4 * 4 + k % PART // 32, K)
+        words = tl.load(codes.to(tl.pointer_type(tl.int32)) + place, (n < w.N) & (k < K), 0)
+        pairs = words.reshape(n.shape[0] * DEPTH // 32, 1, 4) >> 4 * tl.arange(0, 4)[None, :, None]
+        return tl.join(pairs & 15, pairs >> 16 & 15).reshape(n.shape[0], DEPTH)
     else:
         place = start * SCHEME.bits // 8 + tl.arange(0, DEPTH * SCHEME.bits // 8)[None, :]
         tile = tl.load(codes + n.to(tl.int64) * w.codes.row + place, (n < w.N) & (place < K * SCHEME.bits // 8), 0.0)

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch.fx import Graph
 
+from bi_compile.kernels.quantized.op import quantized_matmul
 from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.kernels.runtime.private.inductor import V, config, hints, next_power_of_2, triton
-from bi_compile.passes.nodes import tensors
+from bi_compile.passes.nodes import calls, named, tensors
 from bi_compile.passes.optimize.merged_products import is_paged_step
 
 LONGEST_HELD_ROW = 8192
@@ -34,10 +35,11 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     from bi_compile.kernels.runtime.chip import chip_of  # which imports Triton
 
     is_paged = is_paged_step(graph)  # it may be traced with so many rows that Inductor does not ask how they lie
+    quantizes_rows = any(named(node).x_scales is not None for node in calls(graph, quantized_matmul))
     stock, is_persistent = triton.TritonKernel.codegen_kernel, triton.TritonKernel.should_use_persistent_reduction
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
-        if is_paged and (block := _paged_block(kernel)):
+        if is_paged and (block := _paged_block(kernel, quantizes_rows)):
             kernel.fixed_config = triton.FixedTritonConfig(block)
         code = stock(kernel, *args, **kwargs)
         return code if kernel.cooperative_reduction else _with_early_launch(code)
@@ -53,12 +55,15 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     return patched([(triton.TritonKernel, *each) for each in changes.items()] * is_able)
 
 
-def _paged_block(kernel: Any) -> dict[str, int] | None:
+def _paged_block(kernel: Any, quantizes_rows: bool) -> dict[str, int] | None:
+    """To quantize a row takes a division for each element, and a thread's divisions do not overlap."""
     length = kernel.features.reduction_numel
     is_plain = kernel.persistent_reduction and [*kernel.numels] == ["x", "r0_"] and not kernel.cooperative_reduction
-    if is_plain and length.is_Integer and 32 <= length <= SHORT_ROWS:
-        return {"XBLOCK": SHORT_ROWS // next_power_of_2(int(length)), "num_warps": 4}
-    return None
+    if not (is_plain and length.is_Integer and length >= 32):
+        return None
+    if (size := next_power_of_2(int(length))) <= SHORT_ROWS:
+        return {"XBLOCK": SHORT_ROWS // size, "num_warps": 4}
+    return {"XBLOCK": 1, "num_warps": min(size // 128, 32)} if quantizes_rows else None
 
 
 def _with_early_launch(code: str) -> str:
