@@ -184,6 +184,7 @@ RARE_CALLS = {
     "bilinear": lambda x, w: F.bilinear(w[:2, :3], w[:2, :4], x[:, :3, :4], w[0, :3]),
     "chain_matmul": lambda x, w: torch.chain_matmul(x[0], w, w),
     "scaled_mm": lambda x, w: torch._scaled_mm(*eight_bits(w), w[0, 0], w[1, 0], out_dtype=torch.bfloat16),
+    "int8 weights": lambda x, w: torch._weight_int8pack_mm(w[:3, :32].clone(), w[:8, :32].char(), w[0, :8]),
     "grouped_mm": lambda x, w: torch._grouped_mm(
         w[:8, :8].clone(), w[:16, :8].reshape(2, 8, 8), bins(x)[1:3].int() * 4
     ),

@@ -88,6 +88,7 @@ def int8_vectorwise_dequant(codes: Tensor, largest: Tensor) -> Tensor:
 def weight_int8pack_mm(x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
     typed("the weight", codes, [torch.int8])
     require(x.ndim == codes.ndim == 2 and scales.ndim == 1, "two matrices, and a vector of scales")
+    require(x.is_cuda or scales.dtype == x.dtype, "scales with the dtype of the input")
     return _product(x, Weight(codes, scales.unsqueeze(1)), Format("int8", 1, WHOLE), None)
 
 

@@ -34,8 +34,9 @@ def faults(verdicts):
 
 
 def unreached(operator):
-    """Eager has these on a GPU alone. They share their rules with others."""
-    return operator._overloadname == "dtype" or operator is aten._scaled_mm_v2.default
+    """Eager has these on a GPU alone, or not at all. They share their checks with others."""
+    is_for_gpus = operator in (aten._scaled_mm_v2.default, aten._weight_int4pack_mm.default)
+    return is_for_gpus or operator._overloadname == "dtype" or operator.namespace == "bitsandbytes"
 
 
 @pytest.mark.parametrize(
