@@ -112,6 +112,7 @@ def _generation(form: str) -> Measure:
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths)
 
     def peak(batch: int) -> float:
+        generate(batch, 1, ANSWERS[0])
         torch.cuda.reset_peak_memory_stats()
         generate(batch, 1, STEPS)
         return torch.cuda.max_memory_allocated() / (weights + batch * cache)
