@@ -123,7 +123,7 @@ def _generation(form: str) -> Measure:
         short_call()
 
     def token(batch: int) -> float:
-        short, long = wall_microseconds(calls[batch], rounds=1)
+        short, long = wall_microseconds(calls[batch], rounds=3)
         return (long - short) / (ANSWERS[1] - ANSWERS[0])
 
     return lambda: [{f"token, batch {batch}, µs": token(batch) for batch in BATCHES} | peaks]
