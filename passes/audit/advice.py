@@ -10,6 +10,10 @@ _ADVICE = {
         "llm_int8_threshold=0.0. If it was saved in 8 bits, set that in the quantization_config of its config.json."
     ),
     **{f"bitsandbytes.{name}_4bit": _CPU_LAYOUT for name in ("gemv", "gemm", "dequantize")},
+    **dict.fromkeys(
+        ("bitsandbytes.quantize_4bit", "bitsandbytes.quantize_blockwise"),
+        "Its blocks reach from one row into the next. If this is a weight, load the model outside the mode.",
+    ),
     "mslk.bf16i4bf16_rowwise": 'Quantize with Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d").',
     "quantization.dynamic_scale_for_a_whole_tensor": (
         "The largest value of the whole batch sets each row's rounding. Give each row a scale of its own, with "

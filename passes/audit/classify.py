@@ -89,8 +89,8 @@ _OUTSIDE_GRAPHS = _names(
     _new_zeros_with_same_feature_meta _conj_physical _nnz _dimI _dimV sparse_dim dense_dim is_coalesced
     _to_sparse _coalesced _sparse_coo_tensor_with_dims_and_tensors _indices _values index_fill conj_physical""",
 ) | _names("fsdp", "all_gather_copy_in split_with_sizes_copy chunk_cat copy")
-# These run as a model is loaded, before there is any sample.
-_QUANTIZING_WEIGHTS = _names("bitsandbytes", "quantize_4bit quantize_blockwise")
+# These run as a model is loaded. A block has one scale, so it must not reach from one row into the next.
+_QUANTIZING_BLOCKS = _names("bitsandbytes", "quantize_4bit quantize_blockwise")
 
 
 def name_of(target: Any) -> str:
@@ -128,8 +128,8 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
     name, given = schema(target).name, by_name(target, args, kwargs)
     if target.namespace == "profiler" or name in TRANSFERS or (name in SUMS_OVER_RANKS and not _has_floats(values)):
         return Kind.EXACT
-    if name in _QUANTIZING_WEIGHTS:
-        return Kind.EXACT
+    if name in _QUANTIZING_BLOCKS:
+        return Kind.EXACT if given.A.ndim < 2 or given.A.shape[-1] % given.blocksize == 0 else Kind.UNCOVERED
     if target.namespace == "c10d" and not _has_floats(values):
         return Kind.EXACT
     if name in SUMS_OVER_RANKS and given.reduce_op in ("max", "min"):

@@ -145,6 +145,16 @@ def test_rows_get_the_codes_of_compressed_tensors(preset, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["quantize_4bit", "quantize_blockwise"])
+def test_blocks_that_reach_across_rows_are_refused(name):
+    quantize, x = getattr(pytest.importorskip("bitsandbytes.functional"), name), mixed(4, 128)
+    quantize(x, blocksize=64)  # which builds the library's tables
+    with set_batch_invariant_mode():
+        assert_same_bits(*(quantize(each, blocksize=64)[1].absmax[:2] for each in (x, x[:1])))
+        with pytest.raises(UncoveredOpError, match="from one row into the next"):
+            quantize(x[:, :96].contiguous(), blocksize=64)
+
+
 def test_the_levels_are_those_of_bitsandbytes():
     from bi_compile.kernels.quantized.weight import CODES
 

@@ -12,7 +12,6 @@ import torch
 from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_code_caches, symbolic_convert
 from torch._dynamo.convert_frame import register_bytecode_hook
-from torch._dynamo.decorators import mark_static_address
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
 from torch._dynamo.guards import GuardBuilder
@@ -174,6 +173,11 @@ def call_beside_other_threads(compiled: Callable[..., Any], *args: Any) -> Any:
         vars(eval_frame)["set_eval_frame_override"](overrides.NONE)
     with convert_frame.compile_lock:
         return compiled(*args)
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    if not hasattr(tensor, "_dynamo_static_input_type"):
+        torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 def reset_cuda_graphs() -> None:
