@@ -22,7 +22,7 @@ def main() -> None:
         step = over(weights, lambda weight: plan(out, x, weight, None, "ieee", tile, chip).run(x.device))
         return microseconds([captured(step)])[0] / len(weights)
 
-    chosen = choose_tile(chip, describe(out, x, weights[0].T, chip))
+    chosen = choose_tile(chip, describe(out, x, weights[0].T, chip), "ieee")
     for taken, tile in sorted((time(tile), tile) for tile in tiles(chip, 2)):
         print(f"{taken:9.1f} µs  {tile}{'  (chosen)' if tile == chosen else ''}")
 

@@ -16,7 +16,7 @@ from bi_compile.errors import UncoveredOpError, forget_warnings, said_to
 from bi_compile.kernels.attention.flashinfer_op import EngineError
 from bi_compile.kernels.runtime.private import dynamo, fallbacks, headers
 from bi_compile.options import Options
-from bi_compile.passes.audit.advice import advice_for
+from bi_compile.passes.audit.advice import VOUCHING, refusal
 from bi_compile.passes.audit.findings import Finding, batch_statistics
 
 TESTED_RELEASES = ("2.11", "2.14", "2.16")
@@ -42,16 +42,18 @@ def batch_invariant(
     remarks = Remarks(inputs)
     try:
         _warn_about_release(torch.__version__)
-        _remark_on_eager_code(module, remarks)
+        _remark_on_eager_code(module, remarks, chosen.portable)
         _remark_on_the_model(module, inputs, remarks)
         report, declared = functools.partial(_report, chosen, remarks), frozenset(declarations.declared)
         with state.suspended(), headers.precompiling_only_for_builds():
-            compiled = compile_graph(module, inputs, chosen.inductor, chosen.attention, declared, report)
+            compiled = compile_graph(
+                module, inputs, chosen.inductor, chosen.attention, declared, report, chosen.portable
+            )
     except Exception as error:
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
             raise
         compiled = _raising(error)
-    return remarks.attached_to(executors.on_either(compiled, module, chosen.attention))
+    return remarks.attached_to(executors.on_either(compiled, module, chosen))
 
 
 def compile_graph(*arguments: Any) -> Callable[..., Any]:
@@ -89,30 +91,30 @@ def _warn_about_release(version: str) -> None:
         )
 
 
-def _remark_on_eager_code(module: GraphModule, remarks: Remarks) -> None:
+def _remark_on_eager_code(module: GraphModule, remarks: Remarks, portable: bool) -> None:
+    def is_uncovered(*_: object) -> bool:
+        return not state.portability() if portable else state.current() is None
+
     ending = graph_breaks.break_after(module)
     if found := ending or graph_breaks.break_before(module):
         message = (
             f"{_BREAK}, and what runs between graphs is not batch-invariant: {found[0]}\n  {found[1]}\n"
-            "Call it under bi_compile.set_batch_invariant_mode(), or pass fullgraph=True to make every break an error."
+            f"Call it under bi_compile.set_batch_invariant_mode({'portable=True' * portable}), or pass fullgraph=True "
+            "to make every break an error."
         )
 
         def is_news(_: Sequence[Any]) -> bool:
             """The graph before this one may have given the break's true reason."""
             others = set() if ending else said_to(dynamo.running_function()) - {message}
-            return _runs_stock_kernels() and not any(topic.startswith(_BREAK) for topic in others)
+            return is_uncovered() and not any(topic.startswith(_BREAK) for topic in others)
 
         remarks.add(message, applies=is_news)
     if dynamo.config.suppress_errors:
         remarks.add(
             "torch._dynamo.config.suppress_errors is set, so a function that Dynamo fails to trace runs eagerly, "
             "without the guarantee. Unset it, or pass fullgraph=True.",
-            applies=_runs_stock_kernels,
+            applies=is_uncovered,
         )
-
-
-def _runs_stock_kernels(*_: object) -> bool:
-    return state.current() is None
 
 
 def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Remarks) -> None:
@@ -132,20 +134,18 @@ def _remark_on_the_model(module: GraphModule, inputs: Sequence[Any], remarks: Re
 
 def _report(options: Options, remarks: Remarks, findings: list[Finding]) -> None:
     compile_waits.claim_backward_graph()
-    lines: dict[str, str] = {}
+    firsts: dict[str, Finding] = {}
     for finding in findings:
         if not finding.random:
-            lines.setdefault(finding.operator, finding.line)
-    messages = [
-        f"{operator} has no batch-invariant form.\n  {line}\n{advice_for(operator)}" for operator, line in lines.items()
-    ]
+            firsts.setdefault(finding.operator, finding)
+    messages = {name: refusal(name, each.line, each.obstacle) for name, each in firsts.items()}
     if messages and options.uncovered == "error":
-        declarations.refused.update(lines)
+        declarations.refused.update(uncovered := [name for name, each in firsts.items() if not each.obstacle])
         raise UncoveredOpError(
-            "".join(messages) + 'Move it out of the compiled function, or pass options={"uncovered": "warn"} to run it '
-            "without the guarantee. To vouch for an operator of your own, call bi_compile.declare_invariant(op)."
+            "".join(messages.values()) + 'Move it out of the compiled function, or pass options={"uncovered": "warn"} '
+            f"to run it without the guarantee.{VOUCHING if uncovered else ''}"
         )
-    for operator, message in zip(lines, messages, strict=True):
+    for operator, message in messages.items():
         remarks.add(message + "It runs without the guarantee.", topic=operator)
     if draws := [finding for finding in findings if finding.random]:
         line = next((draw.line for draw in draws if ":" in draw.line), draws[0].line)

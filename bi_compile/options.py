@@ -16,7 +16,7 @@ MODES: dict[str, dict[str, Any]] = {
     "max-autotune": {**_TUNED, "triton.cudagraphs": True},
     "max-autotune-no-cudagraphs": _TUNED,
 }
-CHOICES = {"uncovered": ("error", "warn"), "attention": ENGINES}
+CHOICES: dict[str, tuple[Any, ...]] = {"uncovered": ("error", "warn"), "attention": ENGINES, "portable": (False, True)}
 _ENGINE_VARIABLE = "BI_COMPILE_ATTENTION"
 
 
@@ -25,6 +25,7 @@ class Options:
     inductor: dict[str, Any]
     uncovered: str = "error"
     attention: str = ENGINES[0]
+    portable: bool = False
 
     @classmethod
     def parse(cls, mode: str | None, options: Mapping[str, Any] | None) -> "Options":
@@ -34,12 +35,17 @@ class Options:
         for name, value in (options or {}).items():
             if name not in CHOICES:
                 inductor[_inductor_setting(str(name).replace("-", "_"), value)] = value
-            elif value in CHOICES[name]:
+            elif value in CHOICES[name] and type(value) is type(CHOICES[name][0]):
                 ours[name] = value
             else:
                 raise ValueError(f"The option {name!r} cannot be {value!r}. Its values are {_listed(CHOICES[name])}.")
         if ours.setdefault("attention", os.environ.get(_ENGINE_VARIABLE) or ENGINES[0]) not in ENGINES:
             raise ValueError(f"{_ENGINE_VARIABLE} cannot be {ours['attention']!r}. Its values are {_listed(ENGINES)}.")
+        if ours.get("portable") and ours["attention"] != ENGINES[0]:
+            raise ValueError(
+                "The FlashInfer engine has no portable form, since it runs only on a GPU. Leave out the option "
+                f"'attention', and unset {_ENGINE_VARIABLE}."
+            )
         return cls(inductor, **ours)
 
     def spelled_out(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from bi_compile.kernels.runtime.forking import end_threads_before_a_fork
 from bi_compile.kernels.runtime.private import size_one
 from bi_compile.kernels.runtime.private.inductor import CustomGraphPass
 from bi_compile.passes import rules
-from bi_compile.passes.audit.findings import Finding, audit, dtensor_findings
+from bi_compile.passes.audit.findings import Finding, audit, autocast_findings, dtensor_findings
 from bi_compile.passes.audit.origins import mark_calls
 from bi_compile.passes.idle_parameters import sparing_idle_parameters
 from bi_compile.passes.inductor import driver
@@ -23,15 +23,16 @@ from bi_compile.passes.inductor.vector_width import vector_instructions
 from bi_compile.passes.layouts import keep_traced_layouts
 from bi_compile.passes.numerics import experts, rounding
 from bi_compile.passes.numerics.duplicate_writes import let_the_last_write_win
+from bi_compile.passes.numerics.portable import take_portable_kernels
 from bi_compile.passes.optimize import activations, attention_inputs, group_norms, losses, materialize, merged_products
 from bi_compile.passes.optimize.precompile import precompile
 from bi_compile.passes.rules.engines import tracing_for
 from bi_compile.passes.rules.flex import rewrite_flex_attention
-from bi_compile.passes.rules.precision import tf32_allowed
+from bi_compile.passes.rules.precision import rules_for, tf32_allowed
 
-# These only save time. Any of them may be left out, and no bit changes.
+# These only save time. Any of them may be left out, and no bit changes. The merges choose which kernels are called.
 JOINT_OPTIMIZATIONS = [attention_inputs.undo_repeated_heads, losses.sum_one_hot_rows]
-OPTIMIZATIONS = [
+MERGES = [
     attention_inputs.share_mask_summaries,
     attention_inputs.share_page_tables,
     attention_inputs.share_heads_in_products,
@@ -41,6 +42,8 @@ OPTIMIZATIONS = [
     merged_products.group_sibling_products,
     merged_products.group_quantized_products,
     Graph.eliminate_dead_code,
+]
+OPTIMIZATIONS = [
     precompile,
     materialize.mark_sums_of_squares,
     materialize.realize_costly_broadcasts,
@@ -60,16 +63,17 @@ def compile_graph(
     engine: str,
     declared: frozenset[str],
     report: Callable[[list[Finding]], None],
+    portable: bool,
 ) -> Callable[..., Any]:
     """`report` is given what the audit finds in the forward or the backward graph, and raises to refuse it."""
 
     def is_clean(rewritten: GraphModule) -> bool:
-        findings = audit(rewritten, declared)
+        findings = audit(rewritten, declared, portable)
         report(findings)
         rounding.leave_modifiers_wide(rewritten)
         return not findings
 
-    report(dtensor_findings(module))
+    report(dtensor_findings(module) + (autocast_findings(module, inputs) if portable else []))
     use_private_caches()
     end_threads_before_a_fork()
     skip_cuda_notice()
@@ -77,8 +81,8 @@ def compile_graph(
     prepare(module)
     machine = tf32_allowed(), rules.collectives.group_sizes(), kernel_options(), foreign_math_library()
     key = source_digest(), engine, sorted(declared), machine, vector_instructions(inputs), size_one.is_served()
-    pinned = pinned_settings(Joint(key), PostGrad(key))
-    with tracing_for(engine):
+    pinned = pinned_settings(Joint(key, portable), PostGrad(key, portable))
+    with tracing_for(engine), rules_for(portable):
         return sparing(driver.compile_with_rules(module, inputs, {**settings, **pinned}, is_clean, finish))
 
 
@@ -101,10 +105,12 @@ def prepare(module: GraphModule) -> None:
 @dataclasses.dataclass
 class _Passes(CustomGraphPass):
     inputs_of_the_rules: object
+    portable: bool = False
 
     def uuid(self) -> str:
         """Keeps our cache entries apart from all others."""
-        return repr((self.inputs_of_the_rules, [each.__name__ for each in (*JOINT_OPTIMIZATIONS, *OPTIMIZATIONS)]))
+        steps = [each.__name__ for each in (*JOINT_OPTIMIZATIONS, *MERGES, *OPTIMIZATIONS)]
+        return repr((self.inputs_of_the_rules, self.portable, steps))
 
 
 class Joint(_Passes):
@@ -120,7 +126,13 @@ class PostGrad(_Passes):
 
     def __call__(self, graph: Graph) -> None:
         driver.note_passes()
-        steps: Any = [*FIRST_NUMERICS, *OPTIMIZATIONS, *LAST_NUMERICS]
+        steps: Any = [
+            *FIRST_NUMERICS,
+            *MERGES,
+            *[take_portable_kernels] * self.portable,
+            *OPTIMIZATIONS,
+            *LAST_NUMERICS,
+        ]
         for step in [rounding.prevent_constant_folding] if rounding.stays_wide(graph) else steps:
             step(graph)
 

@@ -90,9 +90,10 @@ def with_our_pointwise(monkeypatch):
 
     from bi_compile.eager import backward, state
 
-    def compile_graph(module, inputs, _, engine, *rest):
+    def compile_graph(module, inputs, _, engine, declared, report, portable):
         graph = node_by_node(module, inputs)
-        return lambda *inputs: backward.run_with_gradients(state.Settings("error", engine), graph, inputs, {})
+        settings = state.Settings("error", engine, portable=portable)
+        return lambda *inputs: backward.run_with_gradients(settings, graph, inputs, {})
 
     monkeypatch.setattr("bi_compile.backend.compile_graph", compile_graph)
 

@@ -83,6 +83,19 @@ def assert_accurate(got, fn, *inputs, what=""):
         assert_close_to(ours, exact.double(), slack + 3 * eager_error / torch.finfo(ours.dtype).eps, what)
 
 
+def interpreted(function):
+    """Triton's interpreter has no PTX and no libdevice."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
+
+    def run(x, *others):
+        result = function(torch.from_numpy(x.handle.data), *others)
+        dtype = tl.float32 if result.is_floating_point() else tl.int64
+        return tl.tensor(TensorHandle(result.numpy(), dtype), tl.block_type(dtype, x.type.shape))
+
+    return run
+
+
 def python(program, folder, *arguments):
     """The words that a program prints in a process of its own."""
     run = subprocess.run([sys.executable, "-c", program, *arguments], cwd=folder, capture_output=True, text=True)

@@ -23,7 +23,7 @@ from bi_compile.passes.audit.findings import audit
 def audited(monkeypatch):
     """Forward and backward graphs are audited as they are traced, and run node by node."""
 
-    def compile_graph(module, inputs, settings, engine, declared, report):
+    def compile_graph(module, inputs, settings, engine, declared, report, portable):
         def compile_one(graph, _):
             report([finding for finding in audit(graph, declared) if finding.random or "fft" in finding.operator])
             return make_boxed_func(graph.forward)

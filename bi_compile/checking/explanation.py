@@ -169,16 +169,18 @@ class _Tracer:
         self.error: str | None = None
 
     def trace(self, fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
-        wrapped = compiler_of(fn) is not None
+        compiler = compiler_of(fn)
+        options: Any = {"portable": bool(compiler and compiler.options.get("portable"))}
         try:
             if switch := fallbacks.eager_switch():
                 raise RuntimeError(f"With {switch} nothing is traced. Switch that off.")
             with recording_breaks() as self.breaks, contextlib.suppress(_Traced):
-                torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False)(fn, args, dict(kwargs), wrapped)
+                traced = torch.compile(_call, backend=self, fullgraph=self.whole, dynamic=False, options=options)
+                traced(fn, args, dict(kwargs), compiler is not None)
         except Exception as failure:
             self.error = summary(failure)
 
-    def __call__(self, module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def __call__(self, module: GraphModule, inputs: Sequence[Any], options: dict[str, bool]) -> Callable[..., Any]:
         from bi_compile.passes.pipeline import rewritten_graph  # it loads Inductor
 
         examples: Any = map_arg(module.graph.output_node().args[0], lambda node: node.meta.get("example_value"))
@@ -190,7 +192,7 @@ class _Tracer:
         findings = dtensor_findings(module)
         rewritten = rewritten_graph(module, inputs, Options.parse(None, None).attention)
         calls = rewritten_calls(rewritten)
-        for operator, line, random in findings + audit(rewritten, declarations.declared):
+        for operator, line, random, _ in findings + audit(rewritten, declarations.declared, options["portable"]):
             if random:
                 self.warnings[Remark("random draws depend on a sample's place in the batch", line)] = None
             else:

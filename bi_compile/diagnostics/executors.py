@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from bi_compile.eager import running, state
 from bi_compile.kernels.runtime.private.dispatcher import hidden_from_dynamo
+from bi_compile.options import Options
 
 
 @dataclasses.dataclass
@@ -36,18 +37,20 @@ def is_eager_asked_for() -> bool:
     return (probe := _probe.get()) is not None and probe.eager
 
 
-def on_either(compiled: Callable[..., Any], module: GraphModule, engine: str) -> Callable[..., Any]:
+def on_either(compiled: Callable[..., Any], module: GraphModule, options: Options) -> Callable[..., Any]:
     """`compiled` was made from Dynamo's graph `module`."""
-    return functools.partial(run_graph, compiled, module, engine)
+    return functools.partial(run_graph, compiled, module, options)
 
 
 @hidden_from_dynamo
-def run_graph(compiled: Callable[..., Any], module: GraphModule, engine: str, *inputs: Any) -> Any:
+def run_graph(compiled: Callable[..., Any], module: GraphModule, options: Options, *inputs: Any) -> Any:
     """The compiled graph has had its audit, under its own options, so it runs outside the mode."""
+    if not options.portable:
+        state.refuse_if_portable("A compiled graph", "torch.compile")
     if (probe := _probe.get()) is not None:
         probe.graphs += 1
         if probe.eager:
-            with running(state.Settings("error", engine, warns_of_draws=False)):
+            with running(state.Settings("error", options.attention, options.portable, warns_of_draws=False)):
                 return module(*inputs)
     with state.suspended():
         return compiled(*inputs)

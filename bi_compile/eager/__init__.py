@@ -8,19 +8,21 @@ from bi_compile.options import Options
 
 
 @contextlib.contextmanager
-def set_batch_invariant_mode(enabled: bool = True, *, uncovered: str = "error") -> Iterator[None]:
+def set_batch_invariant_mode(
+    enabled: bool = True, *, uncovered: str = "error", portable: bool = False
+) -> Iterator[None]:
     """Run this thread's PyTorch operators with the bits that the backend compiles, and compile nothing.
 
-    A backward pass that starts inside is covered too. `uncovered` is "error" or "warn", as among the backend's options.
+    A backward pass that starts inside is covered too. `uncovered` and `portable` are the backend's options.
     """
-    settings = _settings(uncovered)
+    settings = _settings(uncovered, portable)
     with running(settings) if enabled else state.chosen(None):
         yield
 
 
-def enable_batch_invariant_mode(*, uncovered: str = "error") -> None:
+def enable_batch_invariant_mode(*, uncovered: str = "error", portable: bool = False) -> None:
     """Switch the mode on for every thread, except inside a `set_batch_invariant_mode` of that thread's own."""
-    state.everywhere = _settings(uncovered)
+    state.everywhere = _settings(uncovered, portable)
     registration.reach_every_thread()
     state.follow_the_process()
 
@@ -42,6 +44,6 @@ def running(settings: state.Settings) -> contextlib.AbstractContextManager[None]
     return state.chosen(settings)
 
 
-def _settings(uncovered: str) -> state.Settings:
-    options = Options.parse(None, {"uncovered": uncovered})
-    return state.Settings(options.uncovered, options.attention)
+def _settings(uncovered: str, portable: bool) -> state.Settings:
+    options = Options.parse(None, {"uncovered": uncovered, "portable": portable})
+    return state.Settings(options.uncovered, options.attention, options.portable)

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from bi_compile.eager import experts, fusion, state
 from bi_compile.eager.optimizers import IN_PLACE
-from bi_compile.eager.reporting import report_draw, report_uncovered
+from bi_compile.eager.reporting import report_draw, report_uncovered, report_unportable
 from bi_compile.kernels.pointwise.printing import ARITIES
 from bi_compile.kernels.quantized.op import quantized_matmul, replaying_product
-from bi_compile.kernels.runtime.library import KERNELS
+from bi_compile.kernels.runtime.library import KERNELS, PORTABLE
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema, tree_leaves
 from bi_compile.passes.audit.classify import Kind, classify, draws, is_exact_for_any_operands, name_of
@@ -20,6 +20,7 @@ from bi_compile.passes.numerics.duplicate_writes import LAST_WRITES
 from bi_compile.passes.numerics.rounding import CLAMPS, MAXIMA
 from bi_compile.passes.programs import decomposition_of
 from bi_compile.passes.registry import REWRITES, rule_for
+from bi_compile.passes.rules.precision import rules_for
 
 aten = torch.ops.aten
 Evaluator = Callable[[Any, dict[str, Any]], Any]
@@ -73,14 +74,20 @@ def _drawing(args: Any, _: object) -> Stock:
 
 
 def _ours(operator: OpOverload) -> Evaluator:
-    kernel: Any = experts.REPLACED.get(operator, KERNELS[operator])
-    kernel = replaying_product(kernel) if operator is quantized_matmul else kernel
+    usual, portable = _kernel_of(operator), _kernel_of(PORTABLE.get(operator, operator))
 
     def evaluate(args: Any, _: object) -> Any:
+        if is_portable := state.portability():
+            report_unportable(Kind.OURS, operator, args, {})
         with state.suspended():
-            return kernel(*args)
+            return (portable if is_portable else usual)(*args)
 
     return evaluate
+
+
+def _kernel_of(operator: OpOverload) -> Callable[..., Any]:
+    kernel: Any = experts.REPLACED.get(operator, KERNELS[operator])
+    return replaying_product(kernel) if operator in (quantized_matmul, PORTABLE[quantized_matmul]) else kernel
 
 
 def _by_the_rules(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -88,12 +95,18 @@ def _by_the_rules(operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> An
         args = dispatcher.with_tensors(operator, args)
     only_selects = operator in LAST_WRITES or operator.overloadpacket in MAXIMA
     rule = rule_for(operator, REWRITES) if only_selects else decomposition_of(operator)
-    if rule is not None and (result := rule(*args, **kwargs)) is not NotImplemented:
-        return _with_own_memory(result, args) if not schema(operator).is_mutable else result
+    is_portable = bool(state.portability())
+    if rule is not None:
+        with rules_for(is_portable):
+            result = rule(*args, **kwargs)
+        if result is not NotImplemented:
+            return _with_own_memory(result, args) if not schema(operator).is_mutable else result
     kind = classify(operator, args, kwargs)
     is_real = not any(isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()) for x in args)
     if kind is Kind.POINTWISE and operator.overloadpacket.__name__ in ARITIES and is_real:
         kind = Kind.UNCOVERED  # it could not be fused, and PyTorch's kernel has another formula
+    if is_portable:
+        report_unportable(kind, operator, args, kwargs)
     if kind is Kind.UNCOVERED and not (operator.namespace == "c10d" and dispatcher.in_backward_pass()):
         report_uncovered(name_of(operator))  # the sum of gradients over ranks belongs to no sample
     elif kind is Kind.EXTREME or operator.overloadpacket in (*CLAMPS, *MAXIMA):

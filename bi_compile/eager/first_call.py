@@ -10,6 +10,7 @@ from torch import nn
 
 from bi_compile.eager import registration
 from bi_compile.kernels.pointwise.cpu import interpreter
+from bi_compile.kernels.pointwise.printing import cpp_definition
 from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.caches import use_private_caches
 from bi_compile.kernels.runtime.library import accumulator_type
@@ -38,4 +39,4 @@ def _cpu_builds(model: nn.Module) -> Iterator[Callable[[], object]]:
         yield functools.partial(interpreter, accumulator_type(weight.dtype))
         yield functools.partial(cpp.library, "matmul/cpu", weight.dtype)
         if any("Attention" in type(module).__name__ for module in model.modules()):
-            yield functools.partial(cpp.library, "attention/cpu_forward", weight.dtype)
+            yield functools.partial(cpp.library, "attention/cpu_forward", weight.dtype, cpp_definition("log"))

@@ -8,12 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from bi_compile.eager import state
+from bi_compile.eager.reporting import report_uncovered
 from bi_compile.kernels.pointwise import call
 from bi_compile.kernels.pointwise.program import STORED_TYPES
 from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.kernels.runtime.replay import replaying
+from bi_compile.passes.audit.classify import name_of
+from bi_compile.passes.audit.portability import in_functions
 from bi_compile.passes.programs import Trace, Unfusable, trace
+from bi_compile.passes.rules.precision import rules_for
 from bi_compile.passes.rules.reductions import chosen_dims
 
 aten = torch.ops.aten
@@ -56,6 +61,7 @@ class _Plan(NamedTuple):
     converts: bool  # whether the kernel cannot read some input as it is
     squeezed: list[bool]
     is_single: bool
+    obstacle: str | None  # to portable bits
 
 
 def fuser(operator: OpOverload) -> Callable[[Any, dict[str, Any]], Any] | None:
@@ -84,11 +90,11 @@ def _fusing(function: Callable[..., Any], rows: Callable[..., Any] | None = None
     plans: dict[tuple[Any, ...], Any] = {}
 
     @replaying
-    def run(args: Any, kwargs: dict[str, Any], default_dtype: torch.dtype) -> Any:
+    def run(args: Any, kwargs: dict[str, Any], default_dtype: torch.dtype, portability: str | None) -> Any:
         given = (*args, *kwargs.values()) if kwargs else args
         tensors = [x for x in given if isinstance(x, Tensor)]
         key: Any = *[(x.dtype, x.ndim, x.get_device()) if isinstance(x, Tensor) else repr(x) for x in given], *kwargs
-        key += (default_dtype,)
+        key += default_dtype, portability
         dims: tuple[int, ...] = ()
         if rows is not None:
             shape = args[0].shape
@@ -99,15 +105,18 @@ def _fusing(function: Callable[..., Any], rows: Callable[..., Any] | None = None
         if (plan := plans.get(key)) is None:
             if len(plans) >= MOST_SIGNATURES:
                 plans.clear()
-            plan = plans[key] = _plan(function, args, kwargs, tensors, dims, sized)
+            with rules_for(bool(portability)):
+                plan = plans[key] = _plan(function, args, kwargs, tensors, dims, sized)
         if type(plan) is not _Plan:
             return plan
+        if portability and plan.obstacle:
+            report_uncovered(name_of(function), obstacle=plan.obstacle)
         results = call.run(plan.form, _readable(tensors, plan.form) if plan.converts else tensors, plan.constants)
         if dims:
             results = [x.squeeze(dims) if squeezed else x for x, squeezed in zip(results, plan.squeezed, strict=True)]
         return results[0] if plan.is_single else results
 
-    return lambda args, kwargs: run(args, kwargs, torch.get_default_dtype())
+    return lambda args, kwargs: run(args, kwargs, torch.get_default_dtype(), state.portability())
 
 
 def _plan(
@@ -137,7 +146,8 @@ def _plan(
     form = call.Form(found.program, tuple(x.dtype for x in results), dims)
     converts = any(a is not b for a, b in zip(_readable(stand_ins, form), stand_ins, strict=True))
     squeezed = [bool(dims) and x.ndim < args[0].ndim for x in results]
-    return _Plan(form, constants, converts, squeezed, isinstance(found.results, Tensor))
+    obstacle = in_functions((step.operation for step in form.program.steps), form.program.dtype == torch.float64)
+    return _Plan(form, constants, converts, squeezed, isinstance(found.results, Tensor), obstacle)
 
 
 def _is_stock_enough(function: Any, found: Trace, args: Any) -> bool:

@@ -11,6 +11,7 @@ Kernel = Callable[..., Any]  # it is first given the call's keys
 _DEVICES = bits_of("CPU", "CUDA") & ~bits_of("Dense")
 OTHER_DEVICES = (bits_of("Dense") - 1) & ~_DEVICES  # the devices' bits are the lowest
 META, SUBCLASS = bits_of("Meta") & ~bits_of("Dense"), bits_of("Python")
+GPU_AUTOCAST = bits_of("AutocastCUDA")
 LAYOUT_KEYS = "SparseCPU", "SparseCUDA", "SparseCsrCPU", "SparseCsrCUDA", "NestedTensorCPU", "NestedTensorCUDA"
 LAYOUTS = bits_of(*LAYOUT_KEYS, "MkldnnCPU") & ~_DEVICES
 _AUTOGRAD = dispatcher.key_set("AutogradFunctionality", "AutogradOther", "ADInplaceOrView")

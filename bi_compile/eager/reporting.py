@@ -1,31 +1,41 @@
 """What the audit says in eager, where the user's line is on the stack."""
 
 import traceback
+from typing import Any
 
 from bi_compile import declarations
 from bi_compile.diagnostics.graph_breaks import described
 from bi_compile.eager import state
 from bi_compile.errors import UncoveredOpError, said_to, warn_once
-from bi_compile.passes.audit.advice import advice_for
+from bi_compile.kernels.runtime.private.core import OpOverload
+from bi_compile.passes.audit import portability
+from bi_compile.passes.audit.advice import VOUCHING, refusal
+from bi_compile.passes.audit.classify import Kind
 
 
 def user_line() -> str:
     return described("", traceback.extract_stack())[1]
 
 
-def report_uncovered(name: str, circumstance: str = "") -> None:
+def report_uncovered(name: str, circumstance: str = "", obstacle: str = "") -> None:
     settings = state.current()
-    if settings is None or name in declarations.declared:
+    if settings is None or (name in declarations.declared and not obstacle):
         return
     if settings.uncovered == "error":
         raise UncoveredOpError(
-            f"{name}{circumstance} has no batch-invariant form.\n  {user_line()}\n{advice_for(name)}"
+            f"{refusal(name, user_line(), obstacle, circumstance)}"
             "Call it under set_batch_invariant_mode(False), or pass "
             f"""{'uncovered="warn"' if settings.owner is state.PROCESS else 'options={"uncovered": "warn"}'} """
-            "to run it without the guarantee. To vouch for an operator of your own, call "
-            "bi_compile.declare_invariant(op)."
+            f"to run it without the guarantee.{'' if obstacle else VOUCHING}"
         )
-    warn(name, f"{name}{circumstance} has no batch-invariant form.", "It runs without the guarantee.")
+    if name not in said_to(settings.owner):
+        message = f"{refusal(name, user_line(), obstacle, circumstance)}It runs without the guarantee."
+        warn_once(message, settings.owner, topic=name)
+
+
+def report_unportable(kind: Kind, operator: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+    if found := portability.obstacle(kind, operator, args, kwargs):
+        report_uncovered(found[0], obstacle=found[1])
 
 
 def report_draw() -> None:

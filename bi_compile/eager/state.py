@@ -17,6 +17,7 @@ PROCESS = type("Process", (), {})()
 class Settings:
     uncovered: str
     attention: str
+    portable: bool = False
     owner: object = PROCESS  # whose warnings these are: a wrapped model's, or else the whole process's
     warns_of_draws: bool = True
     compiles: bool = True  # whether the layers of the owner do, when they are called from here
@@ -31,6 +32,18 @@ def current() -> Settings | None:
     if dispatcher.is_excluded(LOWER):
         return None
     return dispatcher.stashed() if dispatcher.is_included(LOWER) else everywhere
+
+
+def portability() -> str | None:
+    """If results have to be portable, what is done with a call that is not: "error" or "warn"."""
+    settings = current()
+    return settings.uncovered if settings is not None and settings.portable else None
+
+
+def refuse_if_portable(what: str, maker: str) -> None:
+    """For what has options of its own, and so would not follow the mode."""
+    if portability():
+        raise ValueError(f'{what} is not portable, and its caller is. Pass options={{"portable": True}} to {maker}.')
 
 
 def choose(settings: Settings | None) -> None:

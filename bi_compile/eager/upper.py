@@ -12,6 +12,7 @@ from bi_compile.eager import evaluation, forms, fusion, state
 from bi_compile.eager.keys import (
     ABOVE_KERNELS,
     BELOW_UPPER,
+    GPU_AUTOCAST,
     LAYOUT_KEYS,
     LAYOUTS,
     META,
@@ -20,17 +21,18 @@ from bi_compile.eager.keys import (
     Kernel,
     has_other_layouts,
 )
-from bi_compile.eager.reporting import report_batch_statistics, report_uncovered
+from bi_compile.eager.reporting import report_batch_statistics, report_uncovered, report_unportable
 from bi_compile.kernels.matmul.op import matmul
-from bi_compile.kernels.runtime.library import KERNELS
+from bi_compile.kernels.runtime.library import KERNELS, PORTABLE
 from bi_compile.kernels.runtime.private import dispatcher
 from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, bits_of, excluding
 from bi_compile.kernels.runtime.replay import replaying
-from bi_compile.passes.audit.classify import name_of
+from bi_compile.passes.audit.classify import Kind, name_of
+from bi_compile.passes.audit.portability import AUTOCAST
 from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
 from bi_compile.passes.rules.engines import ENGINES, tracing_for
-from bi_compile.passes.rules.precision import uses_tf32
+from bi_compile.passes.rules.precision import rules_for, uses_tf32
 
 aten = torch.ops.aten
 
@@ -103,17 +105,19 @@ def _intercepting(operator: OpOverload, rule: Rule) -> Kernel:
                 return redispatch(keys & BELOW_UPPER, *args, **kwargs)
             with state.chosen(state.everywhere):
                 return kernel(keys.add(LOWER), *args, **kwargs)
-        bits = keys.raw_repr()
+        bits, settings = keys.raw_repr(), dispatcher.stashed()
+        if settings.portable and bits & GPU_AUTOCAST:
+            report_uncovered("Autocast", obstacle=AUTOCAST)
         if shortcut and not bits & ~PLAIN and _needs_no_gradient(args):
-            if shortcut is _layer or dispatcher.stashed().attention == ENGINES[0]:
-                return shortcut(args, kwargs, uses_tf32(args[0]))
+            if shortcut is _layer or (settings.attention == ENGINES[0] and not settings.portable):
+                return shortcut(args, kwargs, uses_tf32(args[0]), settings.portable and settings.uncovered)
         elif bits & LAYOUTS and state.current() is not None:
             return _uncovered_layout(operator, args, kwargs)
         if bits & later or (bits & SUBCLASS and dispatcher.is_faking()):
             return redispatch(keys & BELOW_UPPER, *args, **kwargs)
-        if (engine := dispatcher.stashed().attention) == ENGINES[0]:
+        if settings.attention == ENGINES[0] and not settings.portable:
             return rule(*args, **kwargs)
-        with tracing_for(engine):
+        with tracing_for(settings.attention), rules_for(settings.portable):
             return rule(*args, **kwargs)
 
     return kernel
@@ -123,7 +127,7 @@ def _shortcut(operator: OpOverload) -> Callable[..., Any] | None:
     """For the calls that a model makes most, where each step on the way to the kernel costs as much as its launch."""
     if operator is aten.scaled_dot_product_attention.default:
         rule: Any = rule_for(operator, INTERCEPTS)
-        attend = replaying(lambda args, kwargs, _: rule(*args, **kwargs).detach())  # a record cannot hold a copy
+        attend = replaying(lambda args, kwargs, *_: rule(*args, **kwargs).detach())  # a record cannot hold a copy
         return lambda args, *rest: _laid_out_like(args[0], attend(args, *rest))
     return _layer if operator is aten.linear.default else None
 
@@ -135,15 +139,19 @@ def _needs_no_gradient(args: Any) -> bool:
 
 
 @replaying
-def _layer(args: Any, _: object, tf32: bool) -> Tensor:
+def _layer(args: Any, _: object, tf32: bool, portability: object) -> Tensor:
     """For the usual call, where the rule of `linear` ends."""
     x, weight, bias = args[0], args[1], args[2] if len(args) == 3 else None
     dtype, shape = x.dtype, x.shape
     is_usual = weight.ndim == 2 and x.ndim and x.numel() and dtype is weight.dtype and dtype.is_floating_point
     if not is_usual or (bias is not None and (bias.ndim != 1 or bias.dtype is not dtype)):
         return rule_for(aten.linear.default, INTERCEPTS)(*args)  # type: ignore[misc]
+    if portability:
+        report_unportable(Kind.OURS, matmul, (x, weight, bias, dtype, tf32), {})
     with excluding(ABOVE_KERNELS):
-        out = KERNELS[matmul](x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32)
+        out = KERNELS[PORTABLE[matmul] if portability else matmul](
+            x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32
+        )
         return out.view(*shape[:-1], out.shape[1])
 
 

@@ -73,7 +73,9 @@ class Compiler:
         self._model = weakref.ref(model)
 
     def settings(self, **others: Any) -> state.Settings:
-        ours: dict[str, Any] = {name: self.options[name] for name in CHOICES}
+        if not self.options.get("portable"):  # which the pickles of 0.1.0 lack
+            state.refuse_if_portable("A wrapped model", "wrap")
+        ours: dict[str, Any] = {name: self.options[name] for name in CHOICES if name in self.options}
         ours |= {"owner": self.owner, "compiles": self.compile is not False}
         return state.Settings(**ours | others)
 

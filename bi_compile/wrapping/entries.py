@@ -106,6 +106,8 @@ class Compiled(Entry):
             return self._run(args, kwargs)
         if not dynamo.is_tracing_for_us():
             return outside_the_other_graph(self, args, kwargs)
+        if dynamo.is_traced_without("portable") and self.compiler.options.get("portable"):
+            return outside_the_other_graph(self, args, kwargs)
         if self.inputs is not None:
             args, kwargs = self.inputs.with_positions(args, kwargs)
         return self.method(*args, **kwargs)

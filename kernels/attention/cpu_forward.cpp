@@ -8,6 +8,9 @@
 // Free:     which queries share a panel, the vector width and the threads.
 #include "cpu.h"
 
+#include "../pointwise/lanes.h"
+#include "generated.h"  // our_log
+
 namespace {
 
 constexpr int64_t BLOCK_KEYS = 96;
@@ -156,7 +159,8 @@ class Queries {
 
   void write_lse() const {
     for (int64_t i = 0; i < rows; i++) {
-      *p.lse.at<T>(0, batch, positions[i], heads[i]) = denominators[i] == 0 ? INFINITY : row_max[i] + std::log(denominators[i]);
+      T logarithm = bi_compile::our_log(Vector<T, 1>{denominators[i]})[0];
+      *p.lse.at<T>(0, batch, positions[i], heads[i]) = denominators[i] == 0 ? INFINITY : row_max[i] + logarithm;
     }
   }
 

@@ -14,10 +14,11 @@ from bi_compile.kernels.attention.call import Call
 from bi_compile.kernels.attention.first_use import dense_like, kind_of
 from bi_compile.kernels.attention.triton_forward import attend, merge_segments
 from bi_compile.kernels.attention.triton_rows import MOST_TURNS
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting, tma_strides
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting, tma_strides
 from bi_compile.kernels.runtime.launcher import Launcher, scratch
 from bi_compile.kernels.runtime.library import accumulator_type
 

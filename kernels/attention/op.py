@@ -9,6 +9,8 @@ from torch import Tensor
 
 from bi_compile.kernels.attention.call import Call, Operands, Upstream, with_dense_heads
 from bi_compile.kernels.attention.mask_summary import MASKED
+from bi_compile.kernels.matmul.precision import CHAIN, dot_precision
+from bi_compile.kernels.pointwise.printing import cpp_definition
 from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.checks import Unmet, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import accumulator_type, define, on_gpu
@@ -72,12 +74,12 @@ def empty_result(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
 
 
 @define(f"({_OPERANDS}) -> Tensor", empty_result, check_attention)
-def attention(*operands: Any) -> Tensor:
+def attention(*operands: Any, portable: bool = False) -> Tensor:
     """softmax(scale * q @ k.mT + mask) @ v, as [B, L, H, Dv], for `Operands`. A query that sees no key gives zeros.
 
     Order: stated by each device's kernel. Neither depends on where the visible keys lie, or on the other rows.
     """
-    _attend_into(out := empty_result(*operands), None, Operands(*operands))
+    _attend_into(out := empty_result(*operands), None, Operands(*operands), portable)
     return out
 
 
@@ -86,9 +88,9 @@ def _empty_by_head(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
 
 
 @define(f"({_OPERANDS}) -> Tensor", _empty_by_head, check_attention)
-def attention_by_head(*operands: Any) -> Tensor:
+def attention_by_head(*operands: Any, portable: bool = False) -> Tensor:
     """`attention` as [B, H, L, Dv]."""
-    _attend_into((out := _empty_by_head(*operands)).transpose(1, 2), None, Operands(*operands))
+    _attend_into((out := _empty_by_head(*operands)).transpose(1, 2), None, Operands(*operands), portable)
     return out
 
 
@@ -98,17 +100,17 @@ def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor,
 
 
 @define(f"({_OPERANDS}, {_DROPOUT}) -> (Tensor, Tensor)", _empty_results, _check_training)
-def attention_for_training(*operands: Any) -> tuple[Tensor, Tensor]:
+def attention_for_training(*operands: Any, portable: bool = False) -> tuple[Tensor, Tensor]:
     """The bits of `attention`, and for `attention_backward` the logarithms [B, L, H] of the softmax's denominators.
 
-    These are in the base of the device's kernel, and inf for a query that sees no key. `seeds` is [B, L, H].
+    These are in base 2 on a GPU unless they are portable, and inf for a query that sees no key. `seeds` is [B, L, H].
     """
     out, lse = _empty_results(*operands)
-    _attend_into(out, lse, Operands(*operands))
+    _attend_into(out, lse, Operands(*operands), portable)
     return out, lse
 
 
-def _attend_into(out: Tensor, lse: Tensor | None, operands: Operands) -> None:
+def _attend_into(out: Tensor, lse: Tensor | None, operands: Operands, portable: bool) -> None:
     q, k, v = operands[:3]
     if out.numel() == 0 or v.numel() == 0:
         out.zero_()
@@ -117,11 +119,15 @@ def _attend_into(out: Tensor, lse: Tensor | None, operands: Operands) -> None:
         return
     call = Call.of(operands._replace(k=k[:, :1], v=v[:, :1]) if k.stride(1) == v.stride(1) == 0 else operands)
     if on_gpu(q):
-        from bi_compile.kernels.attention import gpu
+        from bi_compile.kernels.attention import gpu, portable_gpu
 
-        gpu.attention_into(out, lse, call)
+        (portable_gpu if is_in_chains(q, portable) else gpu).attention_into(out, lse, call)
     else:
         on_cpu("attention/cpu_forward", call, out, lse)
+
+
+def is_in_chains(q: Tensor, portable: bool) -> bool:
+    return dot_precision(q.dtype, portable=portable) == CHAIN
 
 
 def on_cpu(source: str, call: Call, *others: Tensor | None, window: int = 0) -> None:
@@ -130,7 +136,9 @@ def on_cpu(source: str, call: Call, *others: Tensor | None, window: int = 0) -> 
     ranges = call.summary if mask is None else None
     numbers = ctypes.c_double(call.scale), ctypes.c_double(MASKED), ctypes.c_uint32(call.threshold)
     tensors = *call[:3], mask, ranges, call.seeds, *others
-    cpp.call(source, tensors, ctypes.c_bool(call.causal), *numbers, ctypes.c_int64(window))
+    cpp.call(
+        source, tensors, ctypes.c_bool(call.causal), *numbers, ctypes.c_int64(window), generated=cpp_definition("log")
+    )
 
 
 def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest: Any) -> list[Tensor]:
@@ -140,7 +148,7 @@ def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *rest
 
 
 @define(f"({_OPERANDS}, {_DROPOUT}, {_UPSTREAM}, bool for_mask) -> Tensor[]", _empty_gradients, _check_backward)
-def attention_backward(*arguments: Any) -> list[Tensor]:
+def attention_backward(*arguments: Any, portable: bool = False) -> list[Tensor]:
     """The gradients of q, k and v as [B, length, H, size], for each query head, and if asked that of the scores.
 
     `gradient` is that of the result, as [B, H, L, Dv]. `seeds`, `lse` and `projections` are [B, H, L]; the
@@ -155,9 +163,10 @@ def attention_backward(*arguments: Any) -> list[Tensor]:
     of_scores = gradients[3].zero_() if for_mask else None
     call, upstream = Call.of(operands), Upstream(with_dense_heads(gradient), lse.contiguous(), projections.contiguous())
     if on_gpu(gradient):
-        from bi_compile.kernels.attention import backward_gpu
+        from bi_compile.kernels.attention import backward_gpu, portable_gpu
 
-        backward_gpu.gradients_into(gradients[:3], of_scores, upstream, call)
+        kernels = portable_gpu if is_in_chains(gradient, portable) else backward_gpu
+        kernels.gradients_into(gradients[:3], of_scores, upstream, call)
     else:
         on_cpu("attention/cpu_backward", call, *gradients[:3], of_scores, *upstream)
     return gradients

@@ -9,10 +9,11 @@ from bi_compile.kernels.attention.first_use import paged_like
 from bi_compile.kernels.attention.gpu import merging, room_for_segments
 from bi_compile.kernels.attention.triton_paged import attend_pages, write_tokens
 from bi_compile.kernels.attention.triton_softmax import LOG2_E
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from, starting, tma_strides
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, power_of_two_from, starting, tma_strides
 from bi_compile.kernels.runtime.launcher import Launcher
 
 COPIED = 1024  # elements, by one program
@@ -69,7 +70,7 @@ def plan(
 ) -> list[Launch]:
     """q is [1, H, T, D], and k and v are [P, Hkv, page, size]."""
     q, k, v, table, starts, lengths, window, scale = operands
-    sizes, options = _sizes(q, k, v, table, window)
+    sizes, options = sizes_of(q, k, v, table, window)
     arithmetic = scheduling.Arithmetic.of(out.itemsize, k.shape[3], v.shape[3])
     segments = _segments(k, table) if schedule.split else 1
     parts, statistics = room_for_segments(out, segments) if schedule.split else (out, None)
@@ -95,7 +96,7 @@ def plan_tokens(chip: Chip, out: Tensor, *operands: Any, only_singles: bool = Fa
     from bi_compile.kernels.attention.gluon_decode import attend_token
 
     q, k, v, table, starts, lengths, window, scale = operands
-    (sizes, options), segments = _sizes(q, k, v, table, window), _segments(k, table)
+    (sizes, options), segments = sizes_of(q, k, v, table, window), _segments(k, table)
     programs = len(table if only_singles else out) * options["HEADS"]
     shares = min(segments, 2 * chip.processors // programs)
     shares, segments = (1, 1) if shares < 2 or segments <= 2 or only_singles else (shares, segments)
@@ -107,7 +108,7 @@ def plan_tokens(chip: Chip, out: Tensor, *operands: Any, only_singles: bool = Fa
     return [launch, merging(out, None, parts, statistics, chip)] if shares > 1 else [launch]
 
 
-def _sizes(q: Tensor, k: Tensor, v: Tensor, table: Tensor, window: int) -> tuple[tuple[int, ...], dict[str, Any]]:
+def sizes_of(q: Tensor, k: Tensor, v: Tensor, table: Tensor, window: int) -> tuple[tuple[int, ...], dict[str, Any]]:
     """The arguments and the options that both kernels take."""
     (_, heads, tokens, dim), (pages, key_heads, page, value_dim) = q.shape, v.shape
     options = {"HEADS": key_heads, "GROUP": heads // key_heads, "DIM": dim, "VALUE_DIM": value_dim, "PAGE": page}

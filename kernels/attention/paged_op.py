@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.attention.call import Call, Operands
-from bi_compile.kernels.attention.op import on_cpu
+from bi_compile.kernels.attention.op import is_in_chains, on_cpu
 from bi_compile.kernels.runtime.checks import floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
 
@@ -93,6 +93,8 @@ def paged_attention(
     lengths: Tensor,
     window: int,
     scale: float | None,
+    *,
+    portable: bool = False,
 ) -> Tensor:
     """For q [T, H, D], a result [T, H, Dv]. A query sees its own key and the `window` - 1 before it.
 
@@ -104,9 +106,10 @@ def paged_attention(
     q, k, v = (x.transpose(1, 2) for x in (q[None], key_pages, value_pages))
     call = Call.of(Operands(q, k, v, None, None, True, scale))
     if out.numel() and on_gpu(q):
-        from bi_compile.kernels.attention import paged_gpu
+        from bi_compile.kernels.attention import paged_gpu, portable_gpu
 
-        paged_gpu.attend((out, *call[:3], *requests), window, call.scale)
+        attend = portable_gpu.attend_pages if is_in_chains(q, portable) else paged_gpu.attend
+        attend((out, *call[:3], *requests), window, call.scale)
     elif out.numel():
         on_cpu("attention/cpu_forward", call, out, None, *requests, window=window)
     return out

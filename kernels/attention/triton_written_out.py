@@ -7,7 +7,7 @@ import triton.language as tl
 
 from bi_compile.kernels.attention.triton_paged import request_of
 from bi_compile.kernels.matmul.anchor_search import SCAN, anchors_of, first_nonzero, lowest_bit
-from bi_compile.kernels.matmul.k_loop import product_from
+from bi_compile.kernels.matmul.k_loop import add_product, product_from
 from bi_compile.kernels.pointwise.printing import ptx
 from bi_compile.kernels.reduce.triton_steps import max_or_nan, on_grid, sum_from_grid
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
@@ -169,7 +169,7 @@ def _chain(operands, start, stop, DEPTH: tl.constexpr, ALIGNED: tl.constexpr, SI
     total = tl.zeros((operands[0].shape[0], operands[3].shape[1]), tl.float32)
     for step in range(start, stop, DEPTH):
         weights, values = _factors(operands, step + tl.arange(0, DEPTH), stop, ALIGNED, SIZES)
-        total = tl.dot(weights, values, total, input_precision=SIZES.PRECISION)
+        total = add_product(total, weights, values, SIZES.PRECISION)
     return total + 0.0
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from bi_compile.kernels.attention.call import with_summary
 from bi_compile.kernels.attention.op import QKV, attention, check_attention, empty_result
 from bi_compile.kernels.runtime.checks import broadcasts, same_device
-from bi_compile.kernels.runtime.library import define, on_gpu
+from bi_compile.kernels.runtime.library import PORTABLE, define, on_gpu
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, positions: Tensor, *_: Any) -> None:
@@ -20,11 +20,19 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, positions: Tensor, *_:
 
 @define(f"({QKV}, Tensor mask, Tensor positions, SymInt window, float? scale) -> Tensor", empty_result, _check)
 def attention_in_window(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, positions: Tensor, window: int, scale: float | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    positions: Tensor,
+    window: int,
+    scale: float | None,
+    *,
+    portable: bool = False,
 ) -> Tensor:
     """`attention`, for queries at `positions` [B or 1, L]. A CPU counts from each query's first key, and needs none."""
-    if not (on_gpu(q) and q.numel()):
-        return attention(q, k, v, mask, None, False, scale)
+    if portable or not (on_gpu(q) and q.numel()):
+        return PORTABLE[attention](q, k, v, mask, None, False, scale)
     k, v, mask = with_room_for_anchors(k, v, mask.expand(q.shape[0], -1, q.shape[2], -1))
     additive, summary = with_summary(q, mask, None)
     return attention(q, k, v, additive, anchored(summary, positions, window), False, scale)

@@ -6,11 +6,12 @@ from torch import Tensor
 
 from bi_compile.kernels.attention.triton_written_out import Sizes, normalize_scores, score_pages, weigh_values
 from bi_compile.kernels.matmul.anchored_gpu import period_of
+from bi_compile.kernels.matmul.gpu import require_chains
 from bi_compile.kernels.matmul.schedule import reference_tile
 from bi_compile.kernels.matmul.segments import SEGMENT
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
 from bi_compile.kernels.runtime.launcher import Launcher, scratch
 
 MOST_SCRATCH = 2**28  # bytes of scores. A step that has more goes in parts
@@ -29,22 +30,30 @@ DECODE, PREFILL = Tiles(16, DEEPEST, (1, 2048)), Tiles(64, 64, (4, 512))
 @Launcher
 def attend(chip: Chip, out: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Any, *rest: Any) -> list[Launch]:
     is_decode = len(q) * (q.shape[1] // k.shape[2]) <= DECODE.rows * len(rest[0])
+    require_chains(q, rest[-1], chip)
     return first_to_fit([plan(chip, DECODE if is_decode else PREFILL, out, q, k, v, sinks, *rest)], chip)
 
 
 def plan(
     chip: Chip, tiles: Tiles, out: Tensor, q: Tensor, k: Tensor, v: Tensor, sinks: Any, *rest: Any
 ) -> list[Launch]:
-    table, starts, lengths, window, scale, cap = rest
+    table, starts, lengths, window, scale, cap, precision = rest
     (tokens, heads, dim), (pages, page, key_heads, value_dim) = q.shape, v.shape
-    room, is_half = ceil_div(min(table.shape[1] * page, window), DEEPEST) * DEEPEST, q.itemsize == 2
+    room, is_deep = ceil_div(min(table.shape[1] * page, window), DEEPEST) * DEEPEST, precision == "ieee"
     scores = scratch(q, (min(max(MOST_SCRATCH // (heads * room * q.itemsize), 1), tokens), heads, room), q.dtype)
     segment, depth = SEGMENT[q.itemsize] if room > SEGMENT[q.itemsize] else None, reference_tile(q.itemsize).depth
-    sizes = Sizes(key_heads, heads // key_heads, dim, value_dim, page, dot_precision(q.dtype))
+    sizes = Sizes(key_heads, heads // key_heads, dim, value_dim, page, precision)
     options = sizes._asdict() | {"enable_fp_fusion": False} | starting(chip.overlaps_launches)
     products = options | {"ROWS": tiles.rows, "COLUMNS": COLUMNS, "num_stages": 4}
-    of_scores = products | {"DEPTH": 64 if is_half else depth, "PERIOD": period_of(q.itemsize, None), "num_stages": 2}
-    of_values = products | {"DEPTH": tiles.keys if is_half else depth, "PERIOD": period_of(q.itemsize, segment)}
+    of_scores = products | {
+        "DEPTH": 64 if is_deep else depth,
+        "PERIOD": period_of(q.itemsize, None, precision),
+        "num_stages": 2,
+    }
+    of_values = products | {
+        "DEPTH": tiles.keys if is_deep else depth,
+        "PERIOD": period_of(q.itemsize, segment, precision),
+    }
     of_softmax = options | dict(zip(("ROWS", "COLUMNS"), tiles.softmax, strict=True))
     launches = []
     for low in range(0, tokens, len(scores)):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bi_compile.kernels.attention.paged_op import OPERANDS, check_attention, empty_result, require_dense
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.pointwise import call
 from bi_compile.kernels.pointwise.program import ROUNDINGS, Step, program_of
 from bi_compile.kernels.runtime.checks import alike, shaped, typed
@@ -30,7 +31,9 @@ def _check(q: Tensor, *rest: Any) -> None:
 
 
 @define(f"({OPERANDS}, float scale, float? cap, Tensor? sinks) -> Tensor", empty_result, _check)
-def paged_written_out_attention(q: Tensor, key_pages: Tensor, value_pages: Tensor, *rest: Any) -> Tensor:
+def paged_written_out_attention(
+    q: Tensor, key_pages: Tensor, value_pages: Tensor, *rest: Any, portable: bool = False
+) -> Tensor:
     """As `paged_attention`, with the bits that these steps have over a query's visible keys, in the type of q:
 
         scores = q @ k.mT * scale
@@ -47,7 +50,7 @@ def paged_written_out_attention(q: Tensor, key_pages: Tensor, value_pages: Tenso
 
         q, sinks = q if q.stride(2) == 1 else q.contiguous(), sinks if sinks is None else sinks.contiguous()
         tensors = out, q, key_pages, value_pages, sinks, *(x.contiguous() for x in requests)
-        written_out_gpu.attend(tensors, window, scale, cap)
+        written_out_gpu.attend(tensors, window, scale, cap, dot_precision(q.dtype, portable=portable))
     elif out.numel():
         _on_cpu(out.zero_(), q, key_pages, value_pages, *rest)
     return out

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from bi_compile.kernels.conv import boxes_gpu
 from bi_compile.kernels.conv.op import is_depthwise
-from bi_compile.kernels.matmul.gpu import matmul_into
+from bi_compile.kernels.matmul.gpu import matmul_into, require_chains
 from bi_compile.kernels.matmul.k_loop import k_loop
+from bi_compile.kernels.matmul.precision import CHAIN
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import (
     Launch,
     ceil_div,
-    dot_precision,
     let_next_start,
     power_of_two_from,
     starting,
@@ -118,12 +118,12 @@ def convolve(  # type: ignore[no-untyped-def]
 
 
 def convolution_into(
-    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...], tf32: bool
+    out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: tuple[int, ...], precision: str
 ) -> None:
     if geometry == _POINTWISE and weight[0].numel() == weight.shape[4] == x.shape[4] and out.shape[:4] == x.shape[:4]:
-        matmul_into(out.flatten(0, 3), x.flatten(0, 3), weight.flatten(1).T, bias, tf32)
+        matmul_into(out.flatten(0, 3), x.flatten(0, 3), weight.flatten(1).T, bias, precision)
     else:
-        _launcher((out, x, weight.contiguous(), None if bias is None else bias.contiguous()), geometry, tf32)
+        _launcher((out, x, weight.contiguous(), None if bias is None else bias.contiguous()), geometry, precision)
 
 
 _POINTWISE = (1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 1)
@@ -132,6 +132,9 @@ _POINTWISE = (1, 1, 1, 0, 0, 0, 1, 1, 1, 1, 1, 1)
 @Launcher
 def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> list[Launch]:
     launch, geometry = plan(chip, out, x, weight, bias, *settings), settings[0]
+    if settings[1] == CHAIN:
+        require_chains(x, CHAIN, chip)
+        return first_to_fit([[launch]], chip)
     outputs = out.numel() // out.shape[4] * launch.options["OUTPUTS"]
     faster: Callable[..., Launch]
     kind: Hashable
@@ -160,14 +163,15 @@ def _launcher(chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor |
 def plan(
     chip: Chip, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any, is_plentiful: bool = False
 ) -> Launch:
-    """`settings` are `tf32` and, before it, the strides, paddings, dilations and spacings, three of each."""
-    geometry, tf32 = settings
+    """`settings` are the precision and, before it, the strides, paddings, dilations and spacings, three of each."""
+    geometry, precision = settings
     channels, depthwise = weight.shape[4], is_depthwise(x, weight)
     groups, M, K = x.shape[4] // channels, out.numel() // out.shape[4], weight[0].numel()
     width = len(weight) if depthwise else len(weight) // groups
     columns = min(max(power_of_two_from(width), 16), {2: 128, 4: 64, 8: 32}[x.itemsize])
+    columns = min(columns, 64) if precision == CHAIN else columns
     rows = 32 if depthwise or x.dtype == torch.float64 else 64
-    depth, stages = 1 if depthwise else 64 if x.itemsize == 2 and channels % 64 == 0 else 32, 3
+    depth, stages = 1 if depthwise else 64 if precision == "ieee" and x.itemsize == 2 and channels % 64 == 0 else 32, 3
     if is_plentiful:  # a photograph's few channels are read one by one, which a pipeline cannot do
         rows, depth, stages = (128, depth, stages) if channels >= 8 else (rows, 16, 1)
     tensors, extent = (out, x, weight, bias), sum(size * step for size, step in zip(x.shape, x.stride(), strict=True))
@@ -182,7 +186,7 @@ def plan(
         "ROWS": rows,
         "COLUMNS": columns,
         "DEPTH": depth,
-        "PRECISION": dot_precision(x.dtype, tf32),
+        "PRECISION": precision,
         "num_warps": 8 if rows == 128 else 4,
         "num_stages": stages,
         "enable_fp_fusion": False,

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bi_compile.kernels.matmul.op import matmul
+from bi_compile.kernels.matmul.op import multiply
+from bi_compile.kernels.matmul.precision import dot_precision
+from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.runtime.checks import floats, require, shaped
 from bi_compile.kernels.runtime.library import accumulator_type, define, on_gpu
 
@@ -35,7 +37,9 @@ def _empty_result(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *
 
 # A GPU reads a position's channels in one piece, so the operands are dense.
 @define(f"(Tensor x, Tensor weight, Tensor? bias, {_SETTINGS}) -> Tensor", _empty_result, _check, (_DENSE,))
-def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any) -> Tensor:
+def convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *settings: Any, portable: bool = False
+) -> Tensor:
     """`x` is [B, D, H, W, C] and `weight` [O, d, h, w, C / groups]. The result is [B, *size, O].
 
     Output position p reads, for tap t, input position (p * stride + t * dilation - padding) / spacing, and 0 where
@@ -48,16 +52,18 @@ def convolution(x: Tensor, weight: Tensor, bias: Tensor | None, size: Sizes, *se
     (stride, padding, dilation, spacing, tf32), out = settings, _empty_result(x, weight, bias, size)
     if out.numel() == 0:
         return out
-    if on_gpu(x):
+    if on_gpu(x) and not (portable and segment_of(weight.flatten(1))):  # only a CPU's way has segments
         from bi_compile.kernels.conv import gpu
 
-        gpu.convolution_into(out, x, weight, bias, (*stride, *padding, *dilation, *spacing), tf32)
+        gpu.convolution_into(
+            out, x, weight, bias, (*stride, *padding, *dilation, *spacing), dot_precision(x.dtype, tf32, portable)
+        )
         return out
     windows = patches(x, size, weight.shape[1:4], stride, padding, dilation, spacing)
-    multiply = _depthwise if is_depthwise(x, weight) else _grouped
+    convolve = _depthwise if is_depthwise(x, weight) else _grouped
     step = max(1, PATCH_ELEMENTS // max(1, windows[0].numel()))
     for part, source in zip(out.split(step), windows.split(step), strict=True):
-        part.copy_(multiply(source, weight, bias).reshape(part.shape))
+        part.copy_(convolve(source, weight, bias).reshape(part.shape))
     return out
 
 
@@ -85,7 +91,7 @@ def _grouped(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     groups = windows.shape[-1] // weight.shape[-1]
     rows = windows.unflatten(-1, (groups, -1)).movedim(-2, 0).reshape(groups, -1, weight[0].numel())
     columns, bias = weight.reshape(groups, -1, rows.shape[2]).mT, None if bias is None else bias.reshape(groups, 1, -1)
-    return matmul(rows, columns, bias, rows.dtype, False).transpose(0, 1)
+    return multiply(rows, columns, bias, rows.dtype, False, portable=True).transpose(0, 1)
 
 
 def _depthwise(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

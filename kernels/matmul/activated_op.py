@@ -22,15 +22,17 @@ def _empty(a: Tensor, matrices: list[Tensor], *_: object) -> Tensor:
 
 
 @define("(Tensor a, Tensor[] matrices, Tensor[] biases, str activation) -> Tensor", _empty, _check)
-def activated_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], activation: str) -> Tensor:
+def activated_matmul(
+    a: Tensor, matrices: list[Tensor], biases: list[Tensor], activation: str, *, portable: bool = False
+) -> Tensor:
     """The bits of `sibling_matmul`, and then of an `Activation` of its results, such as `silu(gate) * up`."""
     function, (*first, b), bias = Activation.from_text(activation), matrices, biases[-1] if biases else None
-    if on_gpu(a) and len(a) * b.shape[1] >= LEAST_OUTPUTS:
+    if on_gpu(a) and not portable and len(a) * b.shape[1] >= LEAST_OUTPUTS:
         from bi_compile.kernels.matmul import activated_gpu
 
         if activated_gpu.suits(a, b, bias, function):
             gate = multiply(a, first[0], biases[0] if biases else None, a.dtype, False) if first else None
             activated_gpu.launcher((out := _empty(a, matrices), gate, a, b, bias), function)
             return out
-    products = multiply_siblings(a, matrices, biases, False, False)
+    products = multiply_siblings(a, matrices, biases, False, False, portable)
     return products[0] if a.is_meta else function(*products)  # a program's kernel is not built ahead

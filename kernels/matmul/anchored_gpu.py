@@ -1,6 +1,5 @@
 """Computes again those outputs of a product whose anchor lies inside a segment, or inside a tensor core's group."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,6 +7,7 @@ from torch import Tensor
 from bi_compile.kernels.matmul import gpu
 from bi_compile.kernels.matmul.anchor_search import anchors_of, first_nonzero
 from bi_compile.kernels.matmul.k_loop import product_from
+from bi_compile.kernels.matmul.precision import CHAIN
 from bi_compile.kernels.matmul.schedule import Tile, reference_tile
 from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.matmul.triton_kernels import with_bias
@@ -17,7 +17,6 @@ from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import (
     Launch,
     ceil_div,
-    dot_precision,
     let_next_start,
     wait_for_operands,
 )
@@ -83,38 +82,34 @@ def _realign_tile(  # type: ignore[no-untyped-def]
         tl.store(out + m * N + n, with_bias(acc, bias, bias_m, bias_n, m, n, M, N, False), wanted & (plain == plain))
 
 
-def period_of(itemsize: int, segment: int | None) -> int:
+def period_of(itemsize: int, segment: int | None, precision: str) -> int:
     """The terms after which a product's order repeats."""
-    return segment or (16 if itemsize == 2 else reference_tile(itemsize).depth)
-
-
-def realign(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
-    _launcher((out, a, b, bias), tf32)
+    return segment or (1 if precision == CHAIN else 16 if itemsize == 2 else reference_tile(itemsize).depth)
 
 
 @Launcher
-def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
+def realign(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> list[Launch]:
     reference = reference_tile(a.itemsize)
 
     def check() -> bool:
         """Each row has another anchor."""
         left, right, own = noise(a, (16, 64, 96), (16, 96, 256), (16, 64, 256))
         operands = own, left.triu(), right, None
-        product = gpu.plan(*operands, dot_precision(a.dtype), reference, chip)
-        return agree(chip, [own], *([[product, plan(*operands, False, chip, each)]] for each in (LOW, reference)))
+        product = gpu.plan(*operands, precision, reference, chip)
+        return agree(chip, [own], *([[product, plan(*operands, precision, chip, each)]] for each in (LOW, reference)))
 
     is_scarce = out.numel() <= reference.rows * reference.columns * chip.processors
-    suits = is_scarce and a.dtype == torch.float32 and not tf32 and a.shape[-2] > LOW.rows and a.shape[-1] <= SHORT
+    suits = is_scarce and precision == "bf16x6" and a.shape[-2] > LOW.rows and a.shape[-1] <= SHORT
     tiles = [LOW] * (suits and is_sound(a, ("anchors", LOW), check)) + [reference]
-    return first_to_fit(([plan(out, a, b, bias, tf32, chip, tile)] for tile in tiles), chip)
+    return first_to_fit(([plan(out, a, b, bias, precision, chip, tile)] for tile in tiles), chip)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool, chip: Chip, tile: Tile) -> Launch:
+def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, chip: Chip, tile: Tile) -> Launch:
     (M, K), N, segment = a.shape[-2:], b.shape[-1], segment_of(a)
     row_tiles, column_tiles = out.numel() // (M * N) * ceil_div(M, tile.rows), ceil_div(N, tile.columns)
     tiles = max(1, min(row_tiles * column_tiles // (2 * chip.processors), column_tiles, MOST_TILES.value))
     bias_strides = (0, 0, 0) if bias is None else gpu.batch_strides(bias.expand(out.shape))
     arguments = (out, a, b, bias, M, N, K, tiles, *gpu.batch_strides(a), *gpu.batch_strides(b), *bias_strides)
-    order = {"PERIOD": period_of(a.itemsize, segment), "SEGMENT": segment}
-    options = gpu.options_of(tile, dot_precision(a.dtype, tf32), chip) | order
+    order = {"PERIOD": period_of(a.itemsize, segment, precision), "SEGMENT": segment}
+    options = gpu.options_of(tile, precision, chip) | order
     return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles),), arguments, options)

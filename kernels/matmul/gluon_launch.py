@@ -1,24 +1,49 @@
-"""Launches gluon_kernel.py. Gluon changes from release to release, so a check is the first to import this."""
+"""Launches the Gluon kernels. Gluon changes from release to release, so a check is the first to import this."""
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from bi_compile.kernels.matmul.first_use import Product
+from bi_compile.kernels.matmul.gluon_chains import chain_siblings
 from bi_compile.kernels.matmul.gluon_kernel import PART, stream_siblings
-from bi_compile.kernels.matmul.schedule import Stream
+from bi_compile.kernels.matmul.schedule import Chains, Stream
+from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.gluon import descriptor
-from bi_compile.kernels.runtime.launch import Launch, ceil_div
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
 
 
-def plan(stream: Stream, a: Tensor, products: list[Product], settled: bool) -> Launch:
+def plan(choice: Stream | Chains, a: Tensor, products: list[Product], settled: bool, chip: Chip) -> Launch:
+    return (
+        _streaming(choice, a, products, settled) if isinstance(choice, Stream) else _chains(choice, a, products, chip)
+    )
+
+
+def _three(operands: list[Any]) -> list[Any]:
+    return [x for each in (*operands, *operands[-1:] * 2)[:3] for x in each]
+
+
+def _chains(tile: Chains, a: Tensor, products: list[Product], chip: Chip) -> Launch:
+    def pitch(lines: Tensor) -> int:
+        """In pieces of 16 bytes."""
+        return lines.stride(0) * lines.itemsize // 16 if len(lines) > 1 else 0
+
+    (M, K), each = a.shape, [(out, b, bias, b.shape[1], pitch(b.T)) for out, b, bias in products]
+    arguments = (*_three(each), a, pitch(a), M, K, ceil_div(K * a.itemsize, 16 * tile.parts))
+    options = {"ROWS": tile.rows, "COLUMNS": tile.columns, "PARTS": tile.parts, "STAGES": tile.stages}
+    options |= {"LANES": tile.lanes, "WARPS": tile.warps[0], "num_warps": math.prod(tile.warps)}
+    grid = (tile.programs(M, [b.shape[1] for _, b, _ in products]),)
+    return Launch(chain_siblings, grid, arguments, options | starting(chip.overlaps_launches))
+
+
+def _streaming(stream: Stream, a: Tensor, products: list[Product], settled: bool) -> Launch:
     def parts(x: Tensor, count: int, pitch: int, lines: int) -> Any:
         shape, strides = [K // PART.value, count, PART.value], [PART.value, pitch if count > 1 else K, 1]
         return descriptor(x, shape, strides, [stream.depth // PART.value, lines, PART.value])
 
     (M, K), widths = a.shape, [b.shape[1] for _, b, _ in products]
     each = [(out, parts(b, b.shape[1], b.stride(1), stream.columns), bias, b.shape[1]) for out, b, bias in products]
-    three = [x for operands in (*each, *each[-1:] * 2)[:3] for x in operands]
-    arguments = (*three, parts(a, M, a.stride(0), stream.rows), M, ceil_div(K, stream.depth), int(settled))
+    arguments = (*_three(each), parts(a, M, a.stride(0), stream.rows), M, ceil_div(K, stream.depth), int(settled))
     grid = (stream.programs(widths),)
     return Launch(stream_siblings, grid, arguments, {"STAGES": stream.stages, "launch_pdl": True})

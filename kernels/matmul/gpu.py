@@ -11,80 +11,107 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from bi_compile.kernels.matmul.first_use import Product, StandIns
 from bi_compile.kernels.matmul.op import FEW
-from bi_compile.kernels.matmul.schedule import GENERAL, PART, Problem, Tile, choose_stream, choose_tile, reference_tile
+from bi_compile.kernels.matmul.precision import CHAIN
+from bi_compile.kernels.matmul.schedule import (
+    GENERAL,
+    PART,
+    TERM_BY_TERM,
+    Problem,
+    Tile,
+    choose_by_hand,
+    choose_tile,
+    reference_tile,
+)
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
 from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, starting
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
 from bi_compile.kernels.runtime.launcher import Launcher
 
 
-def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> None:
+def matmul_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> None:
     if segment_of(a):
-        add_segments(lambda *operands: _one((*operands, None), tf32), out, a, b, bias)
+        add_segments(lambda *operands: _one((*operands, None), precision), out, a, b, bias)
     else:
-        _one((out, a, b, bias), tf32)
+        _one((out, a, b, bias), precision)
 
 
-def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], *settings: bool) -> None:
+def siblings_into(outs: list[Tensor], a: Tensor, matrices: list[Tensor], biases: list[Tensor], *settings: Any) -> None:
     _siblings((a, *outs, *matrices, *biases, *[None] * (len(outs) - len(biases))), *settings)
 
 
 @Launcher
-def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, tf32: bool) -> list[Launch]:
-    if launches := _by_hand(chip, a, [(out, b, bias)], settled=False):
+def _one(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> list[Launch]:
+    if launches := _by_hand(chip, a, [(out, b, bias)], precision, settled=False):
         return launches
     problem = describe(out, a, b, chip)
     if bias is not None and bias.itemsize > 2 and batch_strides(bias.expand(out.shape))[1]:
         problem = problem._replace(tma_store=False)  # beside a tile of it, a persistent program has room for one stage
-    tile = choose_tile(chip, problem, tf32)
-    return _on_a_tile(_plan_one, a, [(out, b, bias)], dot_precision(a.dtype, tf32), tile, chip)
+    tile = choose_tile(chip, problem, precision)
+    return _on_a_tile(_plan_one, a, [(out, b, bias)], precision, tile, chip)
 
 
 @Launcher
 def _siblings(chip: Chip, a: Tensor, *rest: Any) -> list[Launch]:
     """With few rows, one narrow product leaves most of the chip idle. With many, there is nothing to gain."""
-    *tensors, tf32, settled = rest
+    *tensors, precision, settled = rest
     count = len(tensors) // 3
     products: list[Any] = [tensors[index::count] for index in range(count)]
-    if launches := _by_hand(chip, a, products, settled):
+    if launches := _by_hand(chip, a, products, precision, settled):
         return launches
     problems = [describe(out, a, b, chip) for out, b, _ in products]
     dense_biases = all(bias is None or bias.stride() == (1,) for *_, bias in products)
     alike = dense_biases and len({b.stride() for _, b, _ in products}) == 1
     if count == 1 or len(a) > FEW or not alike or not all(problem.streams for problem in problems):
-        return [launch for out, b, bias in products for launch in _one.plan(chip, out, a, b, bias, tf32)]
-    tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)), tf32)
-    return _on_a_tile(plan_siblings, a, products, dot_precision(a.dtype, tf32), tile, chip)
+        return [launch for out, b, bias in products for launch in _one.plan(chip, out, a, b, bias, precision)]
+    tile = choose_tile(chip, problems[0]._replace(N=sum(each.N for each in problems)), precision)
+    return _on_a_tile(plan_siblings, a, products, precision, tile, chip)
 
 
-def _by_hand(chip: Chip, a: Tensor, products: list[Product], settled: bool) -> list[Launch] | None:
-    is_few = chip.runs_gluon and a.ndim == 2 and len(a) <= FEW and a.shape[1] % PART == 0
-    if not (is_few and all(is_linear_layer(a, b, bias) for _, b, bias in products)):
+def _by_hand(chip: Chip, a: Tensor, products: list[Product], precision: str, settled: bool) -> list[Launch] | None:
+    if not (a.ndim == 2 and all(is_linear_layer(a, b, bias) for _, b, bias in products)):
         return None
-    (out, _, bias), stream = products[0], choose_stream(chip, len(a), [b.shape[1] for _, b, _ in products])
+    (out, _, bias), widths = products[0], [b.shape[1] for _, b, _ in products]
+    if not (choice := choose_by_hand(chip, precision, len(a), a.shape[1], widths, a.itemsize)):
+        return None
 
     def by_hand(a: Tensor, products: list[Product]) -> list[Launch]:
         from bi_compile.kernels.matmul import gluon_launch
 
-        return [gluon_launch.plan(stream, a, products, settled)]
+        return [gluon_launch.plan(choice, a, products, settled, chip)]
 
     def check() -> bool:
-        width, tile = RESULTS // stream.rows, reference_tile(a.itemsize)
-        left, right = noise(a, (stream.rows, 17 * PART), (width, 17 * PART))
-        own = out.new_empty(stream.rows, width), right.T, None if bias is None else noise(bias, [width])[0]
-        return agree(chip, own[:1], [by_hand(left, [own])], [[_plan_one(left, [own], "ieee", tile, chip)]])
+        width, tile = RESULTS // choice.rows, reference_tile(a.itemsize)
+        left, right = noise(a, (choice.rows, 17 * PART), (width, 17 * PART))
+        own = out.new_empty(choice.rows, width), right.T, None if bias is None else noise(bias, [width])[0]
+        return agree(chip, own[:1], [by_hand(left, [own])], [[_plan_one(left, [own], precision, tile, chip)]])
 
-    case = "product by hand", stream, a.dtype, out.dtype, None if bias is None else bias.dtype
+    require_chains(a, precision, chip)
+    case = "product by hand", choice, a.dtype, out.dtype, None if bias is None else bias.dtype
     return first_to_fit([by_hand(a, products)], chip) if is_sound(a, case, check, by_hand=True) else None
 
 
+def require_chains(like: Tensor, precision: str, chip: Chip) -> None:
+    """Every portable kernel counts on Triton to add the terms of a product of tiles one by one."""
+
+    def check() -> bool:
+        a, b = noise(like, (64, 96), (96, 64))
+        out, tiles = like.new_empty(64, 64, dtype=torch.float32), (TERM_BY_TERM, reference_tile(like.itemsize))
+        return agree(chip, [out], *([[plan(out, a, b, None, CHAIN, tile, chip)]] for tile in tiles))
+
+    if precision == CHAIN and not is_sound(like, ("chains", like.dtype), check):
+        raise RuntimeError(
+            f"bi_compile cannot give portable results with Triton {triton.__version__} on this GPU, where a product is "
+            "not a chain of fused multiply-adds. In the capture of a CUDA graph, it may only need an earlier call."
+        )
+
+
 def is_linear_layer(a: Tensor, b: Tensor, bias: Tensor | None) -> bool:
-    """Whether the operands have the layouts of one in 16 bits, and can be streamed."""
+    """Whether the operands have the layouts of one, and can be streamed."""
     has_row = bias is None or (bias.shape in (b.shape[1:], (1, b.shape[1])) and bias.is_contiguous())
-    return a.itemsize == 2 and a.stride(1) == b.stride(0) == 1 and has_row and _streams(a, b)
+    return a.stride(1) == b.stride(0) == 1 and has_row and _streams(a, b)
 
 
 def _streams(a: Tensor, b: Tensor) -> bool:
@@ -96,6 +123,7 @@ def _on_a_tile(
     planner: Callable[..., Launch], a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip
 ) -> list[Launch]:
     """`tile` gives way to the reference tile if it does not fit, or has other bits on this GPU."""
+    require_chains(a, precision, chip)
     reference = reference_tile(a.itemsize)
 
     def may_run(tile: Tile) -> bool:

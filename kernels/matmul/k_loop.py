@@ -10,6 +10,20 @@ from bi_compile.kernels.matmul.thirds import six_products
 
 
 @triton.jit
+def add_product(acc, a, b, PRECISION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Triton's "ieee" product of float32 tiles is a chain of fused multiply-adds, as `require_chains` confirms."""
+    if PRECISION == "thirds":
+        return six_products(a, b) + acc
+    elif PRECISION != "fma":
+        return tl.dot(a, b, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+    elif b.shape[0] == 1:
+        a, b = tl.broadcast(a.to(tl.float32), b.to(tl.float32))
+        return tl.fma(a, b, acc)
+    else:
+        return tl.dot(a.to(tl.float32), b.to(tl.float32), acc, input_precision="ieee")
+
+
+@triton.jit
 def k_loop(  # type: ignore[no-untyped-def]
     acc, steps, load_a: tl.constexpr, a, a_cursor, load_b: tl.constexpr, b, b_cursor,
     PRECISION: tl.constexpr, SWAPPED: tl.constexpr = False,
@@ -18,12 +32,7 @@ def k_loop(  # type: ignore[no-untyped-def]
     for step in range(steps):
         a_tile, a_cursor = load_a(a, a_cursor, step)
         b_tile, b_cursor = load_b(b, b_cursor, step)
-        if SWAPPED:
-            acc = tl.dot(b_tile, a_tile, acc, input_precision=PRECISION, out_dtype=acc.dtype)
-        elif PRECISION == "thirds":
-            acc = six_products(a_tile, b_tile) + acc
-        else:
-            acc = tl.dot(a_tile, b_tile, acc, input_precision=PRECISION, out_dtype=acc.dtype)
+        acc = add_product(acc, b_tile, a_tile, PRECISION) if SWAPPED else add_product(acc, a_tile, b_tile, PRECISION)
     return acc
 
 
@@ -55,7 +64,7 @@ def strided_product(  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _added_in_order(acc, parts):  # type: ignore[no-untyped-def]
+def added_in_order(acc, parts):  # type: ignore[no-untyped-def]
     """Along the last axis of `parts`."""
     HALF: tl.constexpr = parts.shape[2] // 2
     if HALF == 1:
@@ -63,7 +72,7 @@ def _added_in_order(acc, parts):  # type: ignore[no-untyped-def]
         return acc + first + second
     else:
         first, second = parts.reshape(acc.shape[0], acc.shape[1], 2, HALF).permute(0, 1, 3, 2).split()
-        return _added_in_order(_added_in_order(acc, first), second)
+        return added_in_order(added_in_order(acc, first), second)
 
 
 @triton.jit
@@ -80,9 +89,7 @@ def product_in_parts(a, b, a_k, b_k, rows, columns, K, steps, DEPTH: tl.constexp
         a_tile, a_cursor = load_strided((rows, k_in_a, a_k), a_cursor, step)
         b_tile, b_cursor = load_strided((columns, k_in_b, b_k), b_cursor, step)
         a_parts = a_tile.reshape(acc.shape[0], DEPTH // 32, 32).permute(1, 0, 2)
-        acc = _added_in_order(
-            acc, six_products(a_parts, b_tile.reshape(DEPTH // 32, 32, acc.shape[1])).permute(1, 2, 0)
-        )
+        acc = added_in_order(acc, six_products(a_parts, b_tile.reshape(DEPTH // 32, 32, acc.shape[1])).permute(1, 2, 0))
     return acc
 
 

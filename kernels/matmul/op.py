@@ -6,6 +6,7 @@ import itertools
 import torch
 from torch import Tensor
 
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.matmul.segments import SEGMENT, segment_of
 from bi_compile.kernels.runtime import cpp
 from bi_compile.kernels.runtime.checks import Unmet, broadcasts, floats, require, same_device, typed
@@ -47,7 +48,9 @@ def empty_product(a: Tensor, b: Tensor, _: Tensor | None, out_dtype: torch.dtype
 
 
 @define(PRODUCT, empty_product, check_product)
-def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+def matmul(
+    a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool, *, portable: bool = False
+) -> Tensor:
     """out[..., m, n] = bias[..., m, n] + sum over k of a[..., m, k] * b[..., k, n]
 
     `a` and `b` are both matrices or both batches of them, with any strides. `bias` broadcasts to the result.
@@ -57,10 +60,12 @@ def matmul(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf
     Rounding: once, to `out_dtype`, after the bias. `tf32` lets a GPU shorten float32 operands.
     Free:     tiles, threads, and zeros appended to K.
     """
-    return multiply(a, b, bias, out_dtype, tf32)
+    return multiply(a, b, bias, out_dtype, tf32, portable)
 
 
-def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool) -> Tensor:
+def multiply(
+    a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, tf32: bool, portable: bool = False
+) -> Tensor:
     """The kernel of `matmul`, for operators that have checked their operands."""
     out = empty_product(a, b, bias, out_dtype, tf32)
     if out.numel() == 0:
@@ -68,7 +73,7 @@ def multiply(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: torch.dtype, 
     if on_gpu(a):
         from bi_compile.kernels.matmul import gpu
 
-        gpu.matmul_into(out, a, b, bias, tf32)
+        gpu.matmul_into(out, a, b, bias, dot_precision(a.dtype, tf32, portable))
     else:
         on_cpu("matmul/cpu", out, a, b, bias)
     return out
@@ -86,21 +91,23 @@ _SIBLINGS = "(Tensor a, Tensor[] matrices, Tensor[] biases, bool tf32, bool sett
 
 
 @define(_SIBLINGS, _empty_products, check_products)
-def sibling_matmul(a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool) -> list[Tensor]:
+def sibling_matmul(
+    a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool, *, portable: bool = False
+) -> list[Tensor]:
     """The `matmul` of a matrix with each of up to three, such as q, k and v. All have a vector as bias, or none.
 
     `settled` promises that no kernel which may still be running writes to the matrices.
     """
-    return multiply_siblings(a, matrices, biases, tf32, settled)
+    return multiply_siblings(a, matrices, biases, tf32, settled, portable)
 
 
 def multiply_siblings(
-    a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool
+    a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool, portable: bool
 ) -> list[Tensor]:
     outs = _empty_products(a, matrices)
     if on_gpu(a) and not segment_of(a) and all(map(Tensor.numel, outs)):
         from bi_compile.kernels.matmul import gpu
 
-        gpu.siblings_into(outs, a, matrices, biases, tf32, settled)
+        gpu.siblings_into(outs, a, matrices, biases, dot_precision(a.dtype, tf32, portable), settled)
         return outs
-    return [multiply(a, b, bias, a.dtype, tf32) for b, bias in itertools.zip_longest(matrices, biases)]
+    return [multiply(a, b, bias, a.dtype, tf32, portable) for b, bias in itertools.zip_longest(matrices, biases)]

@@ -4,14 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from bi_compile.kernels.matmul.gpu import require_chains
 from bi_compile.kernels.matmul.k_loop import product_from
-from bi_compile.kernels.matmul.schedule import Tile, reference_tile, routed_tile
+from bi_compile.kernels.matmul.precision import CHAIN
+from bi_compile.kernels.matmul.schedule import Tile, reference_tile, routed_chains, routed_tile
 from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.matmul.triton_routes import chosen_matrix, group_of_tile
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, power_of_two_from
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, power_of_two_from
 from bi_compile.kernels.runtime.launcher import Launcher
 
 
@@ -48,13 +50,16 @@ def routed_matmul(  # type: ignore[no-untyped-def]
         tl.store(out + m * N + n, acc, (m < end) & (n < N))
 
 
-def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> None:
-    _launcher((out, a, b, routes), route, tf32)
+def routed_matmul_into(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, precision: str) -> None:
+    _launcher((out, a, b, routes), route, precision)
 
 
 @Launcher
-def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool) -> list[Launch]:
-    tiles = tile_for(a, b, route), reference_tile(a.itemsize)
+def _launcher(
+    chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, precision: str
+) -> list[Launch]:
+    require_chains(a, precision, chip)
+    tiles = tile_for(a, b, route, precision), reference_tile(a.itemsize)
 
     def check() -> bool:
         """With two matrices, which lie as the real ones do."""
@@ -63,29 +68,31 @@ def _launcher(chip: Chip, out: Tensor, a: Tensor, b: Tensor, routes: Tensor, rou
         left, right = (x.mT if is_turned else x for x, is_turned in zip((left, right), by_columns, strict=True))
         own = routes.new_tensor({"grouped": [99, M], "gather": [0, 1] * (M // 2), "ragged": [400, K]}[route])
         result, right = (out.new_empty(2, M, N), right[0]) if route == "ragged" else (out.new_empty(M, N), right)
-        return agree(chip, [result], *([[plan(result, left, right, own, route, tf32, tile)]] for tile in tiles))
+        return agree(chip, [result], *([[plan(result, left, right, own, route, precision, tile)]] for tile in tiles))
 
     by_columns = a.stride(-1) != 1, b.stride(-1) != 1
-    case = "experts", route, tiles[0], a.dtype, out.dtype, *by_columns
+    case = "experts", route, tiles[0], precision, a.dtype, out.dtype, *by_columns
     sound = tiles if tiles[0] == tiles[1] or is_sound(a, case, check) else tiles[1:]
-    return first_to_fit(([plan(out, a, b, routes, route, tf32, tile)] for tile in sound), chip)
+    return first_to_fit(([plan(out, a, b, routes, route, precision, tile)] for tile in sound), chip)
 
 
-def tile_for(a: Tensor, b: Tensor, route: str) -> Tile:
+def tile_for(a: Tensor, b: Tensor, route: str, precision: str) -> Tile:
     M, K = a.shape
     if segment_of(a):  # the float64 totals of a larger tile would not fit its registers
         return reference_tile(a.itemsize)
     usual_rows = {"grouped": ceil_div(M, max(len(b), 1)), "gather": 1, "ragged": M}[route]
+    if precision == CHAIN:
+        return routed_chains(usual_rows)
     return routed_tile(a.itemsize, usual_rows, streams=route == "ragged" or K % 16 == 0)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, tf32: bool, tile: Tile) -> Launch:
+def plan(out: Tensor, a: Tensor, b: Tensor, routes: Tensor, route: str, precision: str, tile: Tile) -> Launch:
     each = b.expand(len(routes), -1, -1) if route == "ragged" else b
     (M, K), (matrices, _, N) = a.shape, each.shape
     row_tiles = ceil_div(M, tile.rows)
     row_tiles = {"grouped": row_tiles + min(matrices, M), "gather": M, "ragged": matrices * row_tiles}[route]
     slots = power_of_two_from(matrices + 1) if route == "grouped" else 1
-    order = {"SEGMENT": segment_of(a), "PRECISION": dot_precision(a.dtype, tf32)}
+    order = {"SEGMENT": segment_of(a), "PRECISION": precision}
     options = tile.options() | order | {"ROUTE": route, "SLOTS": slots}
     arguments = (out, a, b, routes, M, N, K, matrices, *a.stride(), *each.stride())
     return Launch(routed_matmul, (row_tiles * ceil_div(N, tile.columns),), arguments, options)

@@ -5,6 +5,7 @@ from functools import partial
 from torch import Tensor
 
 from bi_compile.kernels.matmul.op import multiply, on_cpu
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.runtime.checks import INDICES, floats, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
 
@@ -32,20 +33,20 @@ def _empty_products(a: Tensor, b: Tensor, ends: Tensor, *_: object) -> Tensor:
     return a.new_empty(ends.shape[0], a.shape[0], b.shape[1])
 
 
-def _launched(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool) -> Tensor:
+def _launched(route: str, a: Tensor, b: Tensor, routes: Tensor, tf32: bool, portable: bool) -> Tensor:
     out = (_empty_products if route == "ragged" else _empty_product)(a, b, routes)
     if out.numel():
         from bi_compile.kernels.matmul import routed_gpu
 
-        routed_gpu.routed_matmul_into(out, a, b, routes.contiguous(), route, tf32)
+        routed_gpu.routed_matmul_into(out, a, b, routes.contiguous(), route, dot_precision(a.dtype, tf32, portable))
     return out
 
 
 @define(_SCHEMA, _empty_product, partial(_check, "grouped"))
-def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
+def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool, *, portable: bool = False) -> Tensor:
     """Rows ends[g - 1] to ends[g] of `a` [M, K] times b[g] [K, N]. Rows past the last end give zeros."""
     if on_gpu(a):
-        return _launched("grouped", a, b, ends, tf32)
+        return _launched("grouped", a, b, ends, tf32, portable)
     out, start = _empty_product(a, b).zero_(), 0
     for matrix, end in zip(b, ends.tolist(), strict=True):
         if out[start:end].numel():
@@ -55,10 +56,10 @@ def grouped_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
 
 
 @define(_SCHEMA, _empty_products, partial(_check, "ragged"))
-def ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
+def ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool, *, portable: bool = False) -> Tensor:
     """out[g] is a [M, K] @ b [K, N] over k from ends[g - 1] to ends[g], as for the gradient of an expert's weight."""
     if on_gpu(a):
-        return _launched("ragged", a, b, ends, tf32)
+        return _launched("ragged", a, b, ends, tf32, portable)
     out, start = _empty_products(a, b, ends), 0
     for product, end in zip(out, ends.tolist(), strict=True):
         if product.numel():
@@ -68,10 +69,10 @@ def ragged_matmul(a: Tensor, b: Tensor, ends: Tensor, tf32: bool) -> Tensor:
 
 
 @define(_SCHEMA, _empty_product, partial(_check, "gather"))
-def gather_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool) -> Tensor:
+def gather_matmul(a: Tensor, b: Tensor, choices: Tensor, tf32: bool, *, portable: bool = False) -> Tensor:
     """Row m of `a` [M, K] times b[choices[m]] [K, N]. Only a CPU copies those matrices, and only small ones."""
     if on_gpu(a):
-        return _launched("gather", a, b, choices, tf32)
+        return _launched("gather", a, b, choices, tf32, portable)
     if b.shape[1] * b.shape[2] <= CHEAP_TO_COPY:
         return multiply(a.unsqueeze(1), b[choices], None, a.dtype, tf32).squeeze(1)
     out = _empty_product(a, b)

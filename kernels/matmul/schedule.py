@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 import triton
 
 from bi_compile.kernels.matmul.op import FEW
+from bi_compile.kernels.matmul.precision import CHAIN
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.launch import ceil_div
 
@@ -77,6 +78,8 @@ IN_PARTS = {
 GENERAL = Tile(16, 16, 32, 2, 1, "general")
 MOST_GENERAL_OUTPUTS = 2**20
 FLOAT64 = [Tile(32, 32, 32, 4, 2)]
+CHAINS = [Tile(4, 32, 32, 1, 4), Tile(16, 32, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 16, 8, 3)]
+TERM_BY_TERM = Tile(32, 32, 1, 4, 1)  # a chain without Triton's product
 
 
 class Stream(NamedTuple):
@@ -103,7 +106,36 @@ STREAMS = {
 HAS_OVERLAPPING_VIEWS = triton.__version__.startswith("3.6.")  # of shared memory, which only the narrow streams need
 
 
-def choose_stream(chip: Chip, M: int, widths: list[int]) -> Stream:
+class Chains(NamedTuple):
+    """A tile of gluon_chains.py."""
+
+    rows: int
+    columns: int
+    parts: int  # of 16 bytes, in one step along K
+    stages: int
+    lanes: int  # those of a warp that lie along the rows
+    warps: tuple[int, int]
+
+    def programs(self, M: int, widths: list[int]) -> int:
+        return ceil_div(M, self.rows) * sum(ceil_div(N, self.columns) for N in widths)
+
+
+# With few rows, a thread has one output, and the time goes into its chain. With many, it has 64.
+FEW_CHAINS = [Chains(1, 32, 32, 4, 1, (1, 1)), Chains(4, 32, 16, 4, 1, (4, 1)), Chains(16, 32, 16, 4, 2, (2, 2))]
+MANY_CHAINS = [FEW_CHAINS[-1], Chains(64, 64, 8, 3, 4, (2, 2)), Chains(128, 128, 4, 3, 4, (4, 2))]
+
+
+def choose_by_hand(
+    chip: Chip, precision: str, M: int, K: int, widths: list[int], itemsize: int
+) -> Stream | Chains | None:
+    """For linear layers of one input."""
+    if precision == CHAIN and K % 16 == 0 and not triton.knobs.runtime.interpret:
+        if M <= FEW:
+            return next((each for each in FEW_CHAINS if 2 * each.rows > M), FEW_CHAINS[-1])
+        fill_the_chip = [each for each in MANY_CHAINS if each.programs(M, widths) >= 0.9 * chip.processors]
+        return (fill_the_chip or MANY_CHAINS[:1])[-1]
+    if precision == CHAIN or not (chip.runs_gluon and itemsize == 2 and M <= FEW and K % PART == 0):
+        return None
     ladder = next(each for rows, each in STREAMS.items() if rows >= M)[0 if HAS_OVERLAPPING_VIEWS else 1 :]
     return next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
 
@@ -121,7 +153,7 @@ def tiles(chip: Chip, itemsize: int) -> list[Tile]:
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_tile(chip: Chip, problem: Problem, tf32: bool = False) -> Tile:
+def choose_tile(chip: Chip, problem: Problem, precision: str) -> Tile:
     """The smallest tile that covers the result in one wave of programs, or else the largest that its rows can use."""
 
     def waves(tile: Tile) -> int:
@@ -129,8 +161,8 @@ def choose_tile(chip: Chip, problem: Problem, tf32: bool = False) -> Tile:
         paired = tile == PAIRED and tile.rows >= problem.M
         return ceil_div(programs, chip.processors * IN_PARTS.get(tile, 2 if problem.itemsize > 2 or paired else 1))
 
-    ladder = _ladder(problem)
-    if problem.itemsize == 4 and problem.streams and problem.K > 128 and not tf32:
+    ladder = _ladder(problem, precision)
+    if precision == "bf16x6" and problem.streams and problem.K > 128:
         ladder = [*IN_PARTS, *(ladder[2:] if problem.M > 48 else [])]
     choice = next((tile for tile in ladder if waves(tile) == 1), ladder[-1])
     if choice.columns == 256 and waves(ladder[-2]) < 1.85 * waves(choice):  # a tile twice as wide takes 1.85 as long
@@ -145,10 +177,16 @@ def routed_tile(itemsize: int, rows: int, streams: bool) -> Tile:
     return Tile(16, 64, 128, 4, 4) if rows <= 16 else STREAMING[2] if rows <= 128 else STREAMING[3]
 
 
-def _ladder(problem: Problem) -> list[Tile]:
+def routed_chains(rows: int) -> Tile:
+    return next((tile for tile in CHAINS[:2] if tile.rows >= rows), CHAINS[2])
+
+
+def _ladder(problem: Problem, precision: str) -> list[Tile]:
     outputs = problem.batches * problem.M * problem.N
     if problem.itemsize == 4 and GENERAL.depth >= problem.K and outputs <= MOST_GENERAL_OUTPUTS:
         ladder = [GENERAL]  # as for the angles of a rotary embedding
+    elif precision == CHAIN:
+        ladder = CHAINS
     elif problem.itemsize > 2:
         ladder = FLOAT32 if problem.itemsize == 4 else FLOAT64
     elif not problem.streams:

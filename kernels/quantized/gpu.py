@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from bi_compile.kernels.matmul import gpu as matmul
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.matmul.routed_gpu import routed_matmul_into
 from bi_compile.kernels.matmul.schedule import Tile, reference_tile
 from bi_compile.kernels.matmul.segments import segment_of
@@ -19,23 +20,24 @@ from bi_compile.kernels.quantized.weight import CODES, PART, Format, Weight, has
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import agree, is_sound
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, dot_precision, tma_strides
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, tma_strides
 from bi_compile.kernels.runtime.launcher import Launcher
 
 
-def multiply_into(products: list[Product], rows: Rows, form: Format, tf32: bool, settled: bool) -> None:
+def multiply_into(products: list[Product], rows: Rows, form: Format, tf32: bool, settled: bool, portable: bool) -> None:
     has_many_rows = not rows.route and len(rows.x) > schedule.MOST_FUSED_ROWS
-    if rows.scales is not None or not (has_many_rows or segment_of(rows.x)):
+    if rows.scales is not None or not (portable or has_many_rows or segment_of(rows.x)):
         tensors = [x for _, (weight, bias) in products for x in (*weight, bias)]
         return _fused((*rows[:3], *(out for out, _ in products), *tensors), rows.route, form, tf32, settled)
+    precision = dot_precision(rows.x.dtype, tf32, portable)
     for out, (weight, bias) in products:
         decoded = out.new_empty(*weight.codes.shape[:-1], rows.x.shape[1])
         decode_into(decoded, weight, form, in_steps=True)
         if rows.routes is None:
             for operands in as_matmuls(out, rows, decoded, bias, len(decoded)):
-                matmul.matmul_into(*operands, tf32)
+                matmul.matmul_into(*operands, precision)
         else:
-            routed_matmul_into(out, rows.x, decoded.mT, rows.routes, rows.route, tf32)
+            routed_matmul_into(out, rows.x, decoded.mT, rows.routes, rows.route, precision)
         del decoded
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.matmul.schedule import Tile
 from bi_compile.kernels.quantized import triton_kernels
 from bi_compile.kernels.quantized.op import Layer, Rows, first_half
@@ -12,7 +13,7 @@ from bi_compile.kernels.quantized.schedule import Pieces, Stream
 from bi_compile.kernels.quantized.triton_loaders import Grid, Operand, Scheme
 from bi_compile.kernels.quantized.weight import CODES, PART, Format, Weight, has_block_scales
 from bi_compile.kernels.runtime.chip import Chip
-from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, dot_precision, power_of_two_from, starting
+from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, power_of_two_from, starting
 
 Product = tuple[Tensor, Layer]  # with its result
 DECODED = 16, 256  # the tile of `decode`

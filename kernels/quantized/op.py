@@ -107,7 +107,13 @@ _PRODUCT = f"""(Tensor x, Tensor? x_scales, Tensor? routes, str route, Tensor?[]
 
 @define(_PRODUCT, _empty_products, _check_product)
 def quantized_matmul(
-    x: Tensor, x_scales: Tensor | None, routes: Tensor | None, route: str, layers: Sequence[Any], *settings: Any
+    x: Tensor,
+    x_scales: Tensor | None,
+    routes: Tensor | None,
+    route: str,
+    layers: Sequence[Any],
+    *settings: Any,
+    portable: bool = False,
 ) -> list[Tensor]:
     """x @ weight.T + bias, for each of up to three layers of one format. `settled` is that of `sibling_matmul`.
 
@@ -131,7 +137,8 @@ def quantized_matmul(
         from bi_compile.kernels.quantized import gpu
 
         read = [x for _, (weight, _) in filled for x in (weight.codes, *weight[3:]) if x is not None]
-        gpu.multiply_into(products, rows, form, tf32, settled and all(map(Tensor.is_contiguous, read)))  # else copied
+        is_settled = settled and all(map(Tensor.is_contiguous, read))  # else it is copied
+        gpu.multiply_into(products, rows, form, tf32, is_settled, portable)
     elif products:
         from bi_compile.kernels.quantized import cpu
 

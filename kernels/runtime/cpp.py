@@ -17,13 +17,13 @@ _TENSOR, _LAYOUT = struct.Struct("Q72s"), struct.Struct("9q")  # struct Tensor i
 _MISSING = [((1,) * (4 - rank), (0,) * (4 - rank)) for rank in range(5)]  # its sizes and strides before a tensor's own
 
 
-def call(source: str, tensors: binding.Tensors, *settings: Any) -> None:
+def call(source: str, tensors: binding.Tensors, *settings: Any, generated: str = "") -> None:
     """Runs the function `run` of kernels/`source`.cpp. `settings` are ctypes values.
 
     The first tensor chooses the library.
     """
     layouts, first = [*map(_layout, tensors)], cast(Tensor, tensors[0])
-    bind = functools.partial(_bind, checked(library(source, first.dtype)), layouts, settings)
+    bind = functools.partial(_bind, checked(library(source, first.dtype, generated)), layouts, settings)
     binding.launch(bind, torch.get_num_threads(), tensors)
 
 

@@ -44,13 +44,6 @@ def power_of_two_from(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
-def dot_precision(dtype: torch.dtype, tf32: bool = False) -> str:
-    """How a tensor core reads its operands. bf16x6 keeps all of a float32 in three bfloat16 parts."""
-    if dtype != torch.float32:
-        return "ieee"
-    return "tf32" if tf32 else "bf16x6"
-
-
 def tma_strides(x: torch.Tensor) -> list[int] | None:
     """Those of a 16-bit tensor, if the tensor memory accelerator can read it."""
     if x.data_ptr() % 16 or (x.stride(-1) != 1 and x.shape[-1] > 1):

@@ -3,6 +3,8 @@
 An operator imports its GPU module where it calls it, since that imports Triton, which a machine without a GPU may lack.
 """
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +16,14 @@ from bi_compile.kernels.runtime.private.core import schema as schema_of
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Any]
 NAMESPACE = "bi_compile"
-ARITHMETIC = 8  # goes up with every change of a result's bits; tests/golden notices one
+ARITHMETIC = 9  # goes up with every change of a result's bits; tests/golden notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 KERNELS: dict[Any, Function] = {}  # each operator's, with its check
 # The operators that have no kernel of their own, with the PyTorch code that Inductor compiles in their place.
 WRITTEN_IN_ATEN: dict[Any, Function] = {}
+# For each operator whose bits follow the device, the one with the same schema that gives a CPU's bits on a GPU.
+PORTABLE: dict[Any, Any] = {}
 
 
 def define(schema: str, fake: Function, check: Function | None = None, tags: tuple[torch.Tag, ...] = ()) -> Decorator:
@@ -28,11 +32,19 @@ def define(schema: str, fake: Function, check: Function | None = None, tags: tup
     Kernels take any strides, so Inductor never has to copy an operand for them, unless `tags` ask for dense ones.
     `check` is given the arguments before the kernel or the fake is. It may read a tensor's shape, ndim, dtype and
     device, and always sees sizes as plain numbers.
+
+    A kernel with the keyword `portable` becomes a second operator too, `portable_<name>`, which sets it.
     """
     tags = tags if torch.Tag.needs_contiguous_strides in tags else (torch.Tag.flexible_layout, *tags)
 
     def register(kernel: Function) -> Any:
         signature = kernel.__name__ + schema if schema.startswith("(") else schema
+        operator = register_as(signature, kernel)
+        if inspect.isfunction(kernel) and "portable" in (kernel.__kwdefaults__ or ()):
+            PORTABLE[operator] = register_as(f"portable_{signature}", functools.partial(kernel, portable=True))
+        return operator
+
+    def register_as(signature: str, kernel: Function) -> Any:
         name = _library.define(signature, tags=(torch.Tag.pt2_compliant_tag, *tags))
         operator = getattr(getattr(torch.ops, NAMESPACE), name).default
         KERNELS[operator] = _checked(operator, check, kernel) if check else kernel

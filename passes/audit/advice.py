@@ -1,5 +1,6 @@
-"""Why some operators of other libraries are refused, and the setting that works."""
+"""The words of a refusal. Those of some other libraries' operators name the setting that works."""
 
+VOUCHING = " To vouch for an operator of your own, call bi_compile.declare_invariant(op)."
 _CPU_LAYOUT = (
     "bitsandbytes has given this weight its CPU layout, in a call without the guarantee. Call "
     "bi_compile.wrap(model), which restores it, or load the model again."
@@ -25,3 +26,10 @@ _ADVICE = {
 def advice_for(operator: str) -> str:
     """A line, or nothing."""
     return f"{_ADVICE[operator]}\n" if operator in _ADVICE else ""
+
+
+def refusal(operator: str, line: str, obstacle: str = "", circumstance: str = "") -> str:
+    """Whole lines, which the way out follows. `obstacle` is that of an operator which only lacks portable bits."""
+    if obstacle:
+        return f"{operator} has no portable form.\n  {line}\n{obstacle}\n"
+    return f"{operator}{circumstance} has no batch-invariant form.\n  {line}\n{advice_for(operator)}"

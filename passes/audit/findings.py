@@ -1,15 +1,16 @@
 """Finds the nodes of a rewritten graph for which the guarantee does not hold."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
 from bi_compile.kernels.runtime.private.core import HigherOrderOperator, OpOverload, kernel_side_table
+from bi_compile.passes.audit import portability
 from bi_compile.passes.audit.classify import Kind, kind_of, name_of
 from bi_compile.passes.audit.origins import user_line
-from bi_compile.passes.nodes import all_nodes, by_name, is_distributed
+from bi_compile.passes.nodes import all_nodes, by_name, is_distributed, value
 
 # For each product, the places of its two factors among the arguments, and the dimension of each that is summed.
 _FACTORS = {name: ((0, -1), (1, -2)) for name in ("matmul", "mm", "bmm", "mv", "dot")}
@@ -20,19 +21,22 @@ class Finding(NamedTuple):
     operator: str
     line: str  # the user's, as `model.py:41 in forward:  code`
     random: bool
+    obstacle: str = ""  # to portable bits, in an operator that is batch-invariant
 
 
-def finding_at(node: Node, operator: str, random: bool = False) -> Finding:
-    return Finding(operator, user_line(node.meta.get("stack_trace") or ""), random)
+def finding_at(node: Node, operator: str, random: bool = False, obstacle: str = "") -> Finding:
+    return Finding(operator, user_line(node.meta.get("stack_trace") or ""), random, obstacle)
 
 
-def audit(module: GraphModule, declared: Collection[str]) -> list[Finding]:
+def audit(module: GraphModule, declared: Collection[str], portable: bool = False) -> list[Finding]:
     """`declared` names the operators and Triton kernels for which the user vouches."""
     findings = []
     for node in all_nodes(module):
         kind = kind_of(node)
         if kind in (Kind.UNCOVERED, Kind.RANDOM) and (name := _called(node)) not in declared:
             findings.append(finding_at(node, name, random=kind is Kind.RANDOM))
+        elif portable and (found := portability.obstacle(kind, node.target, value(node.args), value(node.kwargs))):
+            findings.append(finding_at(node, found[0], obstacle=found[1]))
     return list(dict.fromkeys(findings))
 
 
@@ -50,6 +54,15 @@ def dtensor_findings(module: GraphModule) -> list[Finding]:
             if any(_is_moved(node, name, axis) for axis in split):
                 found.append(finding_at(node, "A product of DTensors that have to be redistributed"))
     return found
+
+
+def autocast_findings(module: GraphModule, inputs: Sequence[Any]) -> list[Finding]:
+    """For a portable Dynamo graph, which runs under a GPU's autocast or enters it."""
+    entries = [node for node in all_nodes(module) if getattr(node.target, "__name__", "") == "_enter_autocast"]
+    nodes = [node for node in entries if node.args[0] == "cuda" and node.args[2]]
+    if torch.is_autocast_enabled("cuda") and any(isinstance(x, torch.Tensor) and x.is_cuda for x in inputs):
+        nodes += [node for node in module.graph.nodes if node.op.startswith("call_")]
+    return [finding_at(node, "Autocast", obstacle=portability.AUTOCAST) for node in nodes[:1]]
 
 
 def _is_moved(node: Node, name: str, axis: int) -> bool:

@@ -15,7 +15,7 @@ from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.quantized.op import quantized_matmul, replaying_product
-from bi_compile.kernels.runtime.library import KERNELS, NAMESPACE
+from bi_compile.kernels.runtime.library import KERNELS, NAMESPACE, PORTABLE
 from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.kernels.runtime.private.inductor import ir, select_algorithm
 from bi_compile.kernels.runtime.replay import replaying
@@ -45,8 +45,9 @@ def _attention(kernel: Function) -> Function:
 
 _DIRECT = {matmul: _product, anchored_matmul: _product, sibling_matmul: _siblings, activated_matmul: _siblings}
 _DIRECT |= dict.fromkeys(DENSE_ATTENTIONS, _attention) | {quantized_matmul: replaying_product}
+_DIRECT |= {PORTABLE[operator]: direct for operator, direct in _DIRECT.items()}
 NAMES = {operator: f"{NAMESPACE}_{operator.overloadpacket.__name__}" for operator in _DIRECT}
-ATTENTIONS = [NAMES[operator] for operator in DENSE_ATTENTIONS]
+ATTENTIONS = [NAMES[operator] for operator, direct in _DIRECT.items() if direct is _attention]
 
 for _operator, _direct in _DIRECT.items():  # where generated code, also from a cache, finds a library's kernels
     setattr(select_algorithm.extern_kernels, NAMES[_operator], _direct(KERNELS[_operator]))

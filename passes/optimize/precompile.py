@@ -19,12 +19,16 @@ from bi_compile.kernels.matmul.op import matmul, sibling_matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul, ragged_matmul
 from bi_compile.kernels.quantized.op import quantized_matmul
 from bi_compile.kernels.reduce.groups_op import group_means
+from bi_compile.kernels.runtime.library import PORTABLE
 from bi_compile.kernels.runtime.private.core import tree_map_only, without_dispatch_modes
 from bi_compile.passes.nodes import size_hint, tensors, value
 
 THREADS = 4
 _PRODUCTS = matmul, activated_matmul, sibling_matmul, anchored_matmul, gather_matmul, grouped_matmul, ragged_matmul
 _PRECOMPILED = {*_PRODUCTS, *DENSE_ATTENTIONS, convolution, group_means, quantized_matmul}
+_PRECOMPILED |= {
+    PORTABLE[each] for each in _PRECOMPILED - {convolution, group_means}
+}  # that one may run PyTorch's kernels
 _threads: contextvars.ContextVar[ThreadPoolExecutor] = contextvars.ContextVar("threads")
 
 

@@ -1,9 +1,29 @@
 """The precision in which rules compute."""
 
+import contextlib
+import contextvars
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from bi_compile.kernels.runtime.library import accumulator_type
+
+_portable = contextvars.ContextVar("portable", default=False)
+
+
+@contextlib.contextmanager
+def rules_for(portable: bool) -> Iterator[None]:
+    token = _portable.set(portable)
+    try:
+        yield
+    finally:
+        _portable.reset(token)
+
+
+def as_on_a_cpu(x: Tensor) -> bool:
+    """For a rule whose values follow the device, because PyTorch's do."""
+    return x.is_cpu or _portable.get()
 
 
 def widened(x: Tensor) -> Tensor:

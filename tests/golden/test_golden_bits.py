@@ -4,6 +4,7 @@
 needs a new `ARITHMETIC`, which has a folder of its own.
 """
 
+import functools
 import hashlib
 import json
 import re
@@ -12,11 +13,12 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
+from golden.portable_programs import PROGRAMS
 from golden.programs import COMPILED, KERNELS, MODELS
 from support import DEVICE, dtypes, slow
 from torch.utils._pytree import tree_leaves
 
-from bi_compile import fingerprint
+from bi_compile import fingerprint, set_batch_invariant_mode
 
 
 def digest(results):
@@ -39,7 +41,7 @@ def machine(device, *libraries):
     return re.sub(r"[^\w.]+", "-", " ".join(words))
 
 
-def compare(program, dtype, device, name, where, record):
+def compare(program, dtype, device, name, where, record, is_whole=True):
     path = Path(__file__).parent / str(fingerprint()["arithmetic"]) / f"{where}.json"
     assert record or path.parent.exists(), "This version of the arithmetic has no hashes. Run with --record."
     if not (record or path.exists()):
@@ -52,7 +54,8 @@ def compare(program, dtype, device, name, where, record):
             stored = json.loads(path.read_text()) if path.exists() else {}
             stored[name] = found | stored.get(name, {})
             path.write_text(json.dumps(stored, indent=0, sort_keys=True) + "\n")
-    assert found == json.loads(path.read_text()).get(name)
+    stored = json.loads(path.read_text()).get(name, {})
+    assert found == (stored if is_whole else {part: stored.get(part) for part in found})
 
 
 @dtypes()
@@ -67,3 +70,25 @@ def test_kernels(name, device, dtype, pytestconfig):
 def test_compiled_programs(name, dtype, pytestconfig):
     where = machine(DEVICE, "torch", "triton", *["transformers"] * (name in MODELS))
     compare(COMPILED[name], dtype, DEVICE, name, where, pytestconfig.getoption("record"))
+
+
+@pytest.mark.gpu
+@dtypes(torch.float32, torch.bfloat16, torch.float16)
+@pytest.mark.parametrize("name", ["product kernels", "attention kernels"])
+def test_portable_kernels_have_the_hashes_of_the_cpu(name, dtype):
+    compare(set_batch_invariant_mode(portable=True)(KERNELS[name]), dtype, "cuda", name, "cpu", record=False)
+
+
+@dtypes(torch.float32, torch.bfloat16, slow(torch.float16))
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_portable_models(name, device, dtype, pytestconfig):
+    compare(PROGRAMS[name], dtype, device, name, "portable", pytestconfig.getoption("record"))
+
+
+@pytest.mark.slow
+@dtypes(torch.float32, torch.bfloat16)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_portable_models_when_compiled(name, dtype):
+    program = functools.partial(PROGRAMS[name], compile=True)
+    compare(program, dtype, DEVICE, name, "portable", record=False, is_whole=False)

@@ -37,6 +37,14 @@ def is_tracing_for_us() -> bool:
     return _is_ours(InstructionTranslator.current_tx().output.compiler_fn)
 
 
+@torch.compiler.assume_constant_result
+def is_traced_without(option: str) -> bool:
+    """Whether the call of torch.compile for which Dynamo is tracing left that option out."""
+    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+    given = getattr(getattr(backend, "_torchdynamo_orig_backend", backend), "kwargs", {})
+    return option not in (given.get("options") or ())
+
+
 def traced_module(name: str) -> Any:
     """For a function that Dynamo runs as it traces: a local module of its caller. torch 2.11 would not pass it on."""
     return InstructionTranslator.current_tx().output.current_tx.symbolic_locals[name].realize().value  # type: ignore[attr-defined]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from paged_cases import expected, packed
-from support import DEVICE, assert_same_bits, compiled, mixed
+from support import DEVICE, assert_same_bits, compiled, interpreted, mixed
 
 from bi_compile import set_batch_invariant_mode
 from bi_compile.kernels.attention import written_out_op
@@ -60,19 +60,6 @@ def test_a_cpu_takes_its_tiles_in_parts(monkeypatch):
     check([sample(length, torch.bfloat16) for length in (201, 90, 91, 92)], (190, 1, 1, 1), 16, None, 30.0, True)
 
 
-def interpreted(function):
-    """Triton's interpreter has no PTX and no libdevice."""
-    import triton.language as tl
-    from triton.runtime.interpreter import TensorHandle
-
-    def run(x, other):
-        result = function(torch.from_numpy(x.handle.data), other)
-        dtype = tl.float32 if result.is_floating_point() else tl.int64
-        return tl.tensor(TensorHandle(result.numpy(), dtype), tl.block_type(dtype, x.type.shape))
-
-    return run
-
-
 @pytest.mark.parametrize("tiles", ["DECODE", "PREFILL"])
 @pytest.mark.parametrize(("window", "cap", "has_sinks"), [(None, 9.0, False), (20, None, True)])
 def test_each_tile_of_the_gpu_and_a_step_in_parts(monkeypatch, triton_device, tiles, window, cap, has_sinks):
@@ -86,7 +73,7 @@ def test_each_tile_of_the_gpu_and_a_step_in_parts(monkeypatch, triton_device, ti
 
     def attend(q, k, v, table, starts, lengths, window, scale, cap, sinks):
         out = torch.full_like(q, torch.nan)
-        operands = out, q, k, v, sinks, table, starts, lengths, window, scale, cap
+        operands = out, q, k, v, sinks, table, starts, lengths, window, scale, cap, "ieee"
         for launch in gpu.plan(chip, getattr(gpu, tiles), *operands):
             launch.run(q.device)
         return out

@@ -50,7 +50,7 @@ def on_triton(triton_device, monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", grouped_dot)
     for module in ("op", "anchored_op", "routed_op"):
         monkeypatch.setattr(f"bi_compile.kernels.matmul.{module}.on_gpu", lambda _: True)
-    for module, name in ((gpu, "_one"), (anchored_gpu, "_launcher"), (routed_gpu, "_launcher")):
+    for module, name in ((gpu, "_one"), (anchored_gpu, "realign"), (routed_gpu, "_launcher")):
         monkeypatch.setattr(module, name, functools.partial(run, getattr(module, name).plan))
         monkeypatch.setattr(module, "first_to_fit", lambda plans, _: next(iter(plans)))
 

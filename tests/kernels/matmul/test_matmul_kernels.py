@@ -77,9 +77,9 @@ def test_stock_products_do_follow_the_other_rows():
 @pytest.mark.parametrize("transposed", [True, False], ids=["weights", "rows"])
 def test_tiles_agree(triton_device, dtype, tf32, transposed):
     from bi_compile.kernels.matmul.gpu import plan
+    from bi_compile.kernels.matmul.precision import dot_precision
     from bi_compile.kernels.matmul.schedule import tiles
     from bi_compile.kernels.runtime.chip import HOPPER, chip_of
-    from bi_compile.kernels.runtime.launch import dot_precision
 
     chip, precision = chip_of(torch.device("cuda", 0)) if GPU else HOPPER, dot_precision(dtype, tf32)
     M, N, K = (300, 528, 552) if GPU else (20, 40, 40)

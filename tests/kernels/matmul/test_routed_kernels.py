@@ -5,6 +5,7 @@ import torch
 from support import assert_close_to, assert_same_bits, dtypes, mixed
 
 from bi_compile.kernels.conv.op import convolution
+from bi_compile.kernels.matmul.precision import dot_precision
 from bi_compile.kernels.scan.op import scan, substitute
 
 GPU = torch.cuda.is_available()
@@ -22,14 +23,13 @@ def routed(route, a, b, routes):
     from bi_compile.kernels.matmul.routed_gpu import plan, tile_for
 
     out = a.new_full((*a.shape[:-1], b.shape[-1]), torch.nan)
-    plan(out, a, b, routes, route, False, tile_for(a, b, route)).run(a.device)
+    plan(out, a, b, routes, route, precision := dot_precision(a.dtype), tile_for(a, b, route, precision)).run(a.device)
     return out
 
 
 def plain(chip, a, b):
     from bi_compile.kernels.matmul.gpu import plan
     from bi_compile.kernels.matmul.schedule import reference_tile
-    from bi_compile.kernels.runtime.launch import dot_precision
 
     out = a.new_empty(*a.shape[:-1], b.shape[-1])
     plan(out, a, b, None, dot_precision(a.dtype), reference_tile(a.itemsize), chip).run(a.device)
@@ -65,7 +65,7 @@ def test_convolution(triton_device, chip, dtype, channels, outputs, geometry):
 
     def run(x):
         out = x.new_full((len(x), 2, 3, 4, outputs), torch.nan)
-        plan(chip, out, x, weight, bias, tuple(geometry), False).run(x.device)
+        plan(chip, out, x, weight, bias, tuple(geometry), dot_precision(dtype)).run(x.device)
         return out
 
     operands = (each.double().cpu() for each in (x[-1:], weight, bias))
@@ -90,7 +90,7 @@ def test_boxes_have_the_bits_of_the_plain_convolution(chip, dtype, shape, taps, 
     x[0, 0, 0, 3, 0] = weight[1, 0, 0, 1, 0] = torch.inf
     size = [n + 2 * pad - (k - 1) * gap for n, pad, k, gap in zip(shape[1:4], padding, taps, dilation, strict=True)]
     geometry, want = (1, 1, 1, *padding, *dilation, 1, 1, 1), x.new_empty(len(x), *size, outputs)
-    gpu.plan(chip, want, x, weight, bias, geometry, False).run(x.device)
+    gpu.plan(chip, want, x, weight, bias, geometry, "ieee").run(x.device)
     assert boxes_gpu.suits(want, x, weight, geometry, chip)
     assert not boxes_gpu.suits(want, x.repeat(1, 1, 1, 1, 2)[..., ::2], weight, geometry, chip)
     for tile in boxes_gpu.TILES:
@@ -146,5 +146,7 @@ def test_a_ragged_product_is_one_plain_product_for_each_group(triton_device, chi
     a, b = (mixed(300, width, dtype=dtype, device=triton_device) for width in (160, 72))
     out, bounds = a.new_full((3, 160, 72), torch.nan), [(0, 37), (37, 37), (37, 290)]
     ends = torch.tensor([37, 37, 290], device=triton_device)
-    plan(out, a.T, b, ends, "ragged", False, tile_for(a.T, b, "ragged")).run(a.device)
+    plan(out, a.T, b, ends, "ragged", precision := dot_precision(dtype), tile_for(a.T, b, "ragged", precision)).run(
+        a.device
+    )
     assert_same_bits(list(out), [plain(chip, a[start:end].T, b[start:end]) for start, end in bounds])

@@ -12,7 +12,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bi_compile.kernels.attention import backward_gpu, flashinfer_plan, mask_gpu, paged_gpu, written_out_gpu
+from bi_compile.kernels.attention import (
+    backward_gpu,
+    flashinfer_plan,
+    mask_gpu,
+    paged_gpu,
+    portable_gpu,
+    written_out_gpu,
+)
 from bi_compile.kernels.attention import gpu as attention
 from bi_compile.kernels.attention.paged_op import Requests
 from bi_compile.kernels.attention.schedule import fallbacks, schedules
@@ -21,6 +28,7 @@ from bi_compile.kernels.matmul import activated_gpu
 from bi_compile.kernels.matmul import anchored_gpu as anchored_matmul
 from bi_compile.kernels.matmul import gpu as matmul
 from bi_compile.kernels.matmul import routed_gpu as routed_matmul
+from bi_compile.kernels.matmul.precision import CHAIN, dot_precision
 from bi_compile.kernels.matmul.schedule import tiles
 from bi_compile.kernels.pointwise import gpu as pointwise
 from bi_compile.kernels.pointwise.activation import Activation
@@ -31,7 +39,6 @@ from bi_compile.kernels.quantized.weight import Weight
 from bi_compile.kernels.reduce import groups_gpu, rows_gpu
 from bi_compile.kernels.runtime.chip import HOPPER, Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import dot_precision
 from bi_compile.kernels.runtime.library import accumulator_type
 from bi_compile.kernels.sampling import gpu as sampling
 from bi_compile.kernels.scan import gpu as scan
@@ -69,7 +76,7 @@ def product(chip, M, N, K, dtype=torch.bfloat16, form="row"):
     bias = BIASES[form] and a.new_empty(
         [size if each < 0 else 1 for size, each in zip((M, N), BIASES[form], strict=True)]
     )
-    return f"{M} x {K} x {N} in {dtype}, {form} bias", matmul._one.plan(chip, out, a, b.T, bias, False)
+    return f"{M} x {K} x {N} in {dtype}, {form} bias", matmul._one.plan(chip, out, a, b.T, bias, dot_precision(dtype))
 
 
 def heads(dim, dtype, length=512):
@@ -96,7 +103,7 @@ def written_out(chip, dim, tokens, dtype=torch.bfloat16, width=64):
     q, pages = torch.empty(tokens, 16, dim, dtype=dtype), torch.empty(9, 16, 8, dim, dtype=dtype)
     table = torch.empty(2, width, dtype=torch.long)
     launches = written_out_gpu.attend.plan(
-        chip, q, q, pages, pages, q[0, 0], table, table[0], table[0], 2**30, 1.0, 9.0
+        chip, q, q, pages, pages, q[0, 0], table, table[0], table[0], 2**30, 1.0, 9.0, dot_precision(dtype)
     )
     return f"{tokens} written-out heads of {dim} in {dtype}", launches
 
@@ -117,11 +124,17 @@ def long_backward(chip):
 
 def small_kernels(chip, dtype):
     x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(512, dtype=torch.int32)
-    yield "siblings", matmul._siblings.plan(chip, x[:16], *[x[:16]] * 3, *[x.T] * 3, *[x[0]] * 3, False, False)
-    yield "routed", routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", False)
-    yield "anchored", anchored_matmul._launcher.plan(chip, x, x, x, x[0], False)
+    yield (
+        "siblings",
+        matmul._siblings.plan(chip, x[:16], *[x[:16]] * 3, *[x.T] * 3, *[x[0]] * 3, dot_precision(dtype), False),
+    )
+    yield (
+        "routed",
+        routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", dot_precision(dtype)),
+    )
+    yield "anchored", anchored_matmul.realign.plan(chip, x, x, x, x[0], dot_precision(dtype))
     image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)
-    yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, False)
+    yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, dot_precision(dtype))
     for lines, kind in ((x[None], "logcumsumexp"), (x.view(2, -1, 1), "cumsum"), (x.view(128, -1, 1), "cumsum")):
         yield kind, scan.plan_scan(x, lines, kind, chip)
     if dtype != torch.float64:
@@ -129,7 +142,7 @@ def small_kernels(chip, dtype):
         yield "groups", groups_gpu.plan(torch.empty(3, 1, 32, 1, 1), x[None].mT, chip)
     if dtype.itemsize == 2 and chip.runs_gluon:
         image, weight = x.new_empty(8, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, 128)
-        yield "boxes", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
+        yield "boxes", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, dot_precision(dtype))
         steps = Step("input", (0,)), Step("erf", (0,)), Step("input", (1,)), Step("constant", (0,))
         program = program_of((*steps, Step("where", (1, 2, 3))), (4,), torch.float32)
         yield "activated", [activated_gpu.plan(chip, x, x, x, x.T, x[0], Activation.of(program, [-0.5]))]
@@ -210,13 +223,16 @@ def others(chip):
         yield from eager_kernels(chip, dtype)
         x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(2, dtype=torch.int32)
         for route, b in (("gather", x.expand(2, -1, -1)), ("ragged", x)):
-            yield route, routed_matmul._launcher.plan(chip, x, x, b, routes, route, False)
+            yield route, routed_matmul._launcher.plan(chip, x, x, b, routes, route, dot_precision(dtype))
         long = x.new_empty(2, 2**18 + 16)
-        yield "long anchored", anchored_matmul._launcher.plan(chip, x[:2, :2], long, long.T, None, False)
-        yield "long routed", routed_matmul._launcher.plan(chip, x, long, long.T, routes, "ragged", False)
+        yield "long anchored", anchored_matmul.realign.plan(chip, x[:2, :2], long, long.T, None, dot_precision(dtype))
+        yield "long routed", routed_matmul._launcher.plan(chip, x, long, long.T, routes, "ragged", dot_precision(dtype))
         for channels in (128, 1):
             image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, channels)
-            yield "convolution", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, False)
+            yield (
+                "convolution",
+                convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, dot_precision(dtype)),
+            )
 
 
 def quantized_product(chip, name, M, in_8_bits=False, route="", N=4096, K=4096, dtype=torch.bfloat16):
@@ -244,16 +260,34 @@ def quantized_products(chip):
     yield quantized_product(chip, "nf4, nested", 16, dtype=torch.float32)
 
 
+def portable(chip):
+    for dtype in TYPES[:2]:
+        x, routes = torch.empty(512, 512, dtype=dtype), torch.empty(2, dtype=torch.int32)
+        for M, b in itertools.product((1, 16, 8192), (x.T, x)):
+            a = x.new_empty(M, 512)
+            yield f"{M} portable rows", matmul._one.plan(chip, a, a, b, x[0], CHAIN)
+        yield "experts", routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", CHAIN)
+        image, weight = x.view(1, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, 128)
+        yield "convolution", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, CHAIN)
+    for dim, length in ((64, 1), (512, 512)):
+        q, *_, mask, _ = operands = heads(dim, torch.bfloat16, length)
+        call, rows = (*operands, routes, False, 1.0, 9), mask.float()
+        yield "portable attention", portable_gpu._forward.plan(chip, q.transpose(1, 2).contiguous(), rows, *call)
+    yield "portable gradients", portable_gpu._backward.plan(chip, q, q, q, mask, q, rows, rows, *call)
+
+
 def check_instructions(launch):
     """A kernel that starts early waits before it touches memory. Those in Gluon are not written in that order."""
     code = launch.compile().asm["ptx"]
     if launch.options.get("launch_pdl") and not launch.kernel.is_gluon():
         before, wait, _ = code.partition("griddepcontrol.wait")
         assert wait and not re.search(r"\b(ld|st|atom|red)\.\S*global|cp\.async", before), launch.kernel
+    if launch.options.get("PRECISION") == CHAIN or "portably" in launch.kernel.__name__:
+        assert "fma.rn.f32" in code and not re.search(r"mma|\.ftz|\.approx|div\.full", code), launch.kernel
     assert not ("cvt.rni.s64.f32" in code and "cvt.rn.f32.s64" in code), "an exact sum skips its rounding to float64"
 
 
-_FAMILIES = each_kernel, largest_product, widest_heads, products, quantized_products, attentions, others
+_FAMILIES = each_kernel, largest_product, widest_heads, products, quantized_products, attentions, others, portable
 FAMILIES = {each.__name__: each for each in _FAMILIES}
 
 if __name__ == "__main__":

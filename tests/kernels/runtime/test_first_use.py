@@ -18,7 +18,7 @@ from bi_compile.kernels.runtime import first_use
 
 ops = torch.ops.bi_compile
 LAUNCHERS = attention._forward, paged_gpu.attend, convolution._launcher, products._one, routed_gpu._launcher
-LAUNCHERS += backward_gpu._launcher, anchored_gpu._launcher
+LAUNCHERS += backward_gpu._launcher, anchored_gpu.realign
 ON_A_GPU = types.SimpleNamespace(is_cpu=False, is_cuda=True, is_meta=False, get_device=lambda: 0)
 
 
@@ -162,9 +162,9 @@ def test_a_check_of_attention_sees_another_order(monkeypatch, new_process, call)
 
 @pytest.mark.gpu
 def test_a_check_of_a_product_sees_another_order(monkeypatch, new_process):
-    def plan(out, a, b, routes, route, tf32, tile, stock=routed_gpu.plan):
+    def plan(out, a, b, routes, route, precision, tile, stock=routed_gpu.plan):
         a, b = (a.roll(8, -1), b.roll(8, -2)) if tile.rows == 16 else (a, b)
-        return stock(out, a, b, routes, route, tf32, tile)
+        return stock(out, a, b, routes, route, precision, tile)
 
     monkeypatch.setattr(routed_gpu, "plan", plan)
     experts()

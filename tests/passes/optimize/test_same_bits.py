@@ -44,6 +44,7 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
 
     want, optimized = run_and_get_code(run)
     monkeypatch.setattr(pipeline, "JOINT_OPTIMIZATIONS", [])
+    monkeypatch.setattr(pipeline, "MERGES", [])
     monkeypatch.setattr(pipeline, "OPTIMIZATIONS", [])
     got, plain = run_and_get_code(run)
     assert_same_bits(got, want)
