@@ -123,7 +123,8 @@ def _generation(form: str) -> Measure:
         short_call()
 
     def token(batch: int) -> float:
-        short, long = wall_microseconds(calls[batch], rounds=3)
+        """The calls do not take turns, since one with a cache of another size captures its graphs again."""
+        short, long = (wall_microseconds([call], rounds=3)[0] for call in calls[batch])
         return (long - short) / (ANSWERS[1] - ANSWERS[0])
 
     return lambda: [{f"token, batch {batch}, µs": token(batch) for batch in BATCHES} | peaks]

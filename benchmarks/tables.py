@@ -36,6 +36,7 @@ TABLES: dict[str, dict[str, Job] | Callable[[], list[Row]]] = {
     "qwen2.5": workloads.jobs(workloads.QWEN),
     "architectures": workloads.jobs(workloads.ARCHITECTURES),
     "tenfold": workloads.jobs(workloads.TENFOLD),
+    "portable": workloads.jobs(workloads.PORTABLE),
     "gemm": gemm.jobs(torch.bfloat16),
     "gemm-float32": gemm.jobs(torch.float32),
     "attention": engines.JOBS,

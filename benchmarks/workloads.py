@@ -26,6 +26,7 @@ class Workload(NamedTuple):
     length: int
     graphs: bool = True
     dtype: torch.dtype = torch.bfloat16
+    portable: bool = False
 
 
 GPU = {
@@ -52,6 +53,11 @@ ARCHITECTURES = {
     "Mamba-2 prefill, 1 x 1024": Workload("mamba2", models.prefill, 1, 1024),
     "U-Net step, batch 8, 64 x 64": Workload("unet", models.denoise, 8, 64),
 }
+PORTABLE = {
+    f"Portable: {name}": GPU[name]._replace(portable=True)
+    for name in GPU
+    if re.search("KV 1024|padded prefill|float32|ResNet", name)
+}
 CPU = {
     "MiniLM, 32 x 128": Workload("minilm", models.encode, 32, 128, False, torch.float32),
     "SmolLM2 decode, batch 1, KV 256": Workload("smollm2", models.decode, 1, 256, False, torch.float32),
@@ -59,7 +65,7 @@ CPU = {
     "SmolLM2 decode, batch 1, KV 256, bfloat16": Workload("smollm2", models.decode, 1, 256, False),
     "SmolLM2 prefill, 1 x 256, bfloat16": Workload("smollm2", models.prefill, 1, 256, False),
 }
-ALL = GPU | TENFOLD | QWEN | ARCHITECTURES | CPU
+ALL = GPU | TENFOLD | QWEN | ARCHITECTURES | PORTABLE | CPU
 
 
 def use_caches(*names: object) -> None:
@@ -71,7 +77,8 @@ def use_caches(*names: object) -> None:
 def _compiled_step(name: str, model: Any, backend: str) -> Step:
     work = ALL[name]
     use_caches(name, backend)
-    run = torch.compile(model, backend=backend, fullgraph=True, dynamic=False)
+    options: Any = {"portable": True} if work.portable and backend == BACKENDS["ours"] else None
+    run = torch.compile(model, backend=backend, fullgraph=True, dynamic=False, options=options)
     return work.step(model, run, work.batch, work.length)
 
 
@@ -109,7 +116,7 @@ def _on_gpu(name: str) -> Measure:
         torch.cuda.empty_cache()
     if work.graphs:
         steps = {who: captured(step) for who, step in steps.items()}
-        if peer.installed() and work.model == "llama":
+        if peer.installed() and work.model == "llama" and not work.portable:
             steps[peer.NAME] = peer.captured(work.step(model, model, work.batch, work.length))
 
     def measure() -> list[Row]:

@@ -1,10 +1,11 @@
-"""Compares the executors over PyTorch's operator database: `python tests/executors.py [--eager] [PART/PARTS] [NAME]`.
+"""Compares the executors over PyTorch's operator database: `python tests/executors.py [FLAG] [PART/PARTS] [NAME]`.
 
 An operator's results and gradients must have the same bits in the mode as under the backend, in float32 and bfloat16.
 With --eager nothing is compiled: the mode must agree with stock PyTorch's values, and its in-place and `out=` forms
-with its own bits.
+with its own bits. With --portable, the portable mode on a GPU must have the bits of the mode on the CPU, or refuse.
 """
 
+import contextlib
 import copy
 import random
 import sys
@@ -14,7 +15,7 @@ import torch
 from operator_database import OPERATORS, comparable, is_listed
 from support import DEVICE, changed, compiled
 from torch.testing._internal import common_methods_invocations
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from bi_compile import InvarianceWarning, UncoveredOpError, set_batch_invariant_mode
 from bi_compile.errors import forget_warnings
@@ -28,6 +29,9 @@ UNTRACEABLE |= {"torch.ops.aten._flash_attention_forward"}
 # broadcasting, copies an unaligned input without the memory around it, or expects other shapes than eager gives.
 MISCOMPILED = {"masked_select", "as_strided.partial_views", "unique", "unique_consecutive"}
 MISCOMPILED |= {"index_fill"} if DEVICE == "cuda" else set()  # its gradient calls `unique`
+# Their samples or their results have another form on each device, or they refuse in words of their own.
+OF_ONE_DEVICE = {"native_layer_norm", "native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"}
+OF_ONE_DEVICE |= {"_softmax_backward_data", "as_strided.partial_views", "renorm"}
 # Attention and others are called through this, which Dynamo cannot trace. Calls that draw are left out anyway.
 common_methods_invocations.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
@@ -153,9 +157,28 @@ def against_the_backend(name, count=3):
     return "same"
 
 
+def against_the_cpu(name):
+    def on_cpu(x):
+        if torch.is_tensor(x):
+            return x.detach().cpu().to_dense().requires_grad_(x.requires_grad)
+        return "cpu" if str(x).startswith("cuda") else x
+
+    op, verdict = OPERATORS[name], "refused"
+    for dtype in op.supported_dtypes("cpu") & {torch.float32, torch.bfloat16, torch.float16}:
+        for sample in samples_of(op, dtype, 0 if name in OF_ONE_DEVICE else 6):
+            if (want := in_the_mode(name, op, tree_map(on_cpu, sample))) is not None:
+                with contextlib.suppress(UncoveredOpError), set_batch_invariant_mode(portable=True):
+                    got = tree_map(on_cpu, with_gradients(lambda each: op(*each[0], **each[1]), sample, want[1]))
+                    assert not differs(name, got[0], tree_map(on_cpu, want[0][0])), f"the results differ in {dtype}"
+                    assert not differs(name, got[1], want[0][1]), f"the gradients differ in {dtype}"
+                    verdict = "same"
+    return verdict
+
+
 def main(arguments):
     warnings.simplefilter("ignore")
-    check = against_stock if "--eager" in arguments else against_the_backend
+    checks = {"--eager": against_stock, "--portable": against_the_cpu}
+    check = next((checks[each] for each in arguments if each in checks), against_the_backend)
     part, parts = map(int, next((each for each in arguments if "/" in each), "0/1").split("/"))
     found = {}
     for name in ([each for each in arguments if each in NAMES] or NAMES)[part::parts]:

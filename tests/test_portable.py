@@ -130,8 +130,8 @@ def test_a_graph_and_its_backward_call_only_portable_kernels(portable_calls):
 @torch.enable_grad()
 def test_a_wrapped_model_has_the_gradients_of_a_cpu(dtype):
     layer, x = (
-        nn.TransformerEncoderLayer(32, 2, 48, 0.0, "gelu", batch_first=True).to(dtype),
-        mixed(3, 20, 32, dtype=dtype),
+        nn.TransformerEncoderLayer(40, 2, 48, 0.0, "gelu", batch_first=True).to(dtype),
+        mixed(3, 20, 40, dtype=dtype),
     )
 
     def gradients(device, **options):
@@ -140,6 +140,25 @@ def test_a_wrapped_model_has_the_gradients_of_a_cpu(dtype):
         return [each.grad.cpu() for each in model.parameters()]
 
     assert_same_bits(gradients(DEVICE, **OPTIONS), gradients("cpu"))
+
+
+@pytest.mark.gpu
+@each_executor
+@dtypes(torch.float32, torch.bfloat16)
+@torch.enable_grad()
+def test_norms_have_the_formulas_of_a_cpu(executor, dtype):
+    norms = nn.ModuleList([nn.LayerNorm(40), nn.RMSNorm(40), nn.GroupNorm(2, 6), nn.InstanceNorm1d(6, affine=True)])
+    for weight in norms.to(dtype).parameters():
+        weight.data = mixed(*weight.shape, dtype=dtype, device="cpu")
+    x = mixed(3, 6, 40, dtype=dtype, device="cpu")
+
+    def results(device):
+        own, inputs = copy.deepcopy(norms).to(device), [x.to(device, copy=True).requires_grad_() for _ in norms]
+        outs = executor(lambda inputs: [norm(x) for norm, x in zip(own, inputs, strict=True)])(inputs)
+        gradients = in_the_mode(torch.autograd.grad)(outs, [*inputs, *own.parameters()], [x.to(device)] * len(outs))
+        return [each.cpu() for each in (*outs, *gradients)]
+
+    assert_same_bits(results("cuda"), results("cpu"))
 
 
 @pytest.mark.usefixtures("without_inductor")

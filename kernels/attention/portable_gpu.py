@@ -1,5 +1,6 @@
 """Launches attention with the CPU's bits."""
 
+import math
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,7 +32,8 @@ class Tile(NamedTuple):
         return sizes | ROUNDING | {"num_warps": self.warps, "num_stages": 2}
 
 
-DECODE, PREFILL, BACKWARD = Tile(4, 64, 128, 64, 4), Tile(32, 32, 128, 32, 4), Tile(32, 32, 64, 32, 4)
+SINGLE, DECODE, PREFILL = Tile(1, 128, 128, 128, 4), Tile(4, 64, 128, 64, 4), Tile(32, 32, 128, 32, 4)
+BACKWARD = Tile(32, 32, 64, 32, 4)
 
 
 def attention_into(out: Tensor, lse: Tensor | None, call: Call) -> None:
@@ -45,13 +47,13 @@ def gradients_into(gradients: list[Tensor], of_scores: Tensor | None, upstream: 
 @Launcher
 def _forward(chip: Chip, out: Tensor, lse: Tensor | None, *rest: Any) -> list[Launch]:
     call = Call(*rest)
-    tile = _tile_for(call.q.shape[1] // call.k.shape[1] * call.q.shape[2])
+    tile = _tile_for(chip, math.prod(call.q.shape[:3]), math.prod(call.k.shape[:2]))
     return _checked([plan(chip, tile, out, lse, call)], out, chip)
 
 
 @Launcher
 def attend_pages(chip: Chip, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tensor, *rest: Any) -> list[Launch]:
-    tile = _tile_for(ceil_div(len(out) * q.shape[1], k.shape[1] * len(table)))
+    tile = _tile_for(chip, len(out) * q.shape[1], len(table) * k.shape[1])
     return _checked([plan_pages(chip, tile, out, q, k, v, table, *rest)], out, chip)
 
 
@@ -60,9 +62,9 @@ def _backward(chip: Chip, *operands: Any) -> list[Launch]:
     return _checked(plan_backward(operands[:4], Upstream(*operands[4:7]), Call(*operands[7:])), operands[0], chip)
 
 
-def _tile_for(rows: int) -> Tile:
-    """For those of one request and one key head."""
-    return DECODE if rows < PREFILL.rows // 2 else PREFILL
+def _tile_for(chip: Chip, rows: int, key_heads: int) -> Tile:
+    """For all rows and all heads of keys, over the batch."""
+    return SINGLE if rows <= 2 * chip.processors else DECODE if 2 * rows < PREFILL.rows * key_heads else PREFILL
 
 
 def _checked(launches: list[Launch], like: Tensor, chip: Chip) -> list[Launch]:

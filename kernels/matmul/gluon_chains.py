@@ -12,43 +12,27 @@ from bi_compile.kernels.runtime.gluon import thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 
-@gluon.constexpr_function
-def _copying(lines, parts, width, warps):  # type: ignore[no-untyped-def]
-    """For [parts, lines, width]. Eight lanes write to eight lines, which lie in different banks."""
-    down = min(lines, 8)
-    across = min(parts, 32 // down)
-    warps_across = min(max(parts // across // max(lines // 8, 1), 1), warps) if lines < 8 * warps else 1
-    return gl.BlockedLayout(
-        [1, 1, width], [across, 32 // across, 1], [warps_across, warps // warps_across, 1], [2, 1, 0]
-    )
+@gluon.jit
+def _source(x, first, count, pitch, parts):  # type: ignore[no-untyped-def]
+    """The pointers of a block's first part, and their places along K. Lines that do not exist repeat the last."""
+    PIECE: gl.constexpr = parts.layout.vec
+    ALONG: gl.constexpr = parts.shape[2] // PIECE
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, PIECE], [32 // ALONG, ALONG], [gl.num_warps(), 1], [1, 0])
+    lines = gl.minimum(first + gl.arange(0, parts.shape[1], gl.SliceLayout(1, LAYOUT)), count - 1).to(gl.int64)
+    k = gl.arange(0, parts.shape[2], gl.SliceLayout(0, LAYOUT))[None, :]
+    return x + (lines * pitch * PIECE)[:, None] + k, k
 
 
 @gluon.jit
-def _source(x, first, count, pitch, stages):  # type: ignore[no-untyped-def]
-    """The pointers of a block's first step, and their places along K. Lines that do not exist repeat the last."""
-    LAYOUT: gl.constexpr = _copying(stages.shape[2], stages.shape[1], stages.shape[3], gl.num_warps())
-    parts = gl.arange(0, stages.shape[1], gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None, None]
-    lines = gl.arange(0, stages.shape[2], gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :, None]
-    k = (
-        parts * stages.shape[3]
-        + gl.arange(0, stages.shape[3], gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
-    )
-    return x + gl.minimum(first + lines, count - 1).to(gl.int64) * pitch * stages.shape[3] + k, k
-
-
-@gluon.jit
-def _fetch(stages, source, step, K):  # type: ignore[no-untyped-def]
+def _fetch(buffers, sources, step, K, PARTS: gl.constexpr):  # type: ignore[no-untyped-def]
     """Past K, it writes zeros."""
-    pointers, k = source
-    start = step * (stages.shape[1] * stages.shape[3])
-    async_copy.async_copy_global_to_shared(stages.index(step % stages.shape[0]), pointers + start, k < K - start)
-
-
-@gluon.jit
-def _part(stages, step, part):  # type: ignore[no-untyped-def]
-    SHAPE: gl.constexpr = [stages.shape[0] * stages.shape[1], stages.shape[2], stages.shape[3]]
-    parts = stages._reinterpret(stages.dtype, SHAPE, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    return parts.index(step % stages.shape[0] * stages.shape[1] + part)
+    first = step % (buffers[0].shape[0] // PARTS) * PARTS
+    for side in gl.static_range(2):
+        pointers, k = sources[side]
+        for part in gl.static_range(PARTS):
+            start = (step * PARTS + part) * buffers[0].shape[2]
+            async_copy.async_copy_global_to_shared(buffers[side].index(first + part), pointers + start, k < K - start)
+    async_copy.commit_group()
 
 
 @gluon.jit
@@ -85,16 +69,16 @@ def _add_terms(acc, left, right):  # type: ignore[no-untyped-def]
 @gluon.jit(do_not_specialize=["N", "N_2", "N_3", "b_n", "b_2_n", "b_3_n", "a_m", "M", "steps"])
 def chain_siblings(  # type: ignore[no-untyped-def]
     out, b, bias, N, b_n, out_2, b_2, bias_2, N_2, b_2_n, out_3, b_3, bias_3, N_3, b_3_n, a, a_m, M, K, steps,
-    ROWS: gl.constexpr, COLUMNS: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr,
+    ROWS: gl.constexpr, COLUMNS: gl.constexpr, PIECES: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr,
     LANES: gl.constexpr, WARPS: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
-    """A step has PARTS of 16 bytes, in which the strides count too. LANES and WARPS are those along the rows."""
-    SUMS: gl.constexpr = gl.BlockedLayout([1, 1], [LANES, 32 // LANES], [WARPS, gl.num_warps() // WARPS], [1, 0])
-    WIDTH: gl.constexpr = 128 // a.dtype.element_ty.primitive_bitwidth
-    TERMS: gl.constexpr = gl.BlockedLayout(
-        [1, 1, WIDTH], [LANES, 32 // LANES, 1], [WARPS, gl.num_warps() // WARPS, 1], [2, 1, 0]
-    )
-    DENSE: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0])
+    """A step has PARTS of PIECES of 16 bytes, in which the strides count too. LANES and WARPS lie along the rows."""
+    PIECE: gl.constexpr = 128 // a.dtype.element_ty.primitive_bitwidth
+    DEPTH: gl.constexpr = PIECES * PIECE
+    ACROSS: gl.constexpr = gl.num_warps() // WARPS
+    SUMS: gl.constexpr = gl.BlockedLayout([1, 1], [LANES, 32 // LANES], [WARPS, ACROSS], [1, 0])
+    TERMS: gl.constexpr = gl.BlockedLayout([1, 1, DEPTH], [LANES, 32 // LANES, 1], [WARPS, ACROSS, 1], [2, 1, 0])
+    SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(PIECE, 8 // PIECES, PIECES, [1, 0])
     let_next_start(EARLY)
     tile = gl.program_id(0)
     for later in gl.static_range(2):
@@ -104,25 +88,21 @@ def chain_siblings(  # type: ignore[no-untyped-def]
             if bias is not None:
                 bias = bias_3 if later else bias_2
     row_tile, column_tile = tile_origin(tile, M, N, ROWS, COLUMNS)
-    lefts = gl.allocate_shared_memory(a.dtype.element_ty, [STAGES, PARTS, ROWS, WIDTH], DENSE)
-    rights = gl.allocate_shared_memory(a.dtype.element_ty, [STAGES, PARTS, COLUMNS, WIDTH], DENSE)
-    rows, columns = _source(a, row_tile * ROWS, M, a_m, lefts), _source(b, column_tile * COLUMNS, N, b_n, rights)
+    lefts = gl.allocate_shared_memory(a.dtype.element_ty, [STAGES * PARTS, ROWS, DEPTH], SWIZZLED)
+    rights = gl.allocate_shared_memory(a.dtype.element_ty, [STAGES * PARTS, COLUMNS, DEPTH], SWIZZLED)
+    sources = _source(a, row_tile * ROWS, M, a_m, lefts), _source(b, column_tile * COLUMNS, N, b_n, rights)
     wait_for_operands(EARLY)
     for step in gl.static_range(STAGES - 1):
-        _fetch(lefts, rows, step, K)
-        _fetch(rights, columns, step, K)
-        async_copy.commit_group()
+        _fetch((lefts, rights), sources, step, K, PARTS)
 
     acc = gl.zeros((ROWS, COLUMNS), gl.float32, SUMS)
     for step in range(steps):
         async_copy.wait_group(STAGES - 2)
         thread_barrier()
-        _fetch(lefts, rows, step + STAGES - 1, K)
-        _fetch(rights, columns, step + STAGES - 1, K)
-        async_copy.commit_group()
+        _fetch((lefts, rights), sources, step + STAGES - 1, K, PARTS)
         for part in gl.static_range(PARTS):
-            left = _part(lefts, step, part).load(gl.SliceLayout(1, TERMS))
-            right = _part(rights, step, part).load(gl.SliceLayout(0, TERMS))
+            left = lefts.index(step % STAGES * PARTS + part).load(gl.SliceLayout(1, TERMS))
+            right = rights.index(step % STAGES * PARTS + part).load(gl.SliceLayout(0, TERMS))
             acc = _add_terms(acc, _widened(left), _widened(right))
     async_copy.wait_group(0)
 

@@ -30,9 +30,9 @@ def _chains(tile: Chains, a: Tensor, products: list[Product], chip: Chip) -> Lau
         return lines.stride(0) * lines.itemsize // 16 if len(lines) > 1 else 0
 
     (M, K), each = a.shape, [(out, b, bias, b.shape[1], pitch(b.T)) for out, b, bias in products]
-    arguments = (*_three(each), a, pitch(a), M, K, ceil_div(K * a.itemsize, 16 * tile.parts))
+    arguments = (*_three(each), a, pitch(a), M, K, ceil_div(K * a.itemsize, 16 * tile.pieces * tile.parts))
     options = {"ROWS": tile.rows, "COLUMNS": tile.columns, "PARTS": tile.parts, "STAGES": tile.stages}
-    options |= {"LANES": tile.lanes, "WARPS": tile.warps[0], "num_warps": math.prod(tile.warps)}
+    options |= {"PIECES": tile.pieces, "LANES": tile.lanes, "WARPS": tile.warps[0], "num_warps": math.prod(tile.warps)}
     grid = (tile.programs(M, [b.shape[1] for _, b, _ in products]),)
     return Launch(chain_siblings, grid, arguments, options | starting(chip.overlaps_launches))
 

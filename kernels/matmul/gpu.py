@@ -23,7 +23,13 @@ from bi_compile.kernels.matmul.schedule import (
     reference_tile,
 )
 from bi_compile.kernels.matmul.segments import add_segments, segment_of
-from bi_compile.kernels.matmul.triton_kernels import general_matmul, pointer_matmul, sibling_kernel, tma_matmul
+from bi_compile.kernels.matmul.triton_kernels import (
+    general_matmul,
+    pointer_matmul,
+    sibling_kernel,
+    tma_matmul,
+    two_part_matmul,
+)
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
@@ -191,19 +197,19 @@ def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str,
         kernel = general_matmul if tile.style == "general" else pointer_matmul
         return Launch(kernel, grid, arguments, options | {"SWAPPED": tile.style == "swapped"})
 
+    options |= {"A_TRANSPOSED": a.stride(1) != 1, "B_TRANSPOSED": b.stride(1) != 1}
+    rest = bias, M, N, steps, *bias_strides[1:]
+    if tile.style == "two parts":
+        parts = [_descriptor(b, tile.depth, tile.columns // 3 * thirds) for thirds in (2, 1)]
+        return Launch(two_part_matmul, (tiles,), (out, _descriptor(a, tile.rows, tile.depth), *parts, *rest), options)
     persistent = tile.style == "persistent"
-    options |= {
-        "A_TRANSPOSED": a.stride(1) != 1,
-        "B_TRANSPOSED": b.stride(1) != 1,
-        "PERSISTENT": persistent,
-    }
     operands = (
         _descriptor(out, tile.rows, min(tile.columns, 128)) if persistent else out,
         _descriptor(a, tile.rows, tile.depth),
         _descriptor(b, tile.depth, tile.columns),
     )
     grid = (min(tiles, chip.processors) if persistent else tiles,)
-    return Launch(tma_matmul, grid, (*operands, bias, M, N, steps, *bias_strides[1:]), options)
+    return Launch(tma_matmul, grid, (*operands, *rest), options | {"PERSISTENT": persistent})
 
 
 def _aligned(matrices: Tensor) -> bool:

@@ -22,7 +22,7 @@ class Tile(NamedTuple):
     depth: int
     warps: int
     stages: int
-    style: Literal["plain", "swapped", "general", "tma", "persistent"] = "plain"
+    style: Literal["plain", "swapped", "general", "tma", "two parts", "persistent"] = "plain"
 
     def options(self) -> dict[str, Any]:
         sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
@@ -53,6 +53,7 @@ TMA = [
     Tile(64, 32, 256, 4, 4, "tma"),
     Tile(64, 64, 128, 4, 6, "tma"),
     Tile(64, 128, 128, 4, 4, "tma"),
+    Tile(64, 192, 64, 4, 7, "two parts"),
 ]
 STORED_BY_TMA = [Tile(128, 128, 64, 4, 6, "persistent"), Tile(128, 256, 64, 8, 4, "persistent")]
 STORED_PLAINLY = [Tile(128, 128, 64, 8, 6, "tma"), Tile(128, 256, 64, 8, 4, "tma")]
@@ -74,11 +75,12 @@ IN_PARTS = {
     Tile(16, 32, 256, 8, 3): 2,
     Tile(16, 32, 128, 4, 3): 6,
 }
+LOWEST = 8  # rows, to which those are cut if that is enough. They then have half as much to split into thirds
 # One kernel for all sizes and strides, where Triton's build of another would cost far more than it could ever save.
 GENERAL = Tile(16, 16, 32, 2, 1, "general")
 MOST_GENERAL_OUTPUTS = 2**20
 FLOAT64 = [Tile(32, 32, 32, 4, 2)]
-CHAINS = [Tile(4, 32, 32, 1, 4), Tile(16, 32, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(128, 128, 16, 8, 3)]
+CHAINS = [Tile(4, 32, 32, 1, 4), Tile(16, 32, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(64, 128, 16, 4, 3)]
 TERM_BY_TERM = Tile(32, 32, 1, 4, 1)  # a chain without Triton's product
 
 
@@ -111,7 +113,8 @@ class Chains(NamedTuple):
 
     rows: int
     columns: int
-    parts: int  # of 16 bytes, in one step along K
+    pieces: int  # of 16 bytes, in a part. A thread holds a part of each of its lines
+    parts: int  # in one step along K
     stages: int
     lanes: int  # those of a warp that lie along the rows
     warps: tuple[int, int]
@@ -121,8 +124,8 @@ class Chains(NamedTuple):
 
 
 # With few rows, a thread has one output, and the time goes into its chain. With many, it has 64.
-FEW_CHAINS = [Chains(1, 32, 32, 4, 1, (1, 1)), Chains(4, 32, 16, 4, 1, (4, 1)), Chains(16, 32, 16, 4, 2, (2, 2))]
-MANY_CHAINS = [FEW_CHAINS[-1], Chains(64, 64, 8, 3, 4, (2, 2)), Chains(128, 128, 4, 3, 4, (4, 2))]
+FEW_CHAINS = [Chains(1, 32, 8, 2, 3, 1, (1, 1)), Chains(4, 32, 8, 2, 4, 1, (4, 1)), Chains(16, 32, 8, 1, 6, 2, (2, 2))]
+MANY_CHAINS = [FEW_CHAINS[-1], Chains(64, 64, 4, 1, 4, 4, (2, 2)), Chains(128, 64, 4, 1, 3, 4, (4, 1))]
 
 
 def choose_by_hand(
@@ -132,8 +135,9 @@ def choose_by_hand(
     if precision == CHAIN and K % 16 == 0 and not triton.knobs.runtime.interpret:
         if M <= FEW:
             return next((each for each in FEW_CHAINS if 2 * each.rows > M), FEW_CHAINS[-1])
-        fill_the_chip = [each for each in MANY_CHAINS if each.programs(M, widths) >= 0.9 * chip.processors]
-        return (fill_the_chip or MANY_CHAINS[:1])[-1]
+        small, middle, large = MANY_CHAINS
+        waves = middle.programs(M, widths) / chip.processors
+        return small if waves < 0.5 else middle if waves < 4 else large
     if precision == CHAIN or not (chip.runs_gluon and itemsize == 2 and M <= FEW and K % PART == 0):
         return None
     ladder = next(each for rows, each in STREAMS.items() if rows >= M)[0 if HAS_OVERLAPPING_VIEWS else 1 :]
@@ -146,9 +150,10 @@ def reference_tile(itemsize: int) -> Tile:
 
 
 def tiles(chip: Chip, itemsize: int) -> list[Tile]:
-    """Every tile that `choose_tile` can return, the reference first."""
+    """Every tile that `choose_tile` can return for the tensor cores, the reference first."""
     halves = FEW_ROWS + STREAMING + ANY_LAYOUT + (TMA + STORED_BY_TMA + STORED_PLAINLY if chip.has_tma else [])
-    ladder = [reference_tile(itemsize), *{2: halves, 4: [*FLOAT32, *IN_PARTS, GENERAL], 8: FLOAT64}[itemsize]]
+    singles = [*FLOAT32, *IN_PARTS, *(each._replace(rows=LOWEST) for each in IN_PARTS), GENERAL]
+    ladder = [reference_tile(itemsize), *{2: halves, 4: singles, 8: FLOAT64}[itemsize]]
     return list(dict.fromkeys(_trimmed(tile, chip, itemsize) for tile in ladder))
 
 
@@ -167,6 +172,8 @@ def choose_tile(chip: Chip, problem: Problem, precision: str) -> Tile:
     choice = next((tile for tile in ladder if waves(tile) == 1), ladder[-1])
     if choice.columns == 256 and waves(ladder[-2]) < 1.85 * waves(choice):  # a tile twice as wide takes 1.85 as long
         choice = ladder[-2]
+    if choice in IN_PARTS and problem.M <= LOWEST:
+        choice = choice._replace(rows=LOWEST)
     return _trimmed(choice, chip, problem.itemsize)
 
 

@@ -8,7 +8,7 @@ Free:     every field of Tile, but for the exceptions that schedule.py states.
 import triton
 import triton.language as tl
 
-from bi_compile.kernels.matmul.k_loop import k_loop, load_by_tma, product_in_parts, strided_product
+from bi_compile.kernels.matmul.k_loop import add_product, k_loop, load_by_tma, product_in_parts, strided_product
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 GROUP = tl.constexpr(8)  # row tiles that run together, so that they share their columns of b in the L2 cache
@@ -137,3 +137,32 @@ def tma_matmul(  # type: ignore[no-untyped-def]
             out.store([row, column], acc.to(out.dtype))
         else:
             tl.store(out + m * N + n, acc, (m < M) & (n < N))
+
+
+@triton.jit
+def _store(out, acc, bias, bias_m, bias_n, row, column, M, N, ROW_BIAS: tl.constexpr):  # type: ignore[no-untyped-def]
+    m = (row + tl.arange(0, acc.shape[0])).to(tl.int64)[:, None]
+    n = (column + tl.arange(0, acc.shape[1])).to(tl.int64)[None, :]
+    tl.store(out + m * N + n, with_bias(acc, bias, bias_m, bias_n, m, n, M, N, ROW_BIAS), (m < M) & (n < N))
+
+
+@triton.jit(do_not_specialize=["M", "steps"])
+def two_part_matmul(  # type: ignore[no-untyped-def]
+    out, a, b, b_rest, bias, M, N, steps, bias_m, bias_n,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    A_TRANSPOSED: tl.constexpr, B_TRANSPOSED: tl.constexpr,
+    EARLY: tl.constexpr, ROW_BIAS: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """`tma_matmul` for COLUMNS that are no power of two. `b` has two thirds of them."""
+    REST: tl.constexpr = COLUMNS // 3
+    row_tile, column_tile = tile_origin(tl.program_id(0), M, N, ROWS, COLUMNS)
+    row, column = row_tile * ROWS, column_tile * COLUMNS
+    acc, rest = tl.zeros((ROWS, 2 * REST), tl.float32), tl.zeros((ROWS, REST), tl.float32)
+    wait_for_operands(EARLY)
+    for step in range(steps):
+        left, _ = load_by_tma((a, row, 0 if A_TRANSPOSED else 1, A_TRANSPOSED), (), step)
+        right, _ = load_by_tma((b, column, 1 if B_TRANSPOSED else 0, B_TRANSPOSED), (), step)
+        last, _ = load_by_tma((b_rest, column + 2 * REST, 1 if B_TRANSPOSED else 0, B_TRANSPOSED), (), step)
+        acc, rest = add_product(acc, left, right, PRECISION), add_product(rest, left, last, PRECISION)
+    _store(out, acc, bias, bias_m, bias_n, row, column, M, N, ROW_BIAS)
+    _store(out, rest, bias, bias_m, bias_n, row, column + 2 * REST, M, N, ROW_BIAS)

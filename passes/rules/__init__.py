@@ -11,6 +11,7 @@ from bi_compile.passes.rules import (  # noqa: F401
     ordering,
     pointwise,
     pools,
+    portable,
     products,
     quantized,
     recurrences,

@@ -21,9 +21,8 @@ def rules_for(portable: bool) -> Iterator[None]:
         _portable.reset(token)
 
 
-def as_on_a_cpu(x: Tensor) -> bool:
-    """For a rule whose values follow the device, because PyTorch's do."""
-    return x.is_cpu or _portable.get()
+def imitates_a_cpu(x: Tensor) -> bool:
+    return x.is_cuda and _portable.get()
 
 
 def widened(x: Tensor) -> Tensor:

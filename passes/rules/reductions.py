@@ -14,7 +14,7 @@ from bi_compile.kernels.runtime.private.core import canonicalize_dim
 from bi_compile.kernels.runtime.private.dispatcher import in_forward_differentiation, is_transforming
 from bi_compile.passes.nodes import is_distributed
 from bi_compile.passes.registry import intercepts, rewrites
-from bi_compile.passes.rules.precision import as_on_a_cpu, widened
+from bi_compile.passes.rules.precision import widened
 
 aten, prims = torch.ops.aten, torch.ops.prims
 Dims = Sequence[int] | None
@@ -132,8 +132,7 @@ def layer_norm(
             shaped(name, operand, *shape)
             out = combine(out, operand)
     saved = x.dtype if x.is_cpu else wide.dtype  # as PyTorch's fake kernel has them
-    center, scale = ((each.to(x.dtype) if as_on_a_cpu(x) else each).to(saved) for each in (center, scale))
-    return out.to(x.dtype).contiguous(), center, scale
+    return out.to(x.dtype).contiguous(), center.to(saved), scale.to(saved)
 
 
 @rewrites(aten.linalg_vector_norm.default)

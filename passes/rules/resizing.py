@@ -10,7 +10,7 @@ from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.runtime.checks import floats, require
 from bi_compile.passes.registry import rewrites
 from bi_compile.passes.rules.pools import in_form_of
-from bi_compile.passes.rules.precision import as_on_a_cpu, widened
+from bi_compile.passes.rules.precision import imitates_a_cpu, widened
 from bi_compile.passes.rules.products import linear
 
 aten = torch.ops.aten
@@ -28,7 +28,8 @@ def _cubic(t: Tensor) -> Tensor:
 
 def _weights(weigh: Filter, size: int, count: int, align_corners: bool, factor: float | None, wide: Tensor) -> Tensor:
     """[count, size], in the type of `wide`."""
-    factor = None if as_on_a_cpu(wide) and size == count else factor  # the CPU leaves such a direction as it is
+    if (wide.is_cpu or imitates_a_cpu(wide)) and size == count:  # the CPU leaves such a direction as it is
+        factor = None
     scale = (size - 1) / max(count - 1, 1) * (count > 1) if align_corners else 1 / factor if factor else size / count
     sources, targets = (torch.arange(n, device=wide.device, dtype=torch.float64) + 0.5 for n in (size, count))
     distances = ((sources - targets[:, None] * scale) / max(scale, 1)).abs()

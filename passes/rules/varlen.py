@@ -8,7 +8,7 @@ from torch import Tensor
 from bi_compile.kernels.runtime.checks import floats, require, same_device, typed
 from bi_compile.passes.registry import intercepts
 from bi_compile.passes.rules.attention import Attention
-from bi_compile.passes.rules.precision import as_on_a_cpu
+from bi_compile.passes.rules.precision import imitates_a_cpu
 
 
 @intercepts("torch_attn::_varlen_attn")
@@ -47,7 +47,7 @@ def varlen_attention(
     ranges = _ranges(query.shape[0], key.shape[0], cu_seq_q, cu_seq_k[:-1], ends, left, 0 if is_causal else right)
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
     out, lse = Attention.apply(q, k, v, None, ranges, False, scale, None, 0.0)
-    lse = (lse[0].T * (1 if as_on_a_cpu(query) else math.log(2))).float().contiguous()
+    lse = (lse[0].T * (math.log(2) if query.is_cuda and not imitates_a_cpu(query) else 1)).float().contiguous()
     return out[0], lse, torch.zeros(2, dtype=torch.uint64, device=query.device)
 
 

@@ -143,6 +143,7 @@ def masked(mask, dtype):
 def test_attention(check, dtype):
     q, k, v = heads(300 if GPU else 37, dtype, "cpu", dim=40, value_dim=24)
     check(attention, q, k, v, None, None, True, None)
+    check(attention, *(x.repeat(80 if GPU else 2, 1, 1, 1) for x in (q[:, :, :1], k, v)), None, None, False, None)
     check(attention_by_head, q[:, :, :1], k, v, None, None, False, 3.0)  # whose weights reach down to 0
     check(attention, q[:, :, :9], k, v, *masked(values(1, 4, 9, k.shape[2], dtype=dtype), dtype))
 
