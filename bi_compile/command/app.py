@@ -18,6 +18,7 @@ from rich.table import Table
 from bi_compile.checking.report import Report
 from bi_compile.command import WRONG_CALL, WrongCall
 from bi_compile.command.checking import Outcome, Scope, check_model
+from bi_compile.command.reproducing import Reproduction
 from bi_compile.kernels.runtime.progress import showing
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -57,12 +58,21 @@ def check(
         bool, typer.Option("--no-compile", help="Check only the eager executor, which takes much less time.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of the table.")] = False,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Record digests of the model's portable results in this file.")
+    ] = None,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Compare with such a file, and name the first layer that differs."),
+    ] = None,
 ) -> None:
     """Check that a model's bits ignore the batch, the padding, the phase and compiling, beside stock PyTorch.
 
     The eager executor's results come first, and then those of the compiled path.
 
     Exits with 0 if they do, 1 if they do not or the model is refused, and 2 if the check could not be made.
+
+    With --save or --against, it checks instead that another machine or release gives the same bits.
     """
     from bi_compile.command import inputs, loading  # transformers is slow to import, and --help does not need it
 
@@ -80,23 +90,31 @@ def check(
     try:
         if layers and not random_weights:
             raise WrongCall("--layers needs --random-weights.")
+        if only and (save or against):
+            raise WrongCall("--only does not apply to --save and --against.")
+        kept = (layers or DEFAULT_LAYERS) if random_weights else None
+        reproduction = Reproduction(model, dtype.value, kept, save, against) if save or against else None
         place, texts = loading.usable_device(device), inputs.read_prompts(prompts) if prompts else None
         with contextlib.redirect_stdout(sys.stderr):
             with _step(f"Loading {model}"):
-                kept = (layers or DEFAULT_LAYERS) if random_weights else None
                 load = functools.partial(loading.load_model, model, place, dtype.value, kept, trust_remote_code)
-                loaded = load()
+                loaded = load(portable=bool(reproduction))
                 batches = inputs.batches_for(loaded, loading.load_tokenizer(model, trust_remote_code), texts)
             subject = {"model": model, "dtype": str(loaded.dtype).removeprefix("torch.")}
-            outcome = check_model(
-                loaded,
-                batches,
-                only or [*Scope],
-                _step,
-                not no_compile,
-                lambda so_far: show(so_far, EAGER, so_far.eager),
-                functools.partial(load, is_stock=True) if getattr(loaded, "is_quantized", False) else None,
-            )
+            outcome: Outcome | Reproduction
+            if reproduction:
+                with _step("Running the model with portable arithmetic"):
+                    (outcome := reproduction).run(loaded, batches, bool(texts))
+            else:
+                outcome = check_model(
+                    loaded,
+                    batches,
+                    only or [*Scope],
+                    _step,
+                    not no_compile,
+                    lambda so_far: show(so_far, EAGER, so_far.eager),
+                    functools.partial(load, is_stock=True) if getattr(loaded, "is_quantized", False) else None,
+                )
             outcome.notes += inputs.left_out(loaded, batches, random_weights)
     except WrongCall as error:
         print(f"bi-compile: {error}", file=sys.stderr)
@@ -104,6 +122,9 @@ def check(
 
     if as_json:
         print(json.dumps(subject | {"random_weights": random_weights} | outcome.to_dict(), indent=2, allow_nan=False))
+    elif isinstance(outcome, Reproduction):
+        print(f"{model}{' with random weights' * random_weights}, {subject['dtype']}, portable, on {place}")
+        print(*outcome.lines(), sep="\n")
     else:
         if not (no_compile and has_title):
             show(outcome, COMPILED, outcome.ours)

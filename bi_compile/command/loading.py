@@ -1,8 +1,11 @@
 """Loads a model by name or from a folder, or builds a short one from its configuration."""
 
+import contextlib
 import os
 import shlex
 import shutil
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +14,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from bi_compile.checking.verification import summary
-from bi_compile.command import WrongCall
+from bi_compile.command import WrongCall, noise
 from bi_compile.eager import set_batch_invariant_mode
+from bi_compile.errors import InvarianceWarning
 from bi_compile.options import Options
 
 _DEPTHS = (
@@ -41,9 +45,19 @@ def usable_device(name: str | None) -> torch.device:
 
 
 def load_model(
-    name: str, device: torch.device, dtype: str, layers: int | None, trust_remote_code: bool, is_stock: bool = False
+    name: str,
+    device: torch.device,
+    dtype: str,
+    layers: int | None,
+    trust_remote_code: bool,
+    is_stock: bool = False,
+    portable: bool = False,
 ) -> Any:
-    """With `layers`, no weights are read. Unless `is_stock`, MXFP4 experts stay packed."""
+    """With `layers`, no weights are read. Unless `is_stock`, MXFP4 experts stay packed.
+
+    If `portable`, the buffers that it computes and the weights that it draws are the same on every machine.
+    """
+    building = _building_portably if portable else contextlib.nullcontext
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
@@ -55,20 +69,37 @@ def load_model(
         kind = _model_class(config, trust_remote_code)
         trust = {"trust_remote_code": trust_remote_code} if kind.__name__.startswith("Auto") else {}
         if layers is None and (scheme := getattr(config, "quantization_config", None)):
-            with set_batch_invariant_mode(scheme.get("quant_method") == "mxfp4" and not is_stock):
+            with set_batch_invariant_mode(scheme.get("quant_method") == "mxfp4" and not is_stock), building():
                 return kind.from_pretrained(name, config=config, dtype=dtype, device_map=device, **trust).eval()
         if layers is None:
-            return kind.from_pretrained(name, config=config, dtype=dtype, **trust).to(device).eval()
+            with building():
+                model, report = kind.from_pretrained(
+                    name, config=config, dtype=dtype, output_loading_info=True, **trust
+                )
+            if portable:
+                noise.replace_weights(model, report["missing_keys"])
+            return model.to(device).eval()
         _shorten(config, layers)
         torch.manual_seed(0)
         chosen = (config.dtype or torch.float32) if dtype == "auto" else getattr(torch, dtype)
-        with device:
-            return (kind.from_config if trust else kind._from_config)(config, dtype=chosen, **trust).eval()
+        with device, building():
+            model = (kind.from_config if trust else kind._from_config)(config, dtype=chosen, **trust)
+        if portable:
+            noise.replace_weights(model)
+        return model.eval()
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise WrongCall(f"{name} comes with its own Python code. Pass --trust-remote-code to run it.") from error
         hint = " Pass --random-weights to do without weights." if "safetensors" in str(error) and not layers else ""
         raise WrongCall(f"cannot load {name}: {summary(error)}{hint}") from error
+
+
+@contextlib.contextmanager
+def _building_portably() -> Iterator[None]:
+    """What is drawn is replaced afterwards. A buffer that still follows the machine is named by the comparison."""
+    with set_batch_invariant_mode(portable=True, uncovered="warn"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", InvarianceWarning)
+        yield
 
 
 def load_tokenizer(name: str, trust_remote_code: bool) -> Any:
