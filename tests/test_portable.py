@@ -1,12 +1,16 @@
 """The option `portable`: how it reaches each executor, and what it refuses."""
 
 import copy
+import functools
 import pickle
+import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from support import DEVICE, assert_same_bits, compiled, dtypes, mixed
+from tiny_models import llama
 from torch import nn
 
 import bi_compile
@@ -192,6 +196,18 @@ def test_a_break_is_covered_only_by_a_portable_mode():
 
     with set_batch_invariant_mode(), pytest.warns(InvarianceWarning, match=r"mode\(portable=True\)"):
         compiled(function, fullgraph=False, options=OPTIONS)(mixed(3))
+
+
+def test_frequencies_that_follow_the_machine_are_pointed_out(tmp_path):
+    llama(head_dim=128, rope_parameters={"rope_type": "default", "rope_theta": 1e6}).save_pretrained(tmp_path)
+    load = functools.partial(transformers.AutoModel.from_pretrained, tmp_path)
+    with pytest.warns(InvarianceWarning, match="frequencies of LlamaRotaryEmbedding"):
+        bi_compile.wrap(load().to(DEVICE), options=OPTIONS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", InvarianceWarning)
+        bi_compile.wrap(load())
+        bi_compile.wrap(in_the_mode(load)().to(DEVICE, torch.bfloat16), options=OPTIONS)
+        bi_compile.wrap(in_the_mode(load)().to(DEVICE), options=OPTIONS)
 
 
 def test_the_fingerprint_leaves_the_machine_out():

@@ -43,6 +43,8 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     for module in model.modules():
         support.check_supported(module, model)
         quantized_models.prepare(module)
+        if compiler.options["portable"]:
+            rope.check_portable(module, model)
     for module in filter(support.is_model, model.modules()):
         hooks.prepare_to_record(module, vars(module.config))
     hooks.replace_gradient_hooks(model)

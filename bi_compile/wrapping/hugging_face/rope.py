@@ -1,9 +1,13 @@
 """Rotary embeddings. Some have fixed frequencies up to a length, and from there on follow the batch's longest row."""
 
+import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from bi_compile.eager import set_batch_invariant_mode
+from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import eager
 
 
@@ -30,6 +34,21 @@ def delays_the_gpu(module: nn.Module) -> bool:
     own = vars(module)
     is_plain = "rope_type" in own and "forward" not in own and not eager.has_hooks(module)
     return is_plain and any(x.is_cuda for x in eager.buffers_of(module))
+
+
+def check_portable(module: nn.Module, model: nn.Module) -> None:
+    """A rotary embedding computes its frequencies when it is built, and stock `pow` follows the machine."""
+    own = {name: x for name, x in module.named_buffers(recurse=False) if name.endswith("inv_freq") and not x.is_meta}
+    if not (own and "config" in vars(module) and [*inspect.signature(type(module)).parameters][:1] == ["config"]):
+        return
+    with set_batch_invariant_mode(portable=True, uncovered="warn"), next(iter(own.values())).device:
+        portable = dict(type(module)(module.config).named_buffers())
+    if not all(torch.equal(x, portable.get(name, x).to(x)) for name, x in own.items()):
+        warn_once(
+            f"Stock PyTorch has computed the frequencies of {type(module).__name__}, so they may have other bits on "
+            "another machine. Load the model inside bi_compile.set_batch_invariant_mode(portable=True).",
+            model,
+        )
 
 
 def check_length(module: Any, x: Tensor, position_ids: Tensor, layer_type: str | None = None, **_: object) -> None:
