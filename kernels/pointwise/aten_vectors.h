@@ -3,6 +3,12 @@
 
 #include <type_traits>
 
+// Older Clangs take Inductor's flags as a wish to keep floating-point exceptions, and then crash on AVX-512 comparisons
+// of vectors that are not one register wide. No value depends on the exceptions.
+#if defined(__AVX512F__) && defined(__clang__) && __clang_major__ >= 12 && __clang_major__ < 19
+#pragma clang fp exceptions(ignore)
+#endif
+
 namespace bi_compile {
 
 using ::bits_as;
