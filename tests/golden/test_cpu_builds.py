@@ -237,9 +237,9 @@ def test_aarch64_has_the_stored_hashes(compiler):
     assert {build.SOURCES / f"{name}.cpp" for name in report["emulated"]} == {*build.SOURCES.glob("*/*.cpp")}
 
 
-def test_aarch64_has_other_hashes_if_the_compiler_may_fuse():
+def test_aarch64_has_other_hashes_if_the_compiler_may_reorder():
     require(CROSS_COMPILER, QEMU)
-    report = run_elsewhere(["llama, float32"], ["-ffp-contract=fast"], is_emulated=True, CXX=CROSS_COMPILER)
+    report = run_elsewhere(["llama, float32"], ["-funsafe-math-optimizations"], is_emulated=True, CXX=CROSS_COMPILER)
     assert report["differing"]
 
 
