@@ -201,7 +201,7 @@ def run_elsewhere(cases, flags=(), is_emulated=False, **environment):
 
 
 def require(compiler, *programs):
-    if missing := [name for name in (compiler.split()[0], *programs) if not shutil.which(name)]:
+    if missing := [name for name in sorted({compiler.split()[0], *programs}) if not shutil.which(name)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     with tempfile.TemporaryDirectory() as folder:
         command = [*compiler.split(), "-fopenmp", "-shared", "-x", "c++", os.devnull]
