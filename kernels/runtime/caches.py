@@ -32,7 +32,7 @@ def source_digest() -> str:
     """Of all our code that a cached kernel or graph may follow from."""
     digest = hashlib.sha256()
     for folder in (Path(__file__).parents[2] / name for name in ("passes", "kernels")):
-        for path in sorted(folder.resolve().rglob("*.py")):
+        for path in sorted(each for each in folder.resolve().rglob("*") if each.suffix in (".py", ".h")):
             digest.update(path.read_bytes())
     return digest.hexdigest()
 
