@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from support import DEVICE, assert_same_bits, compiled, dtypes, mixed
+from support import DEVICE, assert_close_to, assert_same_bits, compiled, dtypes, mixed
 from tiny_models import llama
 from torch import nn
 
@@ -98,6 +98,34 @@ def test_what_only_a_gpu_has_is_refused(executor, monkeypatch):
         executor(lambda x: F.linear(x, x + 1))(x)
 
 
+@pytest.mark.gpu
+def test_autocast_is_refused_without_a_linear_layer():
+    x = mixed(2, 2, 4, 4)
+    with torch.autocast("cuda"), pytest.raises(UncoveredOpError, match="Autocast"):
+        bi_compile.wrap(nn.Softmax(1), options=OPTIONS)(x)
+    with pytest.raises(UncoveredOpError, match="Autocast"):
+        in_the_mode(torch.autocast("cuda")(F.conv2d))(x, x)
+
+
+def test_a_window_from_a_math_library_is_refused():
+    assert_same_bits(set_batch_invariant_mode()(torch.kaiser_window)(400), torch.kaiser_window(400))
+    with pytest.raises(UncoveredOpError, match="kaiser_window has no portable form"):
+        in_the_mode(torch.kaiser_window)(400)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("forward", "backward"), [(True, None), (True, False), (False, True)])
+@torch.enable_grad()
+def test_attention_has_the_right_gradient_if_the_mode_changes_before_its_backward_pass(forward, backward):
+    x, upstream = mixed(1, 2, 300, 32).requires_grad_(), mixed(1, 2, 300, 32)
+    with set_batch_invariant_mode(portable=forward):
+        out = F.scaled_dot_product_attention(x, x, x)
+    with set_batch_invariant_mode(backward is not None, portable=bool(backward)):
+        (got,) = torch.autograd.grad(out, x, upstream)
+    (exact,) = torch.autograd.grad(F.scaled_dot_product_attention(*[x.double()] * 3), x, upstream.double())
+    assert_close_to(got, exact.double(), 100)
+
+
 def test_bad_options(monkeypatch):
     with pytest.raises(ValueError, match="'portable' cannot be 'yes'"):
         bi_compile.wrap(nn.Linear(2, 2), options={"portable": "yes"})
@@ -170,8 +198,10 @@ def test_what_has_options_of_its_own_does_not_drop_the_callers():
     x = mixed(3, 4)
     with pytest.raises(ValueError, match=r"A compiled graph is not portable.*torch\.compile"):
         in_the_mode(compiled(torch.neg))(x)
-    with pytest.raises(ValueError, match=r"A wrapped model is not portable.*wrap"):
-        in_the_mode(bi_compile.wrap(nn.Linear(4, 4).to(DEVICE)))(x)
+    for compile in (False, True):
+        (model := bi_compile.wrap(nn.Linear(4, 4).to(DEVICE), compile=compile))(x)
+        with pytest.raises(ValueError, match=r"A wrapped model is not portable.*wrap"):
+            in_the_mode(model)(x)
 
 
 class Sinh(nn.Module):
@@ -180,10 +210,11 @@ class Sinh(nn.Module):
 
 
 @pytest.mark.usefixtures("without_inductor")
-def test_a_portable_model_stays_so_in_a_graph_that_is_not():
+@pytest.mark.parametrize("options", [None, {"portable": False}])
+def test_a_portable_model_stays_so_in_a_graph_that_is_not(options):
     model = bi_compile.wrap(Sinh(), options=OPTIONS)
     with pytest.raises(UncoveredOpError, match="no portable form"):
-        compiled(lambda x: model(x), fullgraph=False)(mixed(3))
+        compiled(lambda x: model(x), fullgraph=False, options=options)(mixed(3))
     assert [each.operator for each in bi_compile.explain(model, (mixed(3),)).uncovered] == ["aten.sinh"]
 
 

@@ -3,8 +3,12 @@
 import contextlib
 from collections.abc import Iterator
 
+import torch
+
 from bi_compile.eager import first_call, registration, state
+from bi_compile.eager.reporting import report_uncovered
 from bi_compile.options import Options
+from bi_compile.passes.audit.portability import AUTOCAST
 
 
 @contextlib.contextmanager
@@ -41,6 +45,9 @@ def is_batch_invariant_mode_enabled() -> bool:
 
 def running(settings: state.Settings) -> contextlib.AbstractContextManager[None]:
     first_call.prepare_for(settings.owner)
+    if settings.portable and torch.is_autocast_enabled("cuda"):
+        with state.chosen(settings):
+            report_uncovered("Autocast", obstacle=AUTOCAST)
     return state.chosen(settings)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from bi_compile.eager import experts, fusion, state
 from bi_compile.eager.optimizers import IN_PLACE
 from bi_compile.eager.reporting import report_draw, report_uncovered, report_unportable
+from bi_compile.kernels.attention.op import attention_backward
 from bi_compile.kernels.pointwise.printing import ARITIES
 from bi_compile.kernels.quantized.op import quantized_matmul, replaying_product
 from bi_compile.kernels.runtime.library import KERNELS, PORTABLE
@@ -74,7 +75,9 @@ def _drawing(args: Any, _: object) -> Stock:
 
 
 def _ours(operator: OpOverload) -> Evaluator:
-    usual, portable = _kernel_of(operator), _kernel_of(PORTABLE.get(operator, operator))
+    """Attention's backward pass follows its forward pass and not the mode, since the two bases of logarithms differ."""
+    usual = _kernel_of(operator)
+    portable = usual if operator is attention_backward else _kernel_of(PORTABLE.get(operator, operator))
 
     def evaluate(args: Any, _: object) -> Any:
         if is_portable := state.portability():

@@ -29,7 +29,7 @@ from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, bits_of, excluding
 from bi_compile.kernels.runtime.replay import replaying
 from bi_compile.passes.audit.classify import Kind, name_of
-from bi_compile.passes.audit.portability import AUTOCAST
+from bi_compile.passes.audit.portability import AUTOCAST, LIBRARY
 from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
 from bi_compile.passes.rules.engines import ENGINES, tracing_for
 from bi_compile.passes.rules.precision import rules_for, uses_tf32
@@ -40,6 +40,8 @@ aten = torch.ops.aten
 _TRACED_OTHERWISE = re.compile(r"batch_norm|upsample|shrink|margin_loss")
 # Autograd has one formula for their gradients while it is traced, and another that first looks at the values.
 _GRADIENTS_TRACED_OTHERWISE = re.compile(r"aten::(max|min|median|nanmedian|cumprod_?|prod|prod\.dim_int)")
+# Below this key, a convolution has had its autocast, and this window has been computed.
+_MAY_NOT_BE_PORTABLE = re.compile(r"aten::(conv(_transpose)?[123]d|kaiser_window)\b")
 
 
 def upper_kernel(operator: OpOverload) -> Kernel | None:
@@ -56,6 +58,8 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
         rule = _never
     if rule is not None:
         return _intercepting(operator, rule)
+    if _MAY_NOT_BE_PORTABLE.match(operator.name()):
+        return _checking_portability(operator)
     if _GRADIENTS_TRACED_OTHERWISE.fullmatch(operator.name()):
         return _with_traced_gradient(_refusing_layouts(operator))
     has_layouts = dispatcher.has_kernel_for(operator, *LAYOUT_KEYS) and not dispatcher.is_composite(operator)
@@ -172,6 +176,19 @@ def _refusing_layouts(operator: OpOverload) -> Kernel:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if has_other_layouts(keys) and state.current() is not None:
             return _uncovered_layout(operator, args, kwargs)
+        return redispatch(keys & BELOW_UPPER, *args, **kwargs)
+
+    return kernel
+
+
+def _checking_portability(operator: OpOverload) -> Kernel:
+    redispatch, is_window = dispatcher.redispatcher(operator), "window" in operator.name()
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if state.portability() and (is_window or keys.raw_repr() & GPU_AUTOCAST):
+            report_uncovered(
+                name_of(operator) if is_window else "Autocast", obstacle=LIBRARY if is_window else AUTOCAST
+            )
         return redispatch(keys & BELOW_UPPER, *args, **kwargs)
 
     return kernel

@@ -73,8 +73,7 @@ class Compiler:
         self._model = weakref.ref(model)
 
     def settings(self, **others: Any) -> state.Settings:
-        if not self.options.get("portable"):  # which the pickles of 0.1.0 lack
-            state.refuse_if_portable("A wrapped model", "wrap")
+        self._check_caller()
         ours: dict[str, Any] = {name: self.options[name] for name in CHOICES if name in self.options}
         ours |= {"owner": self.owner, "compiles": self.compile is not False}
         return state.Settings(**ours | others)
@@ -104,6 +103,7 @@ class Compiler:
         self, plan: Plan, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], cuda_graphs: bool | None
     ) -> Any:
         """`cuda_graphs` is by default what the options say. True does not overrule them, and False does."""
+        self._check_caller()
         if not plan.has_run and eager.IS_REPLICA not in vars(plan.module):
             plan.has_run = True
             registries.register()
@@ -146,6 +146,10 @@ class Compiler:
     def allows_replays(self) -> bool:
         """Of decode steps, under a CUDA graph of our own."""
         return self.options.get(_CUDA_GRAPHS, True) and not (fallbacks.eager_switch() or executors.is_eager_asked_for())
+
+    def _check_caller(self) -> None:
+        if not self.options.get("portable"):  # which the pickles of 0.1.0 lack
+            state.refuse_if_portable("A wrapped model", "wrap")
 
     def _has_no_use_for_graphs(self) -> bool:
         # A graph has no guard on global hooks, and would run without one that is newer than itself.

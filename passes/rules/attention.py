@@ -10,10 +10,11 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from bi_compile.kernels.attention.op import attention, attention_backward, attention_for_training
 from bi_compile.kernels.runtime.checks import floats, require, typed
+from bi_compile.kernels.runtime.library import PORTABLE
 from bi_compile.passes.nodes import is_distributed
-from bi_compile.passes.registry import intercepts
+from bi_compile.passes.registry import are_rules_traced, intercepts
 from bi_compile.passes.rules.engines import FlashInferAttention, goes_to_flashinfer
-from bi_compile.passes.rules.precision import widened
+from bi_compile.passes.rules.precision import imitates_a_cpu, widened
 from bi_compile.passes.rules.sharding import attend_locally
 
 aten = torch.ops.aten
@@ -85,6 +86,7 @@ class Attention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Any:
         summary, ctx.causal, ctx.scale, seeds, ctx.dropout = settings
         out, lse = attention_for_training(q, k, v, mask, *settings)
+        ctx.is_portable = imitates_a_cpu(q) and not are_rules_traced.get()  # a graph's pass changes both operators
         ctx.save_for_backward(q, k, v, mask, summary, seeds, out, lse)
         ctx.mark_non_differentiable(lse)
         return out, lse
@@ -101,7 +103,8 @@ class Attention(torch.autograd.Function):
         projections = torch.where(idle, 0, (widened(gradient) * widened(out)).sum(-1))
         by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, lse, projections)]
         forward = q, k, v, mask, summary, ctx.causal, ctx.scale, by_head[0], ctx.dropout
-        results = attention_backward(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
+        differentiate = PORTABLE[attention_backward] if ctx.is_portable else attention_backward
+        results = differentiate(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
         of_q, of_k, of_v = (x.transpose(1, 2) for x in results[:3])
         if k.shape[1] != q.shape[1]:
             of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))

@@ -13,6 +13,7 @@ from pathlib import Path
 import filelock
 import pytest
 import torch
+from golden import programs
 from golden.portable_programs import PROGRAMS
 from golden.programs import COMPILED, KERNELS, MODELS
 from support import DEVICE, dtypes, slow
@@ -75,7 +76,8 @@ def test_compiled_programs(name, dtype, pytestconfig):
 @pytest.mark.gpu
 @dtypes(torch.float32, torch.bfloat16, torch.float16)
 @pytest.mark.parametrize("name", ["product kernels", "attention kernels"])
-def test_portable_kernels_have_the_hashes_of_the_cpu(name, dtype):
+def test_portable_kernels_have_the_hashes_of_the_cpu(name, dtype, monkeypatch):
+    monkeypatch.setattr(programs, "attention_backward", torch.ops.bi_compile.portable_attention_backward)
     compare(set_batch_invariant_mode(portable=True)(KERNELS[name]), dtype, "cuda", name, "cpu", record=False)
 
 

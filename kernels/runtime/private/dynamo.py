@@ -39,10 +39,10 @@ def is_tracing_for_us() -> bool:
 
 @torch.compiler.assume_constant_result
 def is_traced_without(option: str) -> bool:
-    """Whether the call of torch.compile for which Dynamo is tracing left that option out."""
+    """Whether the call of torch.compile for which Dynamo is tracing has that option off."""
     backend: Any = InstructionTranslator.current_tx().output.compiler_fn
     given = getattr(getattr(backend, "_torchdynamo_orig_backend", backend), "kwargs", {})
-    return option not in (given.get("options") or ())
+    return not (given.get("options") or {}).get(option)
 
 
 def traced_module(name: str) -> Any:
