@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peer
-from benchmarks.timing import Row, Step, captured, microseconds
+from benchmarks.timing import Row, Step, captured, microseconds, rest
 from benchmarks.turns import Job, Measure
 from bi_compile.kernels.matmul.op import matmul
 
@@ -42,6 +42,7 @@ def _prepare(N: int, K: int, dtype: torch.dtype) -> Measure:
     steps = {M: _steps(torch.randn(M, K, device="cuda", dtype=dtype), weights) for M in ROWS[dtype]}
 
     def row(M: int) -> Row:
+        rest()
         times = dict(zip(steps[M], microseconds([*steps[M].values()]), strict=True))
         stock = times.pop("cuBLAS")
         ratios = {f"{who}, ratio": time / stock for who, time in times.items()}

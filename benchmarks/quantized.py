@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch import nn
 import bi_compile
 from benchmarks import models
 from benchmarks.generation import PROMPT, STEPS
-from benchmarks.timing import Row, Step, captured, microseconds, wall_microseconds
+from benchmarks.timing import Row, Step, captured, microseconds, rest, wall_microseconds
 from benchmarks.turns import Job, Measure, in_turn
 from benchmarks.workloads import BACKENDS, use_caches
 from bi_compile.quantization.bitsandbytes import scales_of
@@ -142,7 +141,7 @@ def _steps(form: str, backend: str) -> Measure:
     steps = {f"{'' if is_ours else 'library '}{name}, µs": captured(step) for name, step in steps.items()}
 
     def rested(step: Step) -> float:
-        time.sleep(0.3)  # a prefill lowers the clock for a while
+        rest()
         return microseconds([step], rounds=40)[0]
 
     return lambda: [{name: rested(step) for name, step in steps.items()}]

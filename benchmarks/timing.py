@@ -41,6 +41,11 @@ def microseconds(steps: Sequence[Step], rounds: int = 15) -> list[float]:
     ]
 
 
+def rest() -> None:
+    """A large product lowers the GPU's clock for a while, which would count against whatever is timed next."""
+    time.sleep(0.3)
+
+
 def _timed(step: Step) -> tuple[torch.cuda.Event, torch.cuda.Event]:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     start.record()

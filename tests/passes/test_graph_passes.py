@@ -28,7 +28,7 @@ from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.groups_op import group_means
 from bi_compile.kernels.reduce.op import exact_scatter_sum, exact_sum
 from bi_compile.kernels.reduce.rows_op import add_rows
-from bi_compile.kernels.runtime.library import WRITTEN_IN_ATEN
+from bi_compile.kernels.runtime.library import PORTABLE, WRITTEN_IN_ATEN
 from bi_compile.kernels.sampling.op import draw
 from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.kernels.selection.op import top_k
@@ -284,6 +284,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         paged.flashinfer_paged_attention: (x[0], x, x, ids[None, :2], ids[:2] * 4, ids[:1] + 7, 2**30, None),
         attention_in_window: (x, x[:, :2], x[:, 2:], mask, ids.new_full((1, 5), 9), 5, 0.3),
     }
+    samples |= {PORTABLE[operator]: samples[operator] for operator in PORTABLE}
     defined = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("bi_compile::")}
     assert {operator.name() for operator in (*samples, paged.refused_gradient)} == defined  # which only raises
     for operator, arguments in samples.items():

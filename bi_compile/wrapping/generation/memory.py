@@ -5,12 +5,13 @@ import os
 import torch
 
 from bi_compile.kernels.attention.paged_op import NO_WINDOW
+from bi_compile.wrapping.generation.allocation import SMALL_CACHE
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Limits, Request
 from bi_compile.wrapping.generation.served import Engine
 
 MEMORY_SHARE = 0.7  # of what is free, for the pages
-ROUNDED_BYTES = 2**30  # a smaller cache has one of a few sizes, so that a later call can use the same CUDA graphs
+ROUNDED_BYTES = SMALL_CACHE  # such a cache has one of a few sizes, so that a later call can use the same CUDA graphs
 
 
 def pools_for(engine: Engine, requests: list[Request], limits: Limits, share: float, rewinds: int) -> list[Pool]:

@@ -20,6 +20,7 @@ from bi_compile.kernels.attention.paged_op import NO_WINDOW
 from bi_compile.wrapping.capture import HostWatch
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.generation import inputs
+from bi_compile.wrapping.generation.allocation import allocate_like
 from bi_compile.wrapping.generation.pages import Pool
 from bi_compile.wrapping.generation.scheduler import Chunk, Request
 from bi_compile.wrapping.hugging_face import written_out
@@ -57,7 +58,9 @@ class Findings(NamedTuple):
         return sum((k.nbytes + v.nbytes) * pools[pool_of(window)].pages * page for k, v, window in layers)
 
     def allocate(self, pools: list[Pool], page: int, device: torch.device) -> list[LayerPages | None]:
-        return [x and _pages_like(x.k, x.v, pools[pool_of(x.window)].pages, page, device) for x in self.layers]
+        likes = [x and _pages_like(x.k, x.v, pools[pool_of(x.window)].pages, page, x.k.device) for x in self.layers]
+        tensors = iter(allocate_like([x for each in likes if each for x in (each.keys, each.values)], device))
+        return [each and LayerPages(next(tensors), next(tensors)) for each in likes]
 
 
 def _pages_like(k: Tensor, v: Tensor, pages: int, page: int, device: torch.device) -> LayerPages:

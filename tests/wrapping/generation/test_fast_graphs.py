@@ -15,6 +15,7 @@ from torch._inductor.utils import run_and_get_code
 
 from bi_compile.wrapping import budget, capture
 from bi_compile.wrapping.generation import inputs, loop, runner, served
+from bi_compile.wrapping.generation.allocation import allocate_like
 from bi_compile.wrapping.generation.choice import Choice
 from bi_compile.wrapping.generation.scheduler import Limits
 from bi_compile.wrapping.hugging_face import written_out
@@ -190,6 +191,13 @@ def test_a_later_call_replays_the_graphs_of_an_earlier_one(captures):
     captures.clear()
     assert_same_bits(logits(model, (9, 4, 2)), want)
     assert not captures
+
+
+def test_the_pages_of_a_small_cache_lie_together_and_do_not_overlap():
+    likes = [torch.empty(3, 5, dtype=dtype, device="meta") for dtype in (torch.bfloat16, torch.float32)]
+    first, second = allocate_like(likes, torch.device(DEVICE))
+    assert (first.fill_(1).sum(), second.fill_(2).sum(), first.sum()) == (15, 30, 15)
+    assert (second.data_ptr() - first.data_ptr(), second.dtype, second.storage_offset()) == (512, torch.float32, 0)
 
 
 @pytest.mark.gpu
