@@ -152,10 +152,9 @@ def _layer(args: Any, _: object, tf32: bool, portability: object) -> Tensor:
         return rule_for(aten.linear.default, INTERCEPTS)(*args)  # type: ignore[misc]
     if portability:
         report_unportable(Kind.OURS, matmul, (x, weight, bias, dtype, tf32), {})
+    multiply = KERNELS[PORTABLE[matmul] if portability else matmul]
     with excluding(ABOVE_KERNELS):
-        out = KERNELS[PORTABLE[matmul] if portability else matmul](
-            x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32
-        )
+        out = multiply(x.reshape(-1, shape[-1]), weight.t(), bias, dtype, tf32)
         return out.view(*shape[:-1], out.shape[1])
 
 

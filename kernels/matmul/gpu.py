@@ -89,9 +89,9 @@ def _by_hand(chip: Chip, a: Tensor, products: list[Product], precision: str, set
         return [gluon_launch.plan(choice, a, products, settled, chip)]
 
     def check() -> bool:
-        width, tile = RESULTS // choice.rows, reference_tile(a.itemsize)
-        left, right = noise(a, (choice.rows, 17 * PART), (width, 17 * PART))
-        own = out.new_empty(choice.rows, width), right.T, None if bias is None else noise(bias, [width])[0]
+        height, tile = max(choice.rows, 8), reference_tile(a.itemsize)
+        left, right = noise(a, (height, 17 * PART), (width := RESULTS // height, 17 * PART))
+        own = out.new_empty(height, width), right.T, None if bias is None else noise(bias, [width])[0]
         return agree(chip, own[:1], [by_hand(left, [own])], [[_plan_one(left, [own], precision, tile, chip)]])
 
     require_chains(a, precision, chip)

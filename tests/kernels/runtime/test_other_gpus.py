@@ -25,7 +25,7 @@ from bi_compile.kernels.runtime.launch import Launch
 EVERYTHING = [
     slow(f"{capability} {family}")
     for capability in (80, 86, 89, 90, 100, 120)
-    for family in ("each_kernel", "products", "quantized_products", "attentions", "others")
+    for family in ("each_kernel", "products", "quantized_products", "attentions", "others", "portable")
     if (capability, family) != (90, "each_kernel")
 ]
 
