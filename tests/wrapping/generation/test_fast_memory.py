@@ -62,6 +62,7 @@ def test_a_sliding_layer_keeps_only_its_window(monkeypatch, steps, kind, config)
 
 def test_an_assistant_with_a_window_can_take_its_guesses_back(monkeypatch, steps):
     monkeypatch.setitem(served.LIMITS, DEVICE, Limits(8, 8, 1))
+    monkeypatch.setattr("bi_compile.wrapping.generation.runner.MOST_CAPTURED", 0)  # a replay would not be seen
     settings = WINDOWED | {"sliding_window": 4, "tie_word_embeddings": False}
     model, assistant = (wrap(build("gemma3_text", torch.bfloat16, **settings)) for _ in "ab")
     inputs, drawn, choose = batch(70) | KEPT | {"max_new_tokens": 12}, [], Choice.__call__
