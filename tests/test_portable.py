@@ -107,10 +107,13 @@ def test_autocast_is_refused_without_a_linear_layer():
         in_the_mode(torch.autocast("cuda")(F.conv2d))(x, x)
 
 
-def test_a_window_from_a_math_library_is_refused():
-    assert_same_bits(set_batch_invariant_mode()(torch.kaiser_window)(400), torch.kaiser_window(400))
-    with pytest.raises(UncoveredOpError, match="kaiser_window has no portable form"):
-        in_the_mode(torch.kaiser_window)(400)
+@pytest.mark.filterwarnings("ignore:torch.range")
+@pytest.mark.parametrize(("name", "arguments"), [("kaiser_window", [400]), ("range", [0, 40, 0.1])])
+def test_a_factory_that_only_pytorch_has_a_kernel_for_is_refused(name, arguments):
+    make = functools.partial(getattr(torch, name), *arguments)
+    assert_same_bits(set_batch_invariant_mode()(make)(), make())
+    with pytest.raises(UncoveredOpError, match=f"{name} has no portable form"):
+        in_the_mode(make)()
 
 
 @pytest.mark.gpu

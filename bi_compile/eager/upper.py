@@ -29,7 +29,7 @@ from bi_compile.kernels.runtime.private.core import OpOverload, schema
 from bi_compile.kernels.runtime.private.dispatcher import LOWER, bits_of, excluding
 from bi_compile.kernels.runtime.replay import replaying
 from bi_compile.passes.audit.classify import Kind, name_of
-from bi_compile.passes.audit.portability import AUTOCAST, LIBRARY
+from bi_compile.passes.audit.portability import AUTOCAST, LIBRARY, UNKNOWN
 from bi_compile.passes.registry import INTERCEPTS, Rule, rule_for
 from bi_compile.passes.rules.engines import ENGINES, tracing_for
 from bi_compile.passes.rules.precision import rules_for, uses_tf32
@@ -40,8 +40,9 @@ aten = torch.ops.aten
 _TRACED_OTHERWISE = re.compile(r"batch_norm|upsample|shrink|margin_loss")
 # Autograd has one formula for their gradients while it is traced, and another that first looks at the values.
 _GRADIENTS_TRACED_OTHERWISE = re.compile(r"aten::(max|min|median|nanmedian|cumprod_?|prod|prod\.dim_int)")
-# Below this key, a convolution has had its autocast, and this window has been computed.
-_MAY_NOT_BE_PORTABLE = re.compile(r"aten::(conv(_transpose)?[123]d|kaiser_window)\b")
+# The lower key comes too late for these. A convolution has had its autocast, and these factories have run.
+_CONVOLUTIONS = re.compile(r"aten::conv(_transpose)?[123]d")
+_UNPORTABLE_FACTORIES = {"aten.kaiser_window": LIBRARY, "aten.range": UNKNOWN}
 
 
 def upper_kernel(operator: OpOverload) -> Kernel | None:
@@ -58,7 +59,7 @@ def upper_kernel(operator: OpOverload) -> Kernel | None:
         rule = _never
     if rule is not None:
         return _intercepting(operator, rule)
-    if _MAY_NOT_BE_PORTABLE.match(operator.name()):
+    if _CONVOLUTIONS.match(operator.name()) or name_of(operator) in _UNPORTABLE_FACTORIES:
         return _checking_portability(operator)
     if _GRADIENTS_TRACED_OTHERWISE.fullmatch(operator.name()):
         return _with_traced_gradient(_refusing_layouts(operator))
@@ -181,13 +182,11 @@ def _refusing_layouts(operator: OpOverload) -> Kernel:
 
 
 def _checking_portability(operator: OpOverload) -> Kernel:
-    redispatch, is_window = dispatcher.redispatcher(operator), "window" in operator.name()
+    redispatch, obstacle = dispatcher.redispatcher(operator), _UNPORTABLE_FACTORIES.get(name_of(operator))
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if state.portability() and (is_window or keys.raw_repr() & GPU_AUTOCAST):
-            report_uncovered(
-                name_of(operator) if is_window else "Autocast", obstacle=LIBRARY if is_window else AUTOCAST
-            )
+        if (obstacle or keys.raw_repr() & GPU_AUTOCAST) and state.portability():
+            report_uncovered(name_of(operator) if obstacle else "Autocast", obstacle=obstacle or AUTOCAST)
         return redispatch(keys & BELOW_UPPER, *args, **kwargs)
 
     return kernel
