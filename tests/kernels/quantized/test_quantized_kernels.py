@@ -9,7 +9,7 @@ from bi_compile.kernels.quantized.op import Layer, Rows, dequantize, quantized_m
 formats = pytest.mark.parametrize("name", FORMATS)
 floats = dtypes(torch.bfloat16, torch.float16, torch.float32)
 # They cross each number of rows at which the kernel or the tile changes.
-HEIGHTS = [1, 8, 9, 16, 17, 33, 65, 129, 300, 600] if DEVICE == "cuda" else [1, 7, 40]
+HEIGHTS = [1, 8, 9, 16, 17, 33, 65, 129, 512, 600] if DEVICE == "cuda" else [1, 7, 40]
 
 
 def depth(name):
@@ -94,6 +94,19 @@ def test_the_halves_of_a_long_row_are_summed_apart(name):
     want = (first + matmul(x[:, 1664:], decoded[1664:], None, torch.float32, False)).to(dtype)
     for M in HEIGHTS:
         assert_same_bits(product(x[-M:], weight, form, bias), want[-M:], f"{M} rows")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nf4, nested", "int8"])
+def test_the_largest_decode_step_makes_no_copy_of_the_weight(name):
+    from bi_compile.wrapping.generation.served import LIMITS
+
+    (weight, form, values), dtype = case(name, 4096, 4096, device=DEVICE), torch.bfloat16
+    x = mixed(LIMITS["cuda"].rows, 4096, dtype=dtype)
+    product(x, weight, form)  # whose first use is checked against a copy
+    torch.cuda.reset_peak_memory_stats()
+    product(x, weight, form)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < values.numel()
 
 
 def test_a_float32_product_of_several_segments_has_those_of_matmul():
