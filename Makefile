@@ -4,7 +4,7 @@ PYTEST := python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 SHARING_CORES := TORCHINDUCTOR_COMPILE_THREADS=1 OMP_WAIT_POLICY=PASSIVE
 ELSEWHERE := $(BIN)/uv run --isolated --no-project --with-editable ".[dev]"
 
-.PHONY: demo test test-all test-versions test-oldest test-newest lint benchmark
+.PHONY: demo test test-all test-jobs test-versions test-oldest test-newest lint benchmark
 
 demo: .venv/installed
 	$(BIN)/bi-compile check HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32 --no-compile
@@ -14,6 +14,9 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(SHARING_CORES) $(BIN)/$(PYTEST) -m ""
+
+test-jobs: .venv/installed
+	$(SHARING_CORES) $(ELSEWHERE) --with-editable ".[jobs]" $(PYTEST) tests/jobs
 
 test-versions:
 	$(MAKE) --keep-going test-oldest test-newest
