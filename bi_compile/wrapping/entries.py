@@ -24,6 +24,7 @@ from bi_compile.wrapping.hugging_face import (
     registries,
     rope,
     seeding,
+    sentence_models,
     support,
 )
 from bi_compile.wrapping.resuming import covered, setting
@@ -199,6 +200,7 @@ class Loop(Entry):
     def _run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.compiler.is_running_eagerly():  # as a part of `forward`
             return self.method(*args, **kwargs)
+        sentence_models.check_call(self.module, self.method, args, kwargs)
         settings = self.compiler.settings(warns_of_draws=self.warns_of_draws, **AROUND_THE_MODEL)
         call = functools.partial(run_with_gradients, settings, self.method, args, kwargs)
         if support.mixes_adapters(kwargs):  # the model is told by hooks
