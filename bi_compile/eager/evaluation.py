@@ -69,8 +69,8 @@ def evaluator(operator: OpOverload) -> Evaluator:
     return evaluate
 
 
-def _drawing(args: Any, _: object) -> Stock:
-    report_draw()
+def _drawing(args: Any, kwargs: dict[str, Any]) -> Stock:
+    report_draw(args, kwargs)
     return Stock(args)
 
 

@@ -1,7 +1,10 @@
 """What the audit says in eager, where the user's line is on the stack."""
 
+import contextvars
 import traceback
 from typing import Any
+
+from torch import Generator, Tensor
 
 from bi_compile import declarations
 from bi_compile.diagnostics.graph_breaks import described
@@ -11,6 +14,9 @@ from bi_compile.kernels.runtime.private.core import OpOverload
 from bi_compile.passes.audit import portability
 from bi_compile.passes.audit.advice import VOUCHING, refusal
 from bi_compile.passes.audit.classify import Kind
+
+# In the call of a pipeline: the generators that each serve one sample, and how often they have been drawn from.
+own_generators: contextvars.ContextVar[dict[Generator, int] | None] = contextvars.ContextVar("generators", default=None)
 
 
 def user_line() -> str:
@@ -38,10 +44,23 @@ def report_unportable(kind: Kind, operator: OpOverload, args: Any, kwargs: dict[
         report_uncovered(found[0], obstacle=found[1])
 
 
-def report_draw() -> None:
-    if (settings := state.current()) is not None and settings.warns_of_draws:
-        advice = "If it is dropout, call model.eval()."
-        warn("random", "A random operator's draws depend on a sample's place in the batch.", advice)
+def report_draw(args: Any, kwargs: dict[str, Any]) -> None:
+    if (settings := state.current()) is None or not settings.warns_of_draws:
+        return
+    own, advice = own_generators.get(), "If it is dropout, call model.eval()."
+    if own is not None and not settings.portable:  # the numbers of a generator follow the machine
+        generator = kwargs.get("generator")
+        if generator in own and _is_one_row(args[0]):
+            own[generator] += 1
+            return
+        advice += " To a diffusers pipeline, pass a list with one generator for each image."
+    warn("random", "A random operator's draws depend on a sample's place in the batch.", advice)
+
+
+def _is_one_row(drawn: Any) -> bool:
+    """`drawn` is a random operator's first argument: the tensor that it fills, or a size."""
+    size = drawn.shape if isinstance(drawn, Tensor) else drawn
+    return isinstance(size, list | tuple) and [*size[:1]] == [1]
 
 
 def report_batch_statistics() -> None:
