@@ -27,8 +27,9 @@ from bi_compile.wrapping.hugging_face.caches import cache_parameter, given_cache
 from bi_compile.wrapping.other_libraries import home, innermost
 
 _MODES = "greedy_search", "sample", "assisted_generation"
-_ARGUMENTS = "logits_processor", "prefix_allowed_tokens_fn", "custom_generate"
-_SETTINGS = "disable_compile", "output_attentions", "output_hidden_states", "is_assistant"
+# A configuration's `disable_compile` does not count. Trainers set it to be spared recompiling.
+_ARGUMENTS = "logits_processor", "prefix_allowed_tokens_fn", "custom_generate", "disable_compile"
+_SETTINGS = "output_attentions", "output_hidden_states", "is_assistant"
 _OTHER_DRAFTS = "assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type"
 _INPUTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache", "past_key_values"}
 _INPUTS |= {"synced_gpus", "tokenizer", "assistant_model"}  # which are no inputs, and have been seen to
