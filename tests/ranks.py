@@ -1,7 +1,7 @@
 """What each rank checks: `python -m torch.distributed.run --standalone --nproc-per-node N ranks.py CHECK ...`."""
 
 import copy
-import math
+import functools
 import sys
 import tempfile
 import types
@@ -90,22 +90,42 @@ def columns(mesh, dtype=torch.bfloat16):
 
 
 def columns_in_training(mesh):
+    """A graph may add a tensor's gradients in another order."""
     model = build("qwen3", **TEXT, num_key_value_heads=4, head_dim=32, tie_word_embeddings=True).train()
     inputs, single = padded(prompts()), wrap(copy.deepcopy(model))
     wrap(parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh)))
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert_same_bits(backward(model, inputs), backward(single, inputs))
     assert_same_gradients(model, single)
-    norm = math.hypot(*(whole(each.grad.norm()) for each in model.parameters()))
-    assert norm == pytest.approx(torch.nn.utils.clip_grad_norm_(single.parameters(), 0.1).item(), 1e-4)
-    for each in model.parameters():
-        each.grad *= min(1, 0.1 / norm)
-    assert_same_gradients(model, single)
-    torch.testing.assert_close(
-        get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)), single.state_dict()
-    )
     settings = {"max_new_tokens": 3, "do_sample": True, "seed": 5}
     assert_same_bits(model.eval().generate(**inputs, **settings), single.eval().generate(**inputs, **settings))
+
+
+def updates(mesh):
+    """Steps with clipping end in the single device's weights. Neither the vocabulary nor the MLP divides evenly."""
+
+    def trained(model, optimizer, dtype, is_in_mode, **settings):
+        optimizer, norms = optimizer(wrap(model, compile=False).parameters(), 0.01, **settings), []
+        for _ in range(2):
+            with bi_compile.set_batch_invariant_mode(is_in_mode):
+                with torch.autocast(DEVICE, torch.bfloat16, dtype == torch.bfloat16):
+                    backward(model, inputs)
+                norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+                optimizer.step()
+                optimizer.zero_grad()
+        return norms, [*get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)).values()]
+
+    inputs, odd = padded(prompts()), {"vocab_size": 503, "intermediate_size": 333, "mlp_bias": True}
+    qwen = functools.partial(build, "qwen3", **TEXT, num_key_value_heads=4, head_dim=32, tie_word_embeddings=True)
+    for model, *how, settings in [
+        (qwen(), torch.optim.AdamW, torch.float32, False, {"foreach": True}),
+        (qwen(), torch.optim.AdamW, torch.bfloat16, True, {"fused": True}),
+        (llama(**odd), torch.optim.SGD, torch.float32, True, {"foreach": True, "momentum": 0.9}),
+    ]:
+        want = trained(copy.deepcopy(model.train()), *how, **settings)
+        parallelize_module(model, mesh, bi_compile.tensor_parallel_plan(model, mesh))
+        for ours, single in zip(trained(model, *how, **settings), want, strict=True):
+            assert_same_bits(ours, single, f"{how}")
 
 
 def other_models(mesh):

@@ -29,13 +29,13 @@ def passed(ranks, *checks, gpu=False):
     return all(run.stdout.count(f"passed {check}") >= ranks for check in checks)
 
 
-def test_sums_on_two_ranks():
-    assert passed(2, "sums:quick")
+def test_sums_and_updates_on_two_ranks():
+    assert passed(2, "sums:quick", "updates")
 
 
 @pytest.mark.slow
 def test_sums_and_a_llama_on_four_ranks():
-    assert passed(4, "sums:quick", "columns:quick")
+    assert passed(4, "sums:quick", "columns:quick", "updates")
 
 
 @pytest.mark.slow
@@ -55,6 +55,6 @@ def test_with_inductor(check):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("check", ["sums", "sharded_operands", *MODELS])
+@pytest.mark.parametrize("check", ["sums", "updates", "sharded_operands", *MODELS])
 def test_nccl_at_one_rank(check):
     assert passed(1, check, gpu=True)

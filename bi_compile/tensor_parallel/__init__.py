@@ -4,7 +4,7 @@ import collections
 import re
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+from torch import nn
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -16,27 +16,22 @@ _PAIRED = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma"
 
 
 def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "ParallelStyle"]:
-    """A plan for `parallelize_module` whose forward pass has the single-device bits on any number of ranks.
+    """A plan for `parallelize_module` whose results and gradients have the single-device bits on any number of ranks.
 
     Each `nn.Linear` and `nn.Embedding` is sharded by its output columns, which are then gathered. Within an attention
     or feed-forward block of a Llama-like model they stay sharded up to its last layer, if the heads divide evenly.
     Tied weights and all other layers stay whole on every rank.
     """
-    from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor.parallel import ColwiseParallel, SequenceParallel
+    from torch.distributed.tensor import Shard
 
-    class Gathered(ColwiseParallel):
-        def __init__(self, **layouts: Any) -> None:
-            super().__init__(output_layouts=Replicate(), **layouts)
-
-        def _apply(self, module: nn.Module, device_mesh: "DeviceMesh") -> nn.Module:
-            super()._apply(module, device_mesh).register_forward_hook(_copy_output)
-            return module
+    from bi_compile.tensor_parallel import updates
+    from bi_compile.tensor_parallel.styles import Columns, ForEachHead, Gathered
 
     if not isinstance(model, nn.Module):
         raise TypeError(f"tensor_parallel_plan takes a torch.nn.Module, not a {type(model).__name__}")
     if getattr(mesh, "ndim", None) != 1:
         raise ValueError('tensor_parallel_plan takes a DeviceMesh of one dimension, such as mesh["tp"]')
+    updates.serve(mesh)
     uses = collections.Counter(id(each) for _, each in model.named_parameters(remove_duplicate=False))
     layers = {
         name
@@ -45,9 +40,9 @@ def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "Par
     }
     plan: dict[str, ParallelStyle] = {name: Gathered() for name in sorted(layers)}
     within_a_block: dict[str, Any] = {
-        "colwise": ColwiseParallel,
+        "colwise": Columns,
         "rowwise": lambda: Gathered(input_layouts=Shard(-1)),
-        _FOR_EACH_HEAD: lambda: SequenceParallel(sequence_dim=0, use_local_output=True),
+        _FOR_EACH_HEAD: ForEachHead,
     }
     paired = getattr(getattr(model, "config", None), "model_type", None) in _PAIRED
     usual = (getattr(model, "tp_plan", None) or {}) if paired else {}
@@ -62,8 +57,3 @@ def tensor_parallel_plan(model: nn.Module, mesh: "DeviceMesh") -> dict[str, "Par
         if widths and "rowwise" in roles.values() and all(width % unit == 0 for width in widths):
             plan |= {name: within_a_block[role]() for name, role in roles.items()}
     return plan
-
-
-def _copy_output(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-    """Autograd forbids changing a DTensor's local view in place, as `ReLU(inplace=True)` would."""
-    return output.clone()
