@@ -182,6 +182,7 @@ RARE_CALLS = {
     "bmm": lambda x, w: torch.bmm(x, x.mT),
     "addmm with GELU": lambda x, w: torch._addmm_activation(w[0], w, w, use_gelu=True),
     "renorm": lambda x, w: w.renorm(2, 0, 1),
+    "solve": lambda x, w: torch.linalg.solve(w[:3, :3], x[:, :3, :2]),
     "vdot": lambda x, w: torch.vdot(w[0], w[1]),
     "bilinear": lambda x, w: F.bilinear(w[:2, :3], w[:2, :4], x[:, :3, :4], w[0, :3]),
     "chain_matmul": lambda x, w: torch.chain_matmul(x[0], w, w),

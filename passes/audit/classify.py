@@ -51,7 +51,7 @@ BOOKKEEPING = _names(
     "aten",
     """sym_size sym_stride sym_numel sym_storage_offset _local_scalar_dense _assert_async _assert_scalar
     _assert_tensor_metadata _functional_assert_async _functional_assert_scalar sym_constrain_range
-    sym_constrain_range_for_size _print""",
+    sym_constrain_range_for_size _print _linalg_check_errors""",
 ) | _names("prims", "_make_token _sink_tokens")
 EXTREMES = _names("aten", "amax amin aminmax max min")
 # These put a number of the program's into a tensor, which rounds it.
@@ -115,6 +115,8 @@ def classify(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result
         if target.name() in REPLAYS:
             replayed = next(each for each in args if isinstance(each, OpOverload))
             return Kind.RANDOM if draws(replayed) else Kind.UNCOVERED
+        if target.name() == "with_effects" and isinstance(args[1], OpOverload) and args[1].name() in BOOKKEEPING:
+            return Kind.EXACT
         if target.name().startswith("auto_functionalized") and args[0].namespace == NAMESPACE:
             return Kind.OURS
         if target is flex_attention and PINNED.items() <= flex_arguments(args).kernel_options.items():

@@ -1,4 +1,4 @@
-"""Running sums and products, and triangular solves."""
+"""Running sums and products, and linear solves."""
 
 import functools
 import math
@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from bi_compile.kernels.runtime.checks import WIDE_FLOATS, alike, require
 from bi_compile.kernels.runtime.private.core import canonicalize_dim
 from bi_compile.kernels.scan.op import scan, substitute
 from bi_compile.passes.registry import rewrites
 from bi_compile.passes.rules.precision import widened
 
 aten = torch.ops.aten
+LARGEST_SYSTEM = 8  # in unknowns
 
 
 def _running(kind: str, x: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -54,3 +56,37 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, un
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     lower, known = (widened(x).expand(*batch, -1, -1).reshape(math.prod(batch), *x.shape[-2:]) for x in (a, b))
     return substitute(known, lower, unitriangular).view(*batch, *b.shape[-2:]).to(b.dtype)
+
+
+@rewrites(aten._linalg_solve_ex.default)
+def solve(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> tuple[Tensor, ...]:
+    """For a small system, as of a diffusion scheduler's coefficients: each column costs some operators."""
+    require(a.ndim >= 2 and b.ndim >= 1, "a matrix, and a vector or a matrix")
+    alike(a, b)
+    if not left or check_errors or a.dtype not in WIDE_FLOATS or not 0 < a.shape[-1] <= LARGEST_SYSTEM:
+        return NotImplemented
+    is_vector = b.ndim == 1 or b.shape == a.shape[:-1]
+    known = b[..., None] if is_vector else b
+    require(a.shape[-2] == a.shape[-1] == known.shape[-2], "a square matrix with as many rows as the right-hand side")
+    factors, order, pivots = _eliminated(a)
+    shape = *torch.broadcast_shapes(a.shape[:-2], known.shape[:-2]), *known.shape[-2:]
+    known = known.expand(shape).gather(-2, order[..., None].expand(shape))
+    x = solve_triangular(factors, solve_triangular(factors, known, upper=False, unitriangular=True), upper=True)
+    is_zero = factors.diagonal(0, -2, -1) == 0
+    first_zero = torch.where(is_zero.any(-1), is_zero.int().argmax(-1) + 1, 0)
+    return x.squeeze(-1) if is_vector else x, factors, (pivots + 1).int(), first_zero.int()
+
+
+def _eliminated(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Both triangular factors in one matrix, the order of its rows, and the row that each step took as its pivot."""
+    places = torch.arange(size := int(a.shape[-1]), device=a.device)
+    order, pivots = places.expand(a.shape[:-1]), []
+    for step in range(size):
+        pivots.append(pivot := a[..., step:, step].abs().argmax(-1, keepdim=True) + step)
+        swap = torch.where(places == step, pivot, torch.where(places == pivot, step, places))
+        a, order = a.gather(-2, swap[..., None].expand_as(a)), order.gather(-1, swap)
+        top = a[..., step, None, :]
+        ratios = a[..., step, None] / top[..., step, None]
+        reduced = torch.where(places == step, ratios, a - ratios * top)
+        a = torch.where((places[:, None] > step) & (places >= step), reduced, a)
+    return a, order, torch.cat(pivots, -1)
