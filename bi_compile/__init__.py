@@ -1,6 +1,6 @@
 """`torch.compile(model, backend="batch_invariant")`: a sample has the same bits alone, batched and padded."""
 
-from bi_compile import quantization, testing  # noqa: F401  # the first connects to other libraries
+from bi_compile import adapters, quantization, testing  # noqa: F401  # the first two connect to other libraries
 from bi_compile.checking.explanation import explain
 from bi_compile.checking.fingerprints import fingerprint
 from bi_compile.checking.verification import verify

@@ -168,9 +168,6 @@ SMALL = TEXT | {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads
 MAMBA = {"vocab_size": 500, "hidden_size": 32, "num_hidden_layers": 1, "state_size": 8}
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 SCANS = {
-    "mamba2": MAMBA | {"num_heads": 4, "head_dim": 16, "n_groups": 1, "chunk_size": 4},
-    "falcon_h1": SMALL | {"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 8},
-    "qwen3_5_text": SMALL | HYBRID | {"linear_key_head_dim": 8, "linear_value_head_dim": 8},
     "minimax": SMALL | HYBRID | {"num_local_experts": 2, "block_size": 8},
     "xlstm": {"vocab_size": 500, "hidden_size": 128, "num_hidden_layers": 1, "num_heads": 2, "chunk_size": 8},
 }
@@ -220,11 +217,9 @@ def test_every_kind_of_chunked_scan_is_named(only_dynamo, kind, road):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind, is_chunked", [("mamba2", True), ("mamba", False)])
+@pytest.mark.parametrize("kind, is_chunked", [("minimax", True), ("mamba", False)])
 def test_the_scan_that_is_named_is_the_one_that_left_padding_changes(without_inductor, kind, is_chunked):
     model, prompts = wrap(build(kind, **SCANS.get(kind, MAMBA)), dynamic=False), [prompt(7), prompt(10)]
-    if is_chunked:
-        model.backbone.layers[0].mixer.dt_bias.zero_()  # a larger step, so that the state counts
     with said("chunked scan") as messages:
         alone, together = (model(**padded(each), use_cache=False).logits[0, -7:] for each in (prompts[:1], prompts))
     assert bool(messages) == bool(changed(alone, together)) == is_chunked

@@ -1,4 +1,4 @@
-"""Finds the recurrences that work in chunks: Mamba-2's, the gated delta rule, lightning attention, xLSTM's."""
+"""Finds the recurrences that work in chunks and count them from the first pad, such as lightning attention."""
 
 import contextlib
 import inspect
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from bi_compile.adapters import scans
 from bi_compile.errors import said_to, warn_once
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.passes.audit.origins import user_line
@@ -39,6 +40,8 @@ def find(module: GraphModule, inputs: Sequence[Any]) -> Scan | None:
     for node in all_nodes(module):
         traces.setdefault(node.meta.get("stack_trace") or "", node)
     for trace in filter(_NAMES.search, traces):
+        if any(file in trace for file in scans.files):
+            continue
         masks = _masks(module, inputs) if _takes_a_mask(traces[trace]) else None
         return None if masks == [] else Scan(user_line(trace), masks)
     return None
@@ -55,7 +58,7 @@ def find_in_layers(model: object) -> str | None:
         seen.add(id(each))
         if isinstance(each, type) and each.__module__.partition(".")[0] not in ("torch", "builtins"):
             waiting += [*each.__bases__, *filter(inspect.isfunction, vars(each).values())]
-        elif inspect.isfunction(each):
+        elif inspect.isfunction(each) and each.__code__.co_filename not in scans.files:
             code = each.__code__
             if any(map(_NAMES.search, code.co_names + code.co_varnames)):
                 return f"{code.co_filename}:{code.co_firstlineno} in {code.co_qualname}"

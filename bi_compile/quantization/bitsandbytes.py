@@ -12,7 +12,7 @@ from bi_compile.kernels.quantized.weight import WHOLE, Format, Weight
 from bi_compile.kernels.runtime.private.dynamo import mark_static_address
 from bi_compile.kernels.runtime.private.eager import weights_of
 from bi_compile.quantization import layers
-from bi_compile.quantization.switches import switch_over
+from bi_compile.switches import switch_over
 
 
 def connect(modules: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bi_compile.kernels.quantized.weight import CODE_OF, WHOLE, Weight
 from bi_compile.quantization import layers
-from bi_compile.quantization.switches import switch_over
+from bi_compile.switches import switch_over
 
 FP4_BLOCK = 1, 32  # of experts that lie two to an int8
 

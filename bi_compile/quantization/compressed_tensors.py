@@ -15,7 +15,7 @@ from bi_compile.kernels.quantized.weight import CODE_OF, NARROWEST_GROUP, WHOLE,
 from bi_compile.kernels.runtime.private import dynamo
 from bi_compile.quantization import layers
 from bi_compile.quantization.refusals import dynamic_scale_for_a_whole_tensor
-from bi_compile.quantization.switches import is_ours, switch_over
+from bi_compile.switches import is_ours, switch_over
 from bi_compile.wrapping.other_libraries import SAVED_FORWARDS, home
 
 MODELS = "compressed_tensors.compressors.model_compressors.model_compressor"

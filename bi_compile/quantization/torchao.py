@@ -12,7 +12,7 @@ from torch import Tensor
 from bi_compile.kernels.quantized.weight import CODE_OF, FLOATS, NARROWEST_GROUP, Weight
 from bi_compile.quantization import layers
 from bi_compile.quantization.refusals import dynamic_scale_for_a_whole_tensor
-from bi_compile.quantization.switches import switch_over, switched
+from bi_compile.switches import switch_over, switched
 
 _COMMON, _QUANTIZE = "torchao.quantization.quantize_.common", "_choose_quant_func_and_quantize_tensor"
 

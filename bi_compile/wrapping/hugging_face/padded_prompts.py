@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bi_compile.adapters import scans
 from bi_compile.errors import warn_once
 
 
@@ -41,6 +42,7 @@ def ignoring_pads(processors: list[Any], model: Any, arguments: dict[str, Any]) 
         longest = max(map(len, [*(config.bad_words_ids or ()), *(each for each, _ in biases)]), default=0)
         counting = {"forced_bos_token_id": config.forced_bos_token_id is not None}
         counting["bad_words_ids or sequence_bias"] = longest > int(mask.sum(1).min())
+        counting["prefill_chunk_size"] = config.prefill_chunk_size is not None and scans.serves(model)
         for name in filter(counting.get, counting):
             _warn_of(name, model)
     return processors

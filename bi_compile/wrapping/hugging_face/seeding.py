@@ -48,6 +48,7 @@ class Request:
 
 
 current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
+is_in_a_trainer = contextvars.ContextVar("is_in_a_trainer", default=False)
 
 
 class _Drawing(TorchFunctionMode):
@@ -80,11 +81,12 @@ def with_our_draw(processors: list[Any], model: Any, arguments: dict[str, Any]) 
     if not config.do_sample or config.is_assistant:  # which is handed its target's processors
         return processors
     if request is None:
-        warn_once(
-            "generate samples without a seed, so a row's tokens depend on its place in the batch. "
-            "Pass seed= to generate itself.",
-            model,
-        )
+        if not is_in_a_trainer.get():
+            warn_once(
+                "generate samples without a seed, so a row's tokens depend on its place in the batch. "
+                "Pass seed= to generate itself.",
+                model,
+            )
         return processors
     if (mode := config.get_generation_mode(request.assistant).value) not in ("sample", "assisted_generation"):
         _refuse(mode.replace("_", " "))

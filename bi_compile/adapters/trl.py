@@ -1,0 +1,62 @@
+"""TRL's log-probabilities. In our executors they take no Triton kernel of TRL's, and those of RL have the sampler's bits.
+
+Nothing here imports TRL, and outside our executors it runs as before.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from wrapt import register_post_import_hook
+
+from bi_compile.switches import switch_over
+
+MOST_LOGITS = 2**27  # that exist at one time
+# The arguments of TRL's fused head. A call with any other keeps TRL's formula, which is invariant too.
+_KNOWN = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping"}
+_KNOWN |= {"logit_scale", "outputs", "support_ids", "score_ids", "vocab_size"}
+
+
+def _connect_head(kernels: Any) -> None:
+    switch_over(kernels, "_use_triton", lambda *_: False)
+    if (head := getattr(kernels, "ChunkedLogProbFunction", None)) is not None:
+        switch_over(head, "apply", functools.partial(_head, [*inspect.signature(head.forward).parameters][1:]))
+
+
+def _connect_utilities(utilities: Any) -> None:
+    switch_over(utilities, "_supports_trl_loss_kernel", lambda *_, **__: False)
+
+
+def _head(names: list[str], stock: Callable[..., Any], *arguments: Any) -> Any:
+    given = dict(zip(names, arguments, strict=False))
+    if given.keys() != _KNOWN or {*given["outputs"]} - {"log_probs", "entropy"}:
+        return stock(*arguments)
+    if given["support_ids"] is not None or given["score_ids"] is not None:
+        return stock(*arguments)
+    rows = max(MOST_LOGITS // len(given["weight"]), 1)
+    chunks = zip(given["hidden"].split(rows), given["targets"].split(rows), strict=True)
+    results = [checkpoint(_scored, given, *each, use_reentrant=False, preserve_rng_state=False) for each in chunks]
+    log_probs, *entropy = map(torch.cat, zip(*results, strict=True))
+    return log_probs, entropy[0] if entropy else None, None, None, None, None
+
+
+def _scored(given: dict[str, Any], hidden: Tensor, targets: Tensor) -> list[Tensor]:
+    """In the steps and the dtypes of a model's own head and of `generate`."""
+    weight, bias = (x if x is None else x.to(hidden.dtype) for x in (given["weight"], given["bias"]))
+    logits = torch.nn.functional.linear(hidden, weight, bias)
+    logits = logits if given["vocab_size"] is None else logits[:, : given["vocab_size"]]
+    logits = logits if given["logit_scale"] == 1 else logits * given["logit_scale"]
+    if (cap := given["final_logit_softcapping"]) is not None:
+        logits = torch.tanh(logits / cap) * cap
+    scores = logits.float() if given["temperature"] == 1 else logits.float() / given["temperature"]
+    log_probs = scores.log_softmax(1)
+    entropy = [-(log_probs.exp() * log_probs).sum(1)] if "entropy" in given["outputs"] else []
+    return [log_probs.gather(1, targets[:, None])[:, 0], *entropy]
+
+
+register_post_import_hook(_connect_head, "trl.kernels.chunked_logprob")
+register_post_import_hook(_connect_utilities, "trl.trainer.utils")
