@@ -15,7 +15,7 @@ from torch import nn
 from bi_compile.eager import state
 from bi_compile.errors import warn_once
 from bi_compile.kernels.runtime.private import dynamo, eager
-from bi_compile.wrapping import other_libraries
+from bi_compile.wrapping import harness, other_libraries
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
 from bi_compile.wrapping.entries import (
     OWN_FORWARD,
@@ -23,13 +23,16 @@ from bi_compile.wrapping.entries import (
     Call,
     Compiled,
     Entry,
+    Loop,
     leads_to_us,
     outside_the_other_graph,
 )
-from bi_compile.wrapping.hugging_face import seeding, support
+from bi_compile.wrapping.hugging_face import seeding, sentence_models, support
 
 RECORD = "_bi_compile_wrapping"
 _DROP_THEIR_CACHE = {f"transformers.models.{name}.modeling_{name}" for name in ("phi3", "phimoe", "phi4_multimodal")}
+
+harness.install()
 
 
 def add_companions(entry: Compiled) -> None:
@@ -45,6 +48,8 @@ def add_companions(entry: Compiled) -> None:
         kinds |= {"_get_candidate_generator": Candidates, "_extract_generation_mode_kwargs": LoopArguments}
     if hasattr(type(entry.module), "_optimize_model_for_decode"):
         kinds["_optimize_model_for_decode"] = DecodeExperts
+    if sentence_models.is_model(entry.module):
+        kinds |= {name: kind for name, kind in _OF_SENTENCE_MODELS.items() if hasattr(type(entry.module), name)}
     for name, kind in kinds.items():
         if vars(entry.module).get(name) is None:
             vars(entry.module)[name] = kind(entry.module, name, None, entry.compiler)
@@ -96,6 +101,27 @@ class DecodeExperts(Companion):
     def __call__(self) -> Any:
         device: Any = self.module.device
         return contextlib.nullcontext() if torch.is_autocast_enabled(device.type) else self.method()
+
+
+class OtherLoop(Companion, Loop):
+    """A method that computes around the model. The workers of a pool call `_inference`, and not `encode`."""
+
+
+class PoolStart(Companion):
+    """Each worker gets a pickle of the model, and so is wrapped only if the model is now."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        pool = self.method(*args, **kwargs)
+        sentence_models.wrapped_pools.add(pool["input"])
+        return pool
+
+
+_OF_SENTENCE_MODELS: dict[str, type[Entry]] = {
+    "_inference": OtherLoop,
+    "similarity": OtherLoop,
+    "similarity_pairwise": OtherLoop,
+    "start_multi_process_pool": PoolStart,
+}
 
 
 class StepInputs(Companion):
