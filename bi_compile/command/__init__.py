@@ -7,7 +7,7 @@ WRONG_CALL = 2
 
 
 class WrongCall(Exception):
-    """The check cannot be made as it was asked for. The message is one line."""
+    """The command cannot do what it was asked for. The message is one line."""
 
 
 def main() -> None:

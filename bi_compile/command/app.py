@@ -87,7 +87,7 @@ def check(
         if ours is not None:
             _print_table(outcome.stock, name, ours, out)
 
-    try:
+    with _ending_a_wrong_call():
         if layers and not random_weights:
             raise WrongCall("--layers needs --random-weights.")
         if only and (save or against):
@@ -116,9 +116,6 @@ def check(
                     functools.partial(load, is_stock=True) if getattr(loaded, "is_quantized", False) else None,
                 )
             outcome.notes += inputs.left_out(loaded, batches, random_weights)
-    except WrongCall as error:
-        print(f"bi-compile: {error}", file=sys.stderr)
-        raise typer.Exit(WRONG_CALL) from None
 
     if as_json:
         print(json.dumps(subject | {"random_weights": random_weights} | outcome.to_dict(), indent=2, allow_nan=False))
@@ -131,6 +128,24 @@ def check(
         unchecked = ["The compiled path was not checked."] * (no_compile and outcome.ours is not None)
         print(*outcome.notes, *unchecked, *outcome.problems, outcome.verdict, sep="\n")
     raise typer.Exit(0 if outcome.ok else 1)
+
+
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def lm_eval(context: typer.Context) -> None:
+    """Run lm-evaluation-harness, with its own arguments, on a wrapped model."""
+    from bi_compile.command.evaluating import run_harness
+
+    with _ending_a_wrong_call():
+        run_harness(context.args)
+
+
+@contextlib.contextmanager
+def _ending_a_wrong_call() -> Iterator[None]:
+    try:
+        yield
+    except WrongCall as error:
+        print(f"bi-compile: {error}", file=sys.stderr)
+        raise typer.Exit(WRONG_CALL) from None
 
 
 @contextlib.contextmanager
