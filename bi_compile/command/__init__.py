@@ -11,7 +11,7 @@ class WrongCall(Exception):
 
 
 def main() -> None:
-    for package in ("transformers", "typer", "rich"):
+    for package in ("transformers", "typer", "rich", "bs4"):
         if importlib.util.find_spec(package) is None:
             print(
                 f"bi-compile: {package} is not installed. Run pip install 'bi-compile[transformers]'.", file=sys.stderr

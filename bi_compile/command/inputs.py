@@ -1,11 +1,11 @@
 """The batches on which a model is checked: tokenized prompts, or random tokens, images and sounds."""
 
-import codecs
 import inspect
 from pathlib import Path
 from typing import Any
 
 import torch
+from bs4 import UnicodeDammit
 from torch import Tensor
 
 from bi_compile.command import WrongCall
@@ -28,10 +28,7 @@ def read_prompts(path: Path) -> list[str]:
         data = path.read_bytes()
     except OSError as error:
         raise WrongCall(f"cannot read {path}: {error.strerror}.") from None
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     if "\0" in text or text.startswith("{\\rtf"):
         raise WrongCall(f"{path} is not plain text. Save it as UTF-8.")
     lines = text.replace("\r", "\n").split("\n")

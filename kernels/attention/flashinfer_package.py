@@ -26,9 +26,9 @@ def package() -> Any:
 
 
 def _require_private(*caches: Path) -> None:
-    """FlashInfer fixes its folders on import, and keeps each kernel in a subfolder."""
+    """FlashInfer fixes its folders on import."""
     for cache in caches:
-        if fault := fault_of(cache) or next(filter(None, map(fault_of, filter(Path.is_dir, cache.iterdir()))), None):
+        if fault := fault_of(cache):
             raise EngineError(
                 f"FlashInfer keeps compiled code in {cache}, but {fault}. "
                 "Set FLASHINFER_WORKSPACE_BASE to a folder of your own."

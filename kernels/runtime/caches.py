@@ -1,7 +1,6 @@
-"""Keeps compiled code, ours and PyTorch's, out of folders in which another user could replace it."""
+"""Keeps compiled code, ours and PyTorch's, in a folder that is the user's own. The default has a known name in /tmp."""
 
 import atexit
-import contextlib
 import functools
 import hashlib
 import os
@@ -45,54 +44,12 @@ def has_private_headers() -> bool:
 def fault_of(folder: Path) -> str | None:
     """Why `folder` cannot hold compiled code. It is made if it is missing."""
     try:
-        for place in (*reversed(folder.parents), folder):
-            if not place.exists():
-                place.mkdir(0o700, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
         return f"it cannot be made ({error.strerror})"
-    if not (folder.is_dir() and os.access(folder, os.R_OK | os.X_OK)):
-        return "it cannot be read"
-    owner = folder.stat().st_uid
-    for entry in (folder, *folder.iterdir()):
-        with contextlib.suppress(FileNotFoundError):  # another process's temporary file
-            found = entry.lstat()
-            usual = entry != folder and found.st_uid == owner and not found.st_mode & 0o022
-            if not usual and (exposed := exposure_of(entry)):
-                return f"another user can write to {exposed}"
-    return None if os.access(folder, os.W_OK) else _READ_ONLY
-
-
-def exposure_of(path: Path) -> Path | None:
-    """The first place on the way to `path`, through links too, that another user can change."""
-    if not hasattr(os, "geteuid"):
-        return None
-    for way in dict.fromkeys((path.absolute(), path.resolve())):
-        for place in (*reversed(way.parents), way):
-            found = place.lstat()
-            if found.st_uid not in (os.geteuid(), Path(way.anchor).stat().st_uid):
-                return place
-            if stat.S_ISLNK(found.st_mode):
-                continue
-            others = stat.S_IRWXO | (0 if _is_own_group(found.st_gid) else stat.S_IRWXG)
-            keeps_entries = found.st_mode & stat.S_ISVTX and place != way  # as /tmp does
-            if found.st_mode & others & 0o222 and not keeps_entries:
-                return place
-            if stat.S_ISDIR(found.st_mode) and not found.st_mode & others & 0o111:
-                break  # no other user gets past it
-    return None
-
-
-@functools.cache
-def _is_own_group(number: int) -> bool:
-    """Many systems give each user a group, and let it write."""
-    import grp
-    import pwd
-
-    try:
-        group, user = grp.getgrgid(number), pwd.getpwuid(os.geteuid())
-    except KeyError:
-        return False
-    return group.gr_name == user.pw_name and set(group.gr_mem) <= {user.pw_name}
+    if (found := folder.stat()).st_uid not in (os.geteuid(), 0) or found.st_mode & stat.S_IWOTH:
+        return "another user can write to it"
+    return None if os.access(folder, os.R_OK | os.W_OK | os.X_OK) else _READ_ONLY
 
 
 def _choose_folder(variable: str, default: str) -> Path:
@@ -104,7 +61,7 @@ def _choose_folder(variable: str, default: str) -> Path:
         spare = Path(tempfile.mkdtemp(prefix="bi_compile-"))
         atexit.register(_remove, spare, os.getpid())
     os.environ[variable] = str(spare)
-    if fault == _READ_ONLY and moving.copy_missing(folder, spare):  # as in an image
+    if fault == _READ_ONLY and os.access(folder, os.R_OK) and moving.copy_missing(folder, spare):  # as in an image
         return spare
     warnings.warn(
         f"Compiled code goes to {spare} and not to {folder}, since {fault}. Set {variable} to a folder of your own.",

@@ -148,12 +148,19 @@ def test_a_missing_extra_gets_one_line(monkeypatch, capsys):
     assert capsys.readouterr().err.endswith("Run pip install 'bi-compile[transformers]'.\n")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_prompts_as_people_save_them(encoding, newline, tmp_path):
-    prompts = ["Où est le café? 5 €", "“Quoted”, with a comma"]
+    prompts = ["Où est le café? 5 €", "“Quoted”, with a comma, <b>markup</b> &amp; all"]
     (path := tmp_path / "prompts.txt").write_bytes(newline.join([prompts[0], " ", prompts[1], ""]).encode(encoding))
     assert inputs.read_prompts(path) == prompts
+
+
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe\n\0", b" \n"])
+def test_an_empty_file_has_no_prompts(content, tmp_path):
+    (path := tmp_path / "prompts.txt").write_bytes(content)
+    with pytest.raises(inputs.WrongCall, match="has no prompts"):
+        inputs.read_prompts(path)
 
 
 def test_few_layers_keep_each_kind_of_layer(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 import torch
 from support import DEVICE, assert_same_bits, compiled, mixed, python
 
-from bi_compile.kernels.runtime import build, caches
+from bi_compile.kernels.runtime import build
 
 PRODUCT = """
 import torch
@@ -93,29 +93,12 @@ def test_a_read_only_cache_that_others_can_change_is_not_copied(cache, open_fold
         assert not (load().parent / "planted").exists()
 
 
-@pytest.mark.parametrize("modes, exposed", [
-    ((0o755, 0o755), False),
-    ((0o755, 0o777), True),
-    ((0o777, 0o700), True),
-    ((0o1777, 0o755), False),
-    ((0o755, 0o1777), True),
-    ((0o700, 0o777), False),
-], ids=str)  # fmt: skip
-def test_a_folder_that_others_can_change_is_told_from_one_that_they_cannot(open_folder, modes, exposed):
-    inner, link = open_folder / "outer" / "inner", open_folder / "link"
-    inner.mkdir(parents=True)
-    link.symlink_to(inner)
-    for folder, mode in zip((inner.parent, inner), modes, strict=True):
-        folder.chmod(mode)
-    assert [caches.exposure_of(path) is not None for path in (inner, link)] == [exposed] * 2
-
-
-@pytest.mark.parametrize("fault", ["folder", "file", "owner"])
+@pytest.mark.parametrize("fault", ["folder", "owner"])
 def test_no_code_is_loaded_from_a_place_that_is_not_private(cache, open_folder, monkeypatch, fault):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(open_folder))
     planted = load()
     if fault != "owner":
-        (open_folder if fault == "folder" else planted).chmod(0o777)
+        open_folder.chmod(0o777)
     elif os.geteuid() == 0:
         os.chown(open_folder, 12345, -1)
     else:
@@ -125,13 +108,10 @@ def test_no_code_is_loaded_from_a_place_that_is_not_private(cache, open_folder, 
     assert Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).is_relative_to(Path.home())  # Inductor's code moves too
 
 
-def test_flashinfer_is_refused_if_others_can_replace_one_of_its_kernels(open_folder, install_flashinfer):
-    kernel = open_folder / "prefill" / "prefill.so"
-    kernel.parent.mkdir(0o755)
-    kernel.touch()
-    kernel.chmod(0o666)
+def test_flashinfer_is_refused_if_others_can_write_to_its_cache(open_folder, install_flashinfer):
+    open_folder.chmod(0o777)
     install_flashinfer(flashinfer_stand_in.module(cache=open_folder))
-    with pytest.raises(RuntimeError, match=r"(?s)prefill\.so.*FLASHINFER_WORKSPACE_BASE"):
+    with pytest.raises(RuntimeError, match=r"(?s)another user.*FLASHINFER_WORKSPACE_BASE"):
         compiled(torch.neg, options={"attention": "flashinfer"})(mixed(3))
 
 
