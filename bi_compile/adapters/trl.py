@@ -1,11 +1,9 @@
-"""TRL's log-probabilities. In our executors they take no Triton kernel of TRL's, and those of RL have the sampler's bits.
+"""TRL's log-probabilities take none of its Triton kernels, and those of RL get the sampler's bits."""
 
-Nothing here imports TRL, and outside our executors it runs as before.
-"""
-
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from wrapt import register_post_import_hook
 
-from bi_compile.switches import switch_over
+from bi_compile.switches import is_ours, switch_over
 
 MOST_LOGITS = 2**27  # that exist at one time
 # The arguments of TRL's fused head. A call with any other keeps TRL's formula, which is invariant too.
@@ -31,6 +29,27 @@ def _connect_utilities(utilities: Any) -> None:
     switch_over(utilities, "_supports_trl_loss_kernel", lambda *_, **__: False)
 
 
+def _connect_rollouts(utilities: Any) -> None:
+    if stock := getattr(utilities, name := "_unwrap_model_for_generation", None):
+        setattr(utilities, name, functools.wraps(stock)(functools.partial(_generating, stock)))
+
+
+@contextlib.contextmanager
+def _generating(stock: Callable[..., Any], model: Any, accelerator: Any, *rest: Any, **named: Any) -> Iterator[Any]:
+    """accelerate's autocast is on a PEFT model's `forward`, which its `generate` does not call."""
+    from bi_compile.wrapping import compiler_of  # which imports this package
+    from bi_compile.wrapping.hugging_face.seeding import is_in_a_trainer
+    from bi_compile.wrapping.resuming import setting
+
+    is_covered = is_ours() or any(map(compiler_of, model.modules()))
+    with (
+        stock(model, accelerator, *rest, **named) as unwrapped,
+        accelerator.autocast() if is_covered else contextlib.nullcontext(),
+        setting(is_in_a_trainer, True),
+    ):
+        yield unwrapped
+
+
 def _head(names: list[str], stock: Callable[..., Any], *arguments: Any) -> Any:
     given = dict(zip(names, arguments, strict=False))
     if given.keys() != _KNOWN or {*given["outputs"]} - {"log_probs", "entropy"}:
@@ -46,8 +65,8 @@ def _head(names: list[str], stock: Callable[..., Any], *arguments: Any) -> Any:
 
 def _scored(given: dict[str, Any], hidden: Tensor, targets: Tensor) -> list[Tensor]:
     """In the steps and the dtypes of a model's own head and of `generate`."""
-    weight, bias = (x if x is None else x.to(hidden.dtype) for x in (given["weight"], given["bias"]))
-    logits = torch.nn.functional.linear(hidden, weight, bias)
+    bias = None if given["bias"] is None else given["bias"].to(hidden.dtype)
+    logits = torch.nn.functional.linear(hidden, given["weight"].to(hidden.dtype), bias)
     logits = logits if given["vocab_size"] is None else logits[:, : given["vocab_size"]]
     logits = logits if given["logit_scale"] == 1 else logits * given["logit_scale"]
     if (cap := given["final_logit_softcapping"]) is not None:
@@ -60,3 +79,4 @@ def _scored(given: dict[str, Any], hidden: Tensor, targets: Tensor) -> list[Tens
 
 register_post_import_hook(_connect_head, "trl.kernels.chunked_logprob")
 register_post_import_hook(_connect_utilities, "trl.trainer.utils")
+register_post_import_hook(_connect_rollouts, "trl.models.utils")

@@ -9,9 +9,7 @@ from torch import nn
 
 from bi_compile.eager import running
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
-from bi_compile.wrapping.hugging_face import seeding
 from bi_compile.wrapping.other_libraries import home
-from bi_compile.wrapping.resuming import setting
 
 _JOBS = "train", "evaluate", "predict"
 
@@ -25,7 +23,7 @@ def wrap(trainer: Any, compiler: Compiler) -> None:
 
     if trainer.args.torch_compile:
         raise ValueError("torch_compile=True would compile stock kernels. Pass compile=True to wrap instead.")
-    cover = functools.partial(wrapping.wrap, **compiler.__getstate__())
+    cover: Callable[..., Any] = functools.partial(wrapping.wrap, **compiler.__getstate__())
     for model in _models(trainer):
         cover(model)
     _remove_ours(trainer)
@@ -57,12 +55,11 @@ def _remove_ours(trainer: Any) -> None:
 
 
 def _covered(job: Callable[..., Any], trainer: Any, compiler: Compiler) -> Callable[..., Any]:
-    """A trainer makes the batches itself, so its shuffles and rollouts are repeated by its own seed."""
+    """A trainer's own draws, such as its shuffles, belong to no sample."""
 
     @functools.wraps(job)
     def run(*args: Any, **kwargs: Any) -> Any:
-        settings = compiler.settings(owner=trainer, warns_of_draws=False, **AROUND_THE_MODEL)
-        with running(settings), setting(seeding.is_in_a_trainer, True):
+        with running(compiler.settings(owner=trainer, warns_of_draws=False, **AROUND_THE_MODEL)):
             return job(*args, **kwargs)
 
     return run

@@ -16,7 +16,7 @@ from bi_compile.wrapping.hugging_face.caches import cache_layers, given_cache
 from bi_compile.wrapping.other_libraries import home, innermost
 
 # A replay runs no Python. Their layers keep nothing there from one step to the next.
-_STATELESS = re.compile(r"torch\.|transformers\.|peft\.|bi_compile\.|bitsandbytes\.|compressed_tensors\.")
+_STATELESS = re.compile(r"(torch|transformers|peft|trl\.trainer|bi_compile|bitsandbytes|compressed_tensors)\.")
 
 
 def can_be_replayed(model: nn.Module, kwargs: dict[str, Any]) -> bool:

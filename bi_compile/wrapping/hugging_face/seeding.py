@@ -48,7 +48,7 @@ class Request:
 
 
 current_request: contextvars.ContextVar[Request | None] = contextvars.ContextVar("request", default=None)
-is_in_a_trainer = contextvars.ContextVar("is_in_a_trainer", default=False)
+is_in_a_trainer = contextvars.ContextVar("is_in_a_trainer", default=False)  # whose seed repeats the rollouts
 
 
 class _Drawing(TorchFunctionMode):

@@ -1,0 +1,38 @@
+"""`wrap` of a Trainer. The tests in tests/jobs run whole jobs, and TRL's trainers."""
+
+import pytest
+import torch
+import transformers
+from support import DEVICE
+from tiny_models import llama, prompt, said
+
+import bi_compile
+from bi_compile.wrapping import compiler_of
+
+
+class Watching(transformers.TrainerCallback):
+    def on_optimizer_step(self, *_, model, **__):
+        self.seen = bi_compile.is_batch_invariant_mode_enabled(), compiler_of(model) is not None
+
+
+def trainer_for(tmp_path, is_made_anew=False, **settings):
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=DEVICE == "cpu", **settings)
+    rows = [dict.fromkeys(("input_ids", "labels"), prompt(5).cpu()) for _ in range(2)]
+    model = {"model_init": lambda: llama()} if is_made_anew else {"model": llama()}
+    return transformers.Trainer(**model, args=arguments, train_dataset=rows, callbacks=[Watching()])
+
+
+@pytest.mark.parametrize("is_made_anew", [False, True])
+def test_the_optimizer_is_covered_until_unwrap(tmp_path, is_made_anew):
+    trainer = bi_compile.wrap(bi_compile.wrap(trainer_for(tmp_path, is_made_anew)))
+    watching = next(each for each in trainer.callback_handler.callbacks if type(each) is Watching)
+    with torch.enable_grad(), said() as messages:
+        trainer.train()
+        assert watching.seen == (True, True) and not messages
+        bi_compile.unwrap(trainer).train()
+    assert watching.seen == (False, False)
+
+
+def test_stock_compiling_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Pass compile=True"):
+        bi_compile.wrap(trainer_for(tmp_path, torch_compile=True))
