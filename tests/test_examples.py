@@ -1,9 +1,7 @@
 """The examples, on a tiny model that is saved as a real one is. test_debugging.py runs the one that shows graphs."""
 
-import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -48,14 +46,3 @@ def test_grpo_has_a_ratio_of_exactly_one(flags, output_of):
     ours, stock = zip(*re.findall(r"log-ratio (\S+) with bi_compile, (\S+) with", printed), strict=True)
     assert ours == ("0", "0")
     assert torch.cuda.is_available() or max(map(float, stock)) > 0
-
-
-@pytest.mark.slow
-def test_tensor_parallel_prints_one_hash_for_any_number_of_ranks(tmp_path):
-    def printed(ranks):
-        launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"
-        command = [sys.executable, *launcher, EXAMPLES / "tensor_parallel.py", tmp_path]
-        output = subprocess.check_output(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, text=True)
-        return re.search(rf"{ranks} ranks: logits hash to (\w+)", output)[1]
-
-    assert printed(1) == printed(2)

@@ -29,7 +29,7 @@ class Gathered(Columns):
 
 
 class ForEachHead(ParallelStyle):
-    """A norm that all heads share. Its weight's gradient is a sum over them, so in training each rank takes them all."""
+    """A norm that all heads share. Its weight's gradient is a sum over them, so in training a rank takes all."""
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         def gather(module: nn.Module, inputs: Any) -> Any:
