@@ -4,7 +4,7 @@ import contextvars
 import traceback
 from typing import Any
 
-from torch import Generator, Tensor
+from torch import Tensor
 
 from bi_compile import declarations
 from bi_compile.diagnostics.graph_breaks import described
@@ -15,8 +15,9 @@ from bi_compile.passes.audit import portability
 from bi_compile.passes.audit.advice import VOUCHING, refusal
 from bi_compile.passes.audit.classify import Kind
 
-# In the call of a pipeline: the generators that each serve one sample, and how often they have been drawn from.
-own_generators: contextvars.ContextVar[dict[Generator, int] | None] = contextvars.ContextVar("generators", default=None)
+# In the call of a pipeline: the number of draws from the generators that each serve one sample. They go by their seeds,
+# since the dispatcher hands on another Python object.
+own_draws: contextvars.ContextVar[dict[int, int] | None] = contextvars.ContextVar("own_draws", default=None)
 
 
 def user_line() -> str:
@@ -47,11 +48,11 @@ def report_unportable(kind: Kind, operator: OpOverload, args: Any, kwargs: dict[
 def report_draw(args: Any, kwargs: dict[str, Any]) -> None:
     if (settings := state.current()) is None or not settings.warns_of_draws:
         return
-    own, advice = own_generators.get(), "If it is dropout, call model.eval()."
+    own, advice = own_draws.get(), "If it is dropout, call model.eval()."
     if own is not None and not settings.portable:  # the numbers of a generator follow the machine
         generator = kwargs.get("generator")
-        if generator in own and _is_one_row(args[0]):
-            own[generator] += 1
+        if generator is not None and (seed := generator.initial_seed()) in own and _is_one_row(args[0]):
+            own[seed] += 1
             return
         advice += " To a diffusers pipeline, pass a list with one generator for each image."
     warn("random", "A random operator's draws depend on a sample's place in the batch.", advice)

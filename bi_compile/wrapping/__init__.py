@@ -9,7 +9,7 @@ from torch import nn
 from bi_compile.kernels.runtime.private.dynamo import OptimizedModule
 from bi_compile.kernels.runtime.private.eager import COMPILED_CALL
 from bi_compile.quantization import models as quantized_models
-from bi_compile.wrapping import other_libraries
+from bi_compile.wrapping import other_libraries, pipelines, trainers, transcription
 from bi_compile.wrapping.companions import RECORD, Watch, add_companions
 from bi_compile.wrapping.compiler import Compiler
 from bi_compile.wrapping.entries import (
@@ -22,24 +22,44 @@ from bi_compile.wrapping.entries import (
     Loop,
     leads_to_us,
 )
-from bi_compile.wrapping.hugging_face import Inputs, hooks, rope, support
+from bi_compile.wrapping.hugging_face import Inputs, diffusion, hooks, rope, support
 
-Module = TypeVar("Module", bound=nn.Module)
+Model = TypeVar("Model")  # a module, a pipeline or a trainer
 _LOOPS = ("generate", "encode", "predict")
 _FEATURES = re.compile(r"get_\w+_features")
 
 
-def wrap(model: Module, **compile_arguments: Any) -> Module:
+def wrap(model: Model, **compile_arguments: Any) -> Model:
     """Make `model` batch-invariant in place, and return it.
 
     This covers calls of the model and of its submodules, and the `generate`, `get_*_features`, `encode` and `predict`
     of Hugging Face's libraries. The model starts in the eager executor, and is compiled once that pays, with the same
     bits. `compile=True` compiles at the first call, and `compile=False` never. The other arguments are torch.compile's
     `mode`, `options` and `dynamic` (True unless given). Wrapping again replaces them. `generate` gains `seed`, one
-    number or one for each prompt.
+    number or one for each prompt. `model` may also be a pipeline of diffusers or transformers, or a Trainer.
     """
-    _check_is_module(model, "wrap")
     compiler = Compiler(**compile_arguments)
+    if pipelines.is_pipeline(model):
+        pipelines.wrap(model, compiler)
+    elif trainers.is_trainer(model):
+        trainers.wrap(model, compiler)
+    else:
+        _wrap_module(_as_module(model, "wrap"), compiler)
+    return model
+
+
+def unwrap(model: Model) -> Model:
+    """Undo `wrap` in place, and return the model. One that is not wrapped is left as it is."""
+    if pipelines.is_pipeline(model):
+        pipelines.unwrap(model)
+    elif trainers.is_trainer(model):
+        trainers.unwrap(model)
+    else:
+        _unwrap_module(_as_module(model, "unwrap"))
+    return model
+
+
+def _wrap_module(model: nn.Module, compiler: Compiler) -> None:
     for module in model.modules():
         support.check_supported(module, model)
         quantized_models.prepare(module)
@@ -58,12 +78,9 @@ def wrap(model: Module, **compile_arguments: Any) -> Module:
     for module in model.modules():
         _cover(module, module is root, compiler)
     vars(model)[RECORD] = Wrapping(model, compiler, [*dict.fromkeys(entries + _take_entries(model))])
-    return model
 
 
-def unwrap(model: Module) -> Module:
-    """Undo `wrap` in place, and return the model. One that is not wrapped is left as it is."""
-    _check_is_module(model, "unwrap")
+def _unwrap_module(model: nn.Module) -> None:
     for entry in _take_entries(model):
         entry.retire()
     for module in model.modules():
@@ -74,7 +91,6 @@ def unwrap(model: Module) -> Module:
                 del attributes[name]
             else:  # or another library has saved it here
                 attributes[name] = entry.method
-    return model
 
 
 def compiler_of(fn: object) -> Compiler | None:
@@ -127,6 +143,9 @@ def _cover(module: nn.Module, is_root: bool, compiler: Compiler) -> None:
     kinds: dict[str, type[Entry]] = {name: Loop for name in _LOOPS}
     if support.is_model(module):
         kinds |= {name: Compiled for name in dir(type(module)) if _FEATURES.fullmatch(name)} | MODEL_METHODS
+        kinds |= transcription.entries_for(module)
+    elif diffusion.is_model(module):
+        kinds["decode"] = Loop
     for name, kind in kinds.items():
         if callable(getattr(type(module), name, None)) and not isinstance(attributes.get(name), kind):
             attributes[name] = kind(module, name, attributes.get(name), compiler)
@@ -167,9 +186,12 @@ def _places_of_forward(module: nn.Module) -> list[str]:
     return [*filter(vars(module).__contains__, other_libraries.SAVED_FORWARDS), "forward"]
 
 
-def _check_is_module(model: object, function: str) -> None:
+def _as_module(model: object, function: str) -> nn.Module:
     if isinstance(model, OptimizedModule):
         raise TypeError(f"{function} takes the model itself, not the result of torch.compile(model)")
     if not isinstance(model, nn.Module):
-        hint = f"Pass its model: {function}(pipe.model)." if isinstance(getattr(model, "model", 0), nn.Module) else ""
-        raise TypeError(f"{function} takes a torch.nn.Module, not a {type(model).__name__}. {hint}".strip())
+        hint = f"Pass its model: {function}(it.model)." if isinstance(getattr(model, "model", 0), nn.Module) else ""
+        raise TypeError(
+            f"{function} takes a torch.nn.Module or a pipeline, not a {type(model).__name__}. {hint}".strip()
+        )
+    return model

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from bi_compile.errors import warn_once
+from bi_compile.wrapping.hugging_face import diffusion
 
 # What each switch may be set to, and the call that sets it.
 _IMPLEMENTATIONS = {
@@ -32,6 +33,7 @@ def check_supported(module: nn.Module, model: nn.Module) -> None:
             model,
         )
     check_switches(module)
+    diffusion.check_supported(module, model)
 
 
 def check_switches(module: nn.Module) -> None:
