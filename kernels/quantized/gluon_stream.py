@@ -3,8 +3,8 @@
 The weights stand on the long side of the tensor cores' instruction. A program copies its columns' codes into shared
 memory some steps ahead, and works out all their scales at its start.
 
-The halves of K run side by side: each column and each row is then two lines, with one half each. Of the four sums that
-a column and a row so get, the two of different halves are dropped.
+With few rows, the halves of K run side by side: each column and each row is then two lines, with one half each. Of the
+four sums that a column and a row so get, the two of different halves are dropped. With many rows, they run in turn.
 """
 
 from triton.experimental import gluon
@@ -100,12 +100,13 @@ def _places(sums, row, column):  # type: ignore[no-untyped-def]
 @gluon.jit(do_not_specialize=["M", "matrices", "settled"])
 def stream(  # type: ignore[no-untyped-def]
     w, second, third, x, x_scales, routes, M, matrices, settled,
-    K: gl.constexpr, HALF: gl.constexpr, SCHEME: gl.constexpr, HAS_BLOCKS: gl.constexpr,
+    K: gl.constexpr, HALF: gl.constexpr, TURN: gl.constexpr, SCHEME: gl.constexpr, HAS_BLOCKS: gl.constexpr,
     ROUTE: gl.constexpr, SLOTS: gl.constexpr, ROWS: gl.constexpr, COLUMNS: gl.constexpr, PARTS: gl.constexpr,
     STAGES: gl.constexpr, IS_TALL: gl.constexpr, LAGS: gl.constexpr, EARLY: gl.constexpr,
 ):  # fmt: skip
     """`x` is contiguous. ROWS and COLUMNS count lines. If IS_TALL, the instruction is Hopper's, and else Ampere's.
 
+    HALF is the first half's length if the halves run side by side, and TURN its steps if they run in turn.
     If it LAGS, a stage is refilled one step later, while the tensor cores finish that step.
     If `settled`, no kernel that is still running writes to a weight. It is then read while those kernels end.
     """
@@ -162,26 +163,29 @@ def stream(  # type: ignore[no-untyped-def]
         else None
     )
 
-    for step in range(STEPS):
-        async_copy.wait_group(STAGES - 1 - LAGS)
-        thread_barrier()
-        if x_scales is None:
-            pending = _decoding_step(
-                acc, weights.parts, rows.parts, scales, zeros, table, step, stage,
-                PARTS, SCHEME, w.codes.data.dtype.element_ty, IS_TALL,
-            )  # fmt: skip
-            if LAGS:
-                _refill(weights, rows, step + STAGES - 1, gl.where(stage == 0, STAGES, stage) - 1)
-            acc = hopper.warpgroup_mma_wait(0, [pending]) if IS_TALL else pending
-        else:
-            acc = _step_in_8_bits(acc, weights.parts, rows.parts, factors, step, stage, PARTS)
-        if not LAGS:
+    for turn in gl.static_range(2 if TURN else 1):
+        if turn:
+            earlier, acc = acc, gl.zeros_like(acc)
+        for step in range(turn * TURN, STEPS if turn or not TURN else TURN):
+            async_copy.wait_group(STAGES - 1 - LAGS)
             thread_barrier()
-            _refill(weights, rows, step + STAGES, stage)
-        stage = gl.where(stage == STAGES - 1, 0, stage + 1)
+            if x_scales is None:
+                pending = _decoding_step(
+                    acc, weights.parts, rows.parts, scales, zeros, table, step, stage,
+                    PARTS, SCHEME, w.codes.data.dtype.element_ty, IS_TALL,
+                )  # fmt: skip
+                if LAGS:
+                    _refill(weights, rows, step + STAGES - 1, gl.where(stage == 0, STAGES, stage) - 1)
+                acc = hopper.warpgroup_mma_wait(0, [pending]) if IS_TALL else pending
+            else:
+                acc = _step_in_8_bits(acc, weights.parts, rows.parts, factors, step, stage, PARTS)
+            if not LAGS:
+                thread_barrier()
+                _refill(weights, rows, step + STAGES, stage)
+            stage = gl.where(stage == STAGES - 1, 0, stage + 1)
 
     async_copy.wait_group(0)
-    first, rest = (acc, None) if HALF is None else _halves(acc)
+    first, rest = (earlier, acc) if TURN else (acc, None) if HALF is None else _halves(acc)
     if x_scales is not None and not HAS_BLOCKS:
         first = first.to(gl.float32) * of_rows * of_columns
     m, n = _places(first, row, column)

@@ -133,14 +133,15 @@ def _choices(products: list[Product], rows: Rows, form: Format, chip: Chip) -> I
 def _problem(products: list[Product], rows: Rows, form: Format) -> schedule.Problem:
     (M, K), (out, (weight, _)), code = rows.x.shape, products[0], CODES[form.code]
     half, matrices = first_half(rows, out.shape[1]), len(weight.codes)
-    lines, parts = 2 if half else 1, ceil_div(half or K, PART)
+    turn = half // PART if half and M > schedule.MOST_ROWS_SIDE_BY_SIDE else 0
+    lines, parts = (2, half // PART) if half and not turn else (1, ceil_div(K, PART))
     usual = {"": M * lines, "gather": 1, "grouped": min(ceil_div(2 * M, matrices), M)}[rows.route]
     sizes = usual, tuple(out.shape[1] * lines for out, _ in products), min(M, matrices) if rows.route else 1
     if rows.scales is not None:
         return schedule.Problem("8-bit rows", *sizes, parts, 4 * has_block_scales(weight, rows.scales))
     scale_bytes = PART // math.gcd(form.group, PART) * code.bits // 2 * (1 if weight.zeros is None else 2)
     kind: Any = "bytes" if code.bits == 8 else "levels" if code.levels else "nibbles"
-    return schedule.Problem(kind, *sizes, parts if form.group < K else 1, scale_bytes)
+    return schedule.Problem(kind, *sizes, parts if form.group < K else 1, scale_bytes, turn)
 
 
 def _has_aligned_rows(x: Tensor) -> bool:

@@ -74,10 +74,11 @@ def streaming(
     from bi_compile.kernels.quantized import gluon_stream
 
     (M, K), three = rows.x.shape, [operand(*each) for each in (*products, products[-1], products[-1])[:3]]
-    lines = 2 if first_half(rows, three[0].N) else 1
+    half = None if stream.turn else first_half(rows, three[0].N)
+    lines = 2 if half else 1
     tiles, matrices, options = _shared(products[0][1].weight, rows, form, stream.rows // lines)
     arguments = *three, rows.x, _grid(rows.scales), rows.routes, M, matrices, int(settled and not rows.route)
-    options |= stream.options() | {"K": K} | starting(chip.overlaps_launches)
+    options |= stream.options() | {"K": K, "HALF": half} | starting(chip.overlaps_launches)
     grid = tiles, sum(ceil_div(out.shape[1], stream.columns // lines) for out, _ in products)
     return Launch(gluon_stream.stream, grid, arguments, options)
 

@@ -13,6 +13,7 @@ from bi_compile.kernels.runtime.launch import ceil_div, power_of_two_from
 
 # The fast loop's largest decode step. With more, a weight is decoded once, and not once for each tile of rows.
 MOST_FUSED_ROWS = 512
+MOST_ROWS_SIDE_BY_SIDE = 128  # With more, the halves of K fill the GPU if they run in turn
 IN_8_BITS = Tile(64, 64, PART, 4, 3)  # the reference. A lower tile would get another instruction, with other bits
 TABLE = 2**15  # bytes of static shared memory, for a code that has levels
 # Triton asks for more shared memory than this only if its own part is larger. So beside a table, that must be larger.
@@ -20,7 +21,7 @@ USUAL_SHARED_MEMORY = 48 * 2**10
 
 
 class Problem(NamedTuple):
-    """Its rows and columns count lines, of which each has two if K is cut."""
+    """Its rows and columns count lines, of which each has two if the halves of K run side by side."""
 
     kind: Literal["nibbles", "levels", "bytes", "8-bit rows"]
     rows: int  # with routes, those that a matrix usually has
@@ -28,6 +29,7 @@ class Problem(NamedTuple):
     matrices: int  # that are read
     parts: int  # of a line
     scale_bytes: int  # that a stream holds for each part of a column, or of a row if that is in 8 bits
+    turn: int = 0  # the parts of the first half, if the halves run in turn
 
 
 class Stream(NamedTuple):
@@ -41,11 +43,11 @@ class Stream(NamedTuple):
     is_tall: bool = True
     registers: int | None = None  # with a limit, the assembler reads ahead. Without one, it saves registers
     lags: bool = False
+    turn: int = 0  # the steps of the first half, if the halves run in turn
 
     def options(self) -> dict[str, Any]:
-        return dict(
-            zip(("ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL", "maxnreg", "LAGS"), self, strict=True)
-        )
+        names = "ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL", "maxnreg", "LAGS", "TURN"
+        return dict(zip(names, self, strict=True))
 
 
 class Pieces(NamedTuple):
@@ -66,6 +68,8 @@ def choose(chip: Chip, problem: Problem, may_store_tiles: bool) -> Iterator[Stre
         streams = [first := _decoding(chip, problem), Stream(min(first.rows, 64), 64, 1, 4)]
     else:
         streams = [Stream(_height(problem, 32), 64, 2, 3, 4, False, 128)]
+    if problem.turn:  # which is no whole number of longer steps, or leaves them no room beside the scales of all K
+        streams = [each._replace(parts=1, stages=each.stages * each.parts, turn=problem.turn) for each in streams]
     yield from filter(None, (_with_fitting_stages(each, chip, problem) for each in streams))
 
 

@@ -41,7 +41,7 @@ def test_grpo_has_a_ratio_of_one_and_repeats_on_fewer_cores(output_of):
 
 def grpo(model, tmp_path, lora=True, **settings):
     config = trl.GRPOConfig(
-        tmp_path, **SETTINGS | settings, num_generations=2, max_completion_length=4, temperature=0.7
+        tmp_path, **SETTINGS | settings, num_generations=2, max_completion_length=12, temperature=0.7
     )
     return trl.GRPOTrainer(
         model,
@@ -55,19 +55,20 @@ def grpo(model, tmp_path, lora=True, **settings):
 
 def sampled_and_scored(trainer):
     """For each step, the log-probabilities that a rollout was drawn from, and those that its loss is made of."""
-    generate, score, logits, pairs = trainer.model.generate, trainer._get_per_token_logps_and_entropies, {}, []
+    generate, score, logits, pairs = trainer.model.generate, trainer._get_per_token_logps_and_entropies, [], []
 
     def generate_and_keep(**inputs):
         out = generate(**inputs, return_dict_in_generate=True, output_logits=True)
-        logits.update(zip(map(str, out.sequences.tolist()), torch.stack(out.logits, 1), strict=True))
+        logits[:] = zip(out.sequences.tolist(), torch.stack(out.logits, 1), strict=True)
         return out.sequences
 
     def score_and_keep(model, ids, mask, count, **named):
         scored = score(model, ids, mask, count, **named)
         with bi_compile.set_batch_invariant_mode():
-            scores = torch.stack([logits[str(row)] for row in ids.tolist()]) / 0.7
+            rows = [next(x for whole, x in logits if whole[: len(row)] == row) for row in ids.tolist()]
+            scores = torch.stack(rows)[:, :count] / 0.7
             sampled = scores.log_softmax(2).gather(2, ids[:, -count:, None])[..., 0]
-        pairs.append([x.detach() * mask[:, -count:] + 0 for x in (sampled, scored[0])])
+        pairs.append([x.detach()[mask[:, -count:] > 0] for x in (sampled, scored[0])])
         return scored
 
     trainer.model.generate, trainer._get_per_token_logps_and_entropies = generate_and_keep, score_and_keep

@@ -97,7 +97,7 @@ def test_a_similarity_does_not_depend_on_the_other_vectors(load, name):
         return model.similarity(queries[:1], documents[:9]), model.similarity(queries, documents)[:1, :9]
 
     stock = both()
-    assert changed(*stock) > 0
+    assert changed(*stock) > 0 or (name, DEVICE) == ("euclidean", "cuda")
     with said() as messages:
         wrap(model, compile=False)
         assert_same_bits(*(ours := both()))

@@ -9,7 +9,7 @@ from bi_compile.kernels.quantized.op import Layer, Rows, dequantize, quantized_m
 formats = pytest.mark.parametrize("name", FORMATS)
 floats = dtypes(torch.bfloat16, torch.float16, torch.float32)
 # They cross each number of rows at which the kernel or the tile changes.
-HEIGHTS = [1, 8, 9, 16, 17, 33, 65, 129, 512, 600] if DEVICE == "cuda" else [1, 7, 40]
+HEIGHTS = [1, 8, 9, 16, 17, 33, 65, 128, 129, 512, 600] if DEVICE == "cuda" else [1, 7, 40]
 
 
 def depth(name):
