@@ -24,6 +24,7 @@ _BREAK = "The graph breaks here"
 
 fallbacks.lift_recompile_limits()  # stock graphs count too: a function at its limit would never reach this backend
 compile_waits.watch()
+dynamo.tell_compiling_from_exporting()
 
 
 def batch_invariant(

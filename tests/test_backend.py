@@ -280,3 +280,10 @@ def test_a_lazily_negated_input_is_refused():
     assert_same_bits(graph(z.imag), z.imag * 2)
     with pytest.raises(ValueError, match="resolve_neg"):
         graph(z.conj().imag)
+
+
+def test_a_graph_takes_the_branch_of_a_call_that_is_not_exported(only_dynamo):
+    def asking(x):
+        return x + torch.compiler.is_exporting()
+
+    assert compiled(asking)(torch.zeros(1)).item() == 0

@@ -13,7 +13,7 @@ import bi_compile
 from bi_compile.wrapping.generation import served
 
 SETTINGS = {"use_cpu": DEVICE == "cpu", "save_strategy": "no", "disable_tqdm": True, "max_steps": 2}
-SETTINGS |= {"per_device_train_batch_size": 2, "logging_steps": 1, "learning_rate": 0.01}
+SETTINGS |= {"per_device_train_batch_size": 2, "logging_steps": 1, "learning_rate": 0.01, "pad_to_multiple_of": 16}
 
 
 def with_an_end():
@@ -64,11 +64,12 @@ def sampled_and_scored(trainer):
 
     def score_and_keep(model, ids, mask, count, **named):
         scored = score(model, ids, mask, count, **named)
-        with bi_compile.set_batch_invariant_mode():
-            rows = [next(x for whole, x in logits if whole[: len(row)] == row) for row in ids.tolist()]
-            scores = torch.stack(rows)[:, :count] / 0.7
-            sampled = scores.log_softmax(2).gather(2, ids[:, -count:, None])[..., 0]
-        pairs.append([x.detach()[mask[:, -count:] > 0] for x in (sampled, scored[0])])
+        for row, length, own in zip(ids, mask[:, -count:].sum(1), scored[0].detach(), strict=True):
+            end = len(row) - count + length
+            drawn = next(x for whole, x in logits if whole[:end] == row[:end].tolist())[:length]
+            with bi_compile.set_batch_invariant_mode():
+                sampled = (drawn / 0.7).log_softmax(1).gather(1, row[-count:][:length, None])[:, 0]
+            pairs.append((sampled, own[:length]))
         return scored
 
     trainer.model.generate, trainer._get_per_token_logps_and_entropies = generate_and_keep, score_and_keep

@@ -18,6 +18,7 @@ from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import GraphCompileReason
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import guard_failures
+from torch._dynamo.variables import torch as torch_variables
 from torch._functorch import config as autograd_config
 
 from bi_compile.kernels.runtime.private.core import patched
@@ -43,6 +44,17 @@ def is_traced_without(option: str) -> bool:
     backend: Any = InstructionTranslator.current_tx().output.compiler_fn
     given = getattr(getattr(backend, "_torchdynamo_orig_backend", backend), "kwargs", {})
     return not (given.get("options") or {}).get(option)
+
+
+def tell_compiling_from_exporting() -> None:
+    """torch 2.11 traces `is_exporting()` as true. A graph would then take another branch than the eager executor."""
+    stock = torch_variables.tracing_state_functions
+
+    def answers() -> dict[Any, Any]:
+        is_for_us = is_tracing() and is_tracing_for_us()
+        return stock() | {torch.compiler.is_exporting: torch.compiler.is_exporting()} if is_for_us else stock()
+
+    torch_variables.tracing_state_functions = answers  # type: ignore[assignment]
 
 
 def traced_module(name: str) -> Any:
