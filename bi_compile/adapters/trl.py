@@ -1,4 +1,4 @@
-"""TRL's log-probabilities take none of its Triton kernels, and those of RL get the sampler's bits."""
+"""TRL's log-probabilities take none of its Triton kernels, and get the sampler's bits."""
 
 import contextlib
 import functools
@@ -11,15 +11,23 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from wrapt import register_post_import_hook
 
+from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.switches import is_ours, switch_over
 
 MOST_LOGITS = 2**27  # that exist at one time
 # The arguments of TRL's fused head. A call with any other keeps TRL's formula, which is invariant too.
 _KNOWN = {"hidden", "weight", "bias", "targets", "temperature", "chunk_size", "final_logit_softcapping"}
 _KNOWN |= {"logit_scale", "outputs", "support_ids", "score_ids", "vocab_size"}
+# In the order of its results, after the log-probabilities: each from those of all tokens, the scores and the targets.
+_OUTPUTS: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "entropy": lambda log_probs, *_: -(log_probs.exp() * log_probs).sum(1),
+    "log_sum_sq_probs": lambda log_probs, *_: (2 * log_probs.detach()).logsumexp(1),
+    "mean_logits": lambda _, scores, __: scores.detach().mean(1),
+    "is_top1": lambda _, scores, targets: scores.argmax(1) == targets,
+}
 
 
-def _connect_head(kernels: Any) -> None:
+def _connect_kernels(kernels: Any) -> None:
     switch_over(kernels, "_use_triton", lambda *_: False)
     if (head := getattr(kernels, "ChunkedLogProbFunction", None)) is not None:
         switch_over(head, "apply", functools.partial(_head, [*inspect.signature(head.forward).parameters][1:]))
@@ -27,6 +35,8 @@ def _connect_head(kernels: Any) -> None:
 
 def _connect_utilities(utilities: Any) -> None:
     switch_over(utilities, "_supports_trl_loss_kernel", lambda *_, **__: False)
+    if hasattr(utilities, name := "_use_triton"):  # here it only decides to score no token of a prompt
+        setattr(utilities, name, inspect.unwrap(getattr(utilities, name)))
 
 
 def _connect_rollouts(utilities: Any) -> None:
@@ -36,34 +46,34 @@ def _connect_rollouts(utilities: Any) -> None:
 
 @contextlib.contextmanager
 def _generating(stock: Callable[..., Any], model: Any, accelerator: Any, *rest: Any, **named: Any) -> Iterator[Any]:
-    """accelerate's autocast is on a PEFT model's `forward`, which its `generate` does not call."""
+    """In a scoring pass's dtypes. accelerate's autocast is on a PEFT model's `forward`, which `generate` skips."""
     from bi_compile.wrapping import compiler_of  # which imports this package
     from bi_compile.wrapping.hugging_face.seeding import is_in_a_trainer
     from bi_compile.wrapping.resuming import setting
 
-    is_covered = is_ours() or any(map(compiler_of, model.modules()))
-    with (
-        stock(model, accelerator, *rest, **named) as unwrapped,
-        accelerator.autocast() if is_covered else contextlib.nullcontext(),
-        setting(is_in_a_trainer, True),
-    ):
+    with stock(model, accelerator, *rest, **named) as unwrapped, contextlib.ExitStack() as stack:
+        if is_ours() or any(map(compiler_of, model.modules())):
+            stack.enter_context(accelerator.autocast())
+            stack.enter_context(setting(is_in_a_trainer, True))
+            for part in model.modules():
+                if getattr(forward := vars(part).get("forward"), "__name__", "") == "cast_forward_to_fp32":
+                    in_float32 = torch.autocast(accelerator.device.type, enabled=False)(forward)
+                    stack.enter_context(patched([(part, "forward", in_float32)]))
         yield unwrapped
 
 
 def _head(names: list[str], stock: Callable[..., Any], *arguments: Any) -> Any:
+    """The outputs that are asked for must not choose the formula: DPO asks its two models for different ones."""
     given = dict(zip(names, arguments, strict=False))
-    if given.keys() != _KNOWN or {*given["outputs"]} - {"log_probs", "entropy"}:
-        return stock(*arguments)
-    if given["support_ids"] is not None or given["score_ids"] is not None:
+    if given.keys() != _KNOWN or given["support_ids"] is not None or given["score_ids"] is not None:
         return stock(*arguments)
     rows = max(MOST_LOGITS // len(given["weight"]), 1)
     chunks = zip(given["hidden"].split(rows), given["targets"].split(rows), strict=True)
     results = [checkpoint(_scored, given, *each, use_reentrant=False, preserve_rng_state=False) for each in chunks]
-    log_probs, *entropy = map(torch.cat, zip(*results, strict=True))
-    return log_probs, entropy[0] if entropy else None, None, None, None, None
+    return *(None if each[0] is None else torch.cat(each) for each in zip(*results, strict=True)), None
 
 
-def _scored(given: dict[str, Any], hidden: Tensor, targets: Tensor) -> list[Tensor]:
+def _scored(given: dict[str, Any], hidden: Tensor, targets: Tensor) -> list[Any]:
     """In the steps and the dtypes of a model's own head and of `generate`."""
     bias = None if given["bias"] is None else given["bias"].to(hidden.dtype)
     logits = torch.nn.functional.linear(hidden, given["weight"].to(hidden.dtype), bias)
@@ -73,10 +83,11 @@ def _scored(given: dict[str, Any], hidden: Tensor, targets: Tensor) -> list[Tens
         logits = torch.tanh(logits / cap) * cap
     scores = logits.float() if given["temperature"] == 1 else logits.float() / given["temperature"]
     log_probs = scores.log_softmax(1)
-    entropy = [-(log_probs.exp() * log_probs).sum(1)] if "entropy" in given["outputs"] else []
-    return [log_probs.gather(1, targets[:, None])[:, 0], *entropy]
+    others = [of(log_probs, scores, targets) if name in given["outputs"] else None for name, of in _OUTPUTS.items()]
+    return [log_probs.gather(1, targets[:, None])[:, 0], *others]
 
 
-register_post_import_hook(_connect_head, "trl.kernels.chunked_logprob")
+register_post_import_hook(_connect_kernels, "trl.kernels.chunked_logprob")
+register_post_import_hook(_connect_kernels, "trl.kernels.chunked_divergence")
 register_post_import_hook(_connect_utilities, "trl.trainer.utils")
 register_post_import_hook(_connect_rollouts, "trl.models.utils")

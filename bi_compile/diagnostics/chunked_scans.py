@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ TOPIC = "chunked scan"
 
 # Its operators are ordinary products and sums. What tells it apart are the names of its functions and variables.
 _NAMES = re.compile(r"chunk\w*(scan|delta|decay)(?![\w/]*\.py)|(decay|lstm)_chunk(?![\w/]*\.py)|block_decay")
+# With this parameter, a pad is no longer 0 when it reaches a scan that we serve.
+_BIAS = re.compile(r"in_proj[\w.]*bias")
 
 
 class Scan(NamedTuple):
@@ -29,7 +31,7 @@ class Scan(NamedTuple):
     masks: list[int] | None  # the places of the inputs that may mark padding; None if it cannot be told
 
     def may_see_left_padding(self, inputs: Sequence[Any]) -> bool:
-        if self.masks is None or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        if self.masks is None or _is_capturing():
             return True
         return not all(inputs[place][:, :1].all() for place in self.masks)
 
@@ -39,26 +41,32 @@ def find(module: GraphModule, inputs: Sequence[Any]) -> Scan | None:
     traces: dict[str, Node] = {}
     for node in all_nodes(module):
         traces.setdefault(node.meta.get("stack_trace") or "", node)
+    served = _served(node.name for node in module.graph.find_nodes(op="placeholder"))
     for trace in filter(_NAMES.search, traces):
-        if any(file in trace for file in scans.files):
+        if any(file in trace for file in served):
             continue
         masks = _masks(module, inputs) if _takes_a_mask(traces[trace]) else None
         return None if masks == [] else Scan(user_line(trace), masks)
     return None
 
 
+def _served(parameters: Iterable[str]) -> set[str]:
+    return set() if any(map(_BIAS.search, parameters)) else scans.files
+
+
 def find_in_layers(model: object) -> str | None:
     """Where there is no graph: the first line of a method, or of a function that it calls, with one of the names."""
-    kinds = map(type, model.modules()) if isinstance(model, nn.Module) else ()
-    waiting: list[Any] = [*dict.fromkeys(kinds)]
-    seen = set()
+    if not isinstance(model, nn.Module):
+        return None
+    waiting: list[Any] = [*dict.fromkeys(map(type, model.modules()))]
+    seen, served = set(), _served(name for name, _ in model.named_parameters())
     while waiting:
         if id(each := waiting.pop()) in seen:
             continue
         seen.add(id(each))
         if isinstance(each, type) and each.__module__.partition(".")[0] not in ("torch", "builtins"):
             waiting += [*each.__bases__, *filter(inspect.isfunction, vars(each).values())]
-        elif inspect.isfunction(each) and each.__code__.co_filename not in scans.files:
+        elif inspect.isfunction(each) and each.__code__.co_filename not in served:
             code = each.__code__
             if any(map(_NAMES.search, code.co_names + code.co_varnames)):
                 return f"{code.co_filename}:{code.co_firstlineno} in {code.co_qualname}"
@@ -84,6 +92,23 @@ def warn_of_left_padding(line: str, args: Any, kwargs: dict[str, Any], model: ob
         masks = named or [x for x in given if isinstance(x, Tensor) and x.ndim == 2 and not x.is_floating_point()]
         if Scan(line, [*range(len(masks))]).may_see_left_padding(masks):
             warn_once(f"{REASON}.\n  {line}\n{ADVICE}", model, topic=TOPIC)
+
+
+def warn_of_gaps(kwargs: dict[str, Any], model: object) -> None:
+    """For a model whose scans are served. A later turn of a conversation that is padded on the left leaves a gap."""
+    mask, tokens = kwargs.get("attention_mask"), kwargs.get("input_ids")
+    if not (isinstance(mask, Tensor) and mask.ndim == 2 and tokens is not None and tokens.shape[1] > 1):
+        return
+    caches = [each for each in kwargs.values() if hasattr(each, "has_previous_state")]
+    is_new_part = mask.shape == tokens.shape and any(each.has_previous_state() for each in caches)
+    is_real = nn.functional.pad(mask != 0, (1, 0), value=is_new_part)
+    if not _is_capturing() and ((is_real[:, 1:] & ~is_real[:, :-1]).sum(1) + is_new_part > 1).any():
+        message = "A recurrent layer does not skip the pads between a row's tokens, so the row depends on its batch."
+        warn_once(f"{message} Give it the whole text anew, padded on the left.", model, topic=TOPIC)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _takes_a_mask(node: Node) -> bool:

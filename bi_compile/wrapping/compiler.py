@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bi_compile.adapters import scans
 from bi_compile.diagnostics import chunked_scans, executors
 from bi_compile.diagnostics.foreign_code import ExportWatch
 from bi_compile.eager import state
@@ -97,6 +98,8 @@ class Compiler:
     ) -> Any:
         if self._scan is not None:
             chunked_scans.warn_of_left_padding(self._scan, args, kwargs, self.owner)
+        elif self._has_served_scans:
+            chunked_scans.warn_of_gaps(kwargs, self.owner)
         return self.run_eagerly(function, args, kwargs, compiles=False, **settings)
 
     def run(
@@ -190,6 +193,10 @@ class Compiler:
     @functools.cached_property
     def _scan(self) -> str | None:
         return chunked_scans.find_in_layers(self.owner)
+
+    @functools.cached_property
+    def _has_served_scans(self) -> bool:
+        return isinstance(self.owner, nn.Module) and scans.serves(self.owner)
 
     @functools.cached_property
     def _blocks(self) -> set[int]:

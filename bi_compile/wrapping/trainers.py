@@ -1,6 +1,6 @@
 """Covers the jobs of a transformers `Trainer`, such as TRL's: its models, and its loss, clipping and optimizer too."""
 
-import functools
+import dataclasses
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,6 @@ from torch import nn
 
 from bi_compile.eager import running
 from bi_compile.wrapping.compiler import AROUND_THE_MODEL, Compiler
-from bi_compile.wrapping.other_libraries import home
 
 _JOBS = "train", "evaluate", "predict"
 
@@ -19,19 +18,13 @@ def is_trainer(candidate: object) -> bool:
 
 
 def wrap(trainer: Any, compiler: Compiler) -> None:
-    from bi_compile import wrapping  # which imports this module
-
     if trainer.args.torch_compile:
         raise ValueError("torch_compile=True would compile stock kernels. Pass compile=True to wrap instead.")
-    cover: Callable[..., Any] = functools.partial(wrapping.wrap, **compiler.__getstate__())
     for model in _models(trainer):
-        cover(model)
+        _wrapped(model, compiler)
     _remove_ours(trainer)
-    for name in _JOBS:
-        vars(trainer)[name] = _covered(getattr(trainer, name), trainer, compiler)
-    if trainer.model_init is not None:  # then each `train` starts with a new model
-        make = trainer.call_model_init
-        trainer.call_model_init = functools.wraps(make)(lambda *args, **kwargs: cover(make(*args, **kwargs)))
+    vars(trainer).update({name: _Job(getattr(trainer, name), compiler) for name in _JOBS})
+    trainer.call_model_init = _NewModel(trainer.call_model_init, compiler)
 
 
 def unwrap(trainer: Any) -> None:
@@ -50,16 +43,28 @@ def _models(trainer: Any) -> list[nn.Module]:
 
 
 def _remove_ours(trainer: Any) -> None:
-    for name in [name for name, value in vars(trainer).items() if home(value) == __name__]:
-        vars(trainer)[name] = vars(trainer)[name].__wrapped__
+    for name, method in [each for each in vars(trainer).items() if isinstance(each[1], _Job)]:
+        vars(trainer)[name] = method.stock
 
 
-def _covered(job: Callable[..., Any], trainer: Any, compiler: Compiler) -> Callable[..., Any]:
-    """A trainer's own draws, such as its shuffles, belong to no sample."""
+@dataclasses.dataclass
+class _Job:
+    """No closure, which a copy of the trainer would share. The trainer's own draws belong to no sample."""
 
-    @functools.wraps(job)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        with running(compiler.settings(owner=trainer, warns_of_draws=False, **AROUND_THE_MODEL)):
-            return job(*args, **kwargs)
+    stock: Callable[..., Any]
+    compiler: Compiler
 
-    return run
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with running(self.compiler.settings(warns_of_draws=False, **AROUND_THE_MODEL)):
+            return self.stock(*args, **kwargs)
+
+
+class _NewModel(_Job):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return _wrapped(self.stock(*args, **kwargs), self.compiler)
+
+
+def _wrapped(model: nn.Module, compiler: Compiler) -> nn.Module:
+    from bi_compile import wrapping  # which imports this module
+
+    return wrapping.wrap(model, **compiler.__getstate__())

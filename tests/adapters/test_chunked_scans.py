@@ -4,9 +4,10 @@ import pytest
 import torch
 from recurrent_models import MODELS, lasting
 from support import assert_same_bits, changed, compiled
-from tiny_models import padded, prompt, said, wrap
+from tiny_models import build, padded, prompt, said, wrap
 
 import bi_compile
+from bi_compile.wrapping.hugging_face.caches import cache_parameter
 
 MAIN = ["mamba2", "qwen3_5_text"]
 GREEDY = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
@@ -58,6 +59,33 @@ def test_a_prefill_in_chunks_is_named_if_they_count_pads():
         assert not messages
         logits(model, prompts, prefill_chunk_size=4)
     assert len(messages) == 1
+
+
+@pytest.mark.parametrize("road", [lambda model: wrap(model, compile=False), compiled], ids=["wrap", "compile"])
+def test_a_bias_that_lets_pads_reach_the_scan_is_named(road, only_dynamo):
+    with said("chunked scan") as messages:
+        road(build("mamba2", **MODELS["mamba2"], use_bias=True))(**padded([prompt(7), prompt(10)]), use_cache=False)
+    assert len(messages) == 1
+
+
+@pytest.mark.parametrize("kind", MAIN)
+@pytest.mark.parametrize("second", [(4, 4), (2, 4)])
+def test_a_second_turn_is_named_if_it_leaves_a_gap(kind, second):
+    model, first = wrap(lasting(kind), compile=False), padded([prompt(7), prompt(10)])
+    name, turn = cache_parameter(model), padded([*map(prompt, second)])
+    if kind != "mamba2":  # whose mask is for the new tokens alone
+        turn["attention_mask"] = torch.cat([first["attention_mask"], turn["attention_mask"]], 1)
+    with said("between a row's tokens") as messages:
+        model(**turn, **{name: model(**first, use_cache=True)[name]}, use_cache=True)
+    assert len(messages) == (second[0] < second[1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MAIN)
+def test_graphs_for_any_size_have_the_eager_bits(kind):
+    model, prompts = lasting(kind), [prompt(30), prompt(71)]
+    want = logits(wrap(model, compile=False), prompts[:1])
+    assert_same_bits(logits(wrap(model), prompts)[:1], want)
 
 
 @pytest.mark.slow

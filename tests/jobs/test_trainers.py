@@ -1,3 +1,4 @@
+import copy
 import logging
 import re
 
@@ -85,12 +86,14 @@ def sampled_and_scored(trainer):
     ("the model afterwards", torch.float32, False, False),
     ("the trainer", torch.bfloat16, True, True),
     ("the trainer", torch.float32, True, False),
+    ("the trainer, with a head in float32", torch.bfloat16, True, True),
+    ("the trainer, with a head in float32", torch.float32, True, False),
     ("the trainer, to be compiled", torch.bfloat16, True, True),
 ])  # fmt: skip
 def test_the_trainer_has_the_log_probabilities_of_the_fast_loop(what, dtype, bf16, lora, tmp_path, caplog, monkeypatch):
     trials, try_out, model = [], served.try_out, llama(dtype)
     monkeypatch.setattr(served, "try_out", lambda *arguments: trials.append(1) or try_out(*arguments))
-    settings = {"bf16": bf16, "max_steps": 4, "gradient_accumulation_steps": 2}
+    settings = {"bf16": bf16, "max_steps": 4, "gradient_accumulation_steps": 2, "cast_lm_head_to_fp32": "head" in what}
     trainer = grpo(bi_compile.wrap(model) if "before" in what else model, tmp_path, lora, **settings)
     if "before" not in what:
         bi_compile.wrap(trainer if "trainer" in what else trainer.model, compile="compiled" in what or None)
@@ -106,9 +109,18 @@ def test_stock_has_other_log_probabilities(tmp_path):
 def test_our_head_has_the_values_and_the_gradients_of_trls(monkeypatch):
     def results():
         hidden, weight, bias = (x.clone().requires_grad_() for x in operands)
-        settings = 0.7, 64, 5.0, 0.5, ("log_probs", "entropy"), None, None, 290
+        settings = (
+            0.7,
+            64,
+            5.0,
+            0.5,
+            ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"),
+            None,
+            None,
+            290,
+        )
         with torch.enable_grad():
-            both = trl.kernels.ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *settings)[:2]
+            both = trl.kernels.ChunkedLogProbFunction.apply(hidden, weight, bias, targets, *settings)[:5]
             (both[0].sum() + 0.3 * both[1].sum()).backward()
         return *both, hidden.grad, weight.grad, bias.grad
 
@@ -127,6 +139,16 @@ def test_a_reference_model_is_wrapped_too_and_starts_at_no_divergence(tmp_path):
         trainer.train()
     first, second = (each["kl"] for each in trainer.state.log_history[:2])
     assert first == 0 < second
+
+
+def test_dpo_starts_with_no_reward_although_it_asks_its_models_for_different_outputs(tmp_path):
+    model, rows = llama(torch.bfloat16, initializer_range=0.3), {"chosen": [" 5 6"] * 3, "rejected": [" 7"] * 3}
+    config, rows = trl.DPOConfig(tmp_path, **SETTINGS), Dataset.from_dict(rows | {"prompt": TEXTS})
+    trainer = trl.DPOTrainer(model, copy.deepcopy(model), config, train_dataset=rows, processing_class=with_an_end())
+    with torch.enable_grad():
+        bi_compile.wrap(trainer).train()
+    first, second = ((each["rewards/chosen"], each["rewards/rejected"]) for each in trainer.state.log_history[:2])
+    assert first == (0, 0) != second
 
 
 @pytest.mark.parametrize("kind, rows", [

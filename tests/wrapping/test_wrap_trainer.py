@@ -1,5 +1,7 @@
 """`wrap` of a Trainer. The tests in tests/jobs run whole jobs, and TRL's trainers."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -36,3 +38,10 @@ def test_the_optimizer_is_covered_until_unwrap(tmp_path, is_made_anew):
 def test_stock_compiling_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Pass compile=True"):
         bi_compile.wrap(trainer_for(tmp_path, torch_compile=True))
+
+
+def test_a_copy_trains_itself(tmp_path):
+    twin = copy.deepcopy(trainer := bi_compile.wrap(trainer_for(tmp_path)))
+    with torch.enable_grad():
+        twin.train()
+    assert (trainer.state.global_step, twin.state.global_step) == (0, 1)
