@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from wrapt import register_post_import_hook
 
+from bi_compile.kernels.pointwise.op import realize
 from bi_compile.switches import switch_over
 
 files: set[str] = set()  # of the models whose scans are served
@@ -31,14 +32,22 @@ class _Rotation:
         self.rows = torch.arange(keys.shape[0], device=keys.device)[:, None]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x[self.rows, (self.places + self.pads) % self.length]
+        return _stored(self._moved(x))
 
     def of_decay(self, x: Tensor) -> Tensor:
         is_pad = self.places + self.pads >= self.length
-        return self(x).masked_fill(is_pad[(..., *[None] * (x.ndim - 2))], 0)
+        return _stored(self._moved(x).masked_fill(is_pad[(..., *[None] * (x.ndim - 2))], 0))
+
+    def _moved(self, x: Tensor) -> Tensor:
+        return x[self.rows, (self.places + self.pads) % self.length]
 
     def undo(self, x: Tensor) -> Tensor:
         return x[self.rows, (self.places + self.length - self.pads) % self.length]
+
+
+def _stored(x: Tensor) -> Tensor:
+    """Or Inductor would store the scan's large outer products, to spare their readers the indexing."""
+    return realize(x) if torch.compiler.is_dynamo_compiling() else x
 
 
 def _mamba(
@@ -64,6 +73,11 @@ def _delta_rule(
     return rotate.undo(output), state
 
 
+def _step_by_step(stock: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """In a graph, the first Mamba would take a tree of partial scans, whose shape follows the padded length."""
+    return stock(*args, **named | {"use_associative_scan": False})
+
+
 def serves(model: nn.Module) -> bool:
     return any(getattr(sys.modules.get(type(each).__module__), "__file__", None) in files for each in model.modules())
 
@@ -82,3 +96,6 @@ for _name, _ours, _models in (
     for _model in _models.split():
         _hook = functools.partial(_connect, _name, _ours)
         register_post_import_hook(_hook, f"transformers.models.{_model}.modeling_{_model}")
+for _model in ("mamba", "falcon_mamba", "jamba", "zamba"):
+    _hook = functools.partial(switch_over, name="mamba_selective_scan", ours=_step_by_step)
+    register_post_import_hook(_hook, f"transformers.models.{_model}.modeling_{_model}")

@@ -99,3 +99,10 @@ def test_a_graph_has_the_bits_of_the_mode(kind):
     assert not messages
     with bi_compile.set_batch_invariant_mode():
         assert_same_bits(got, model(prompts[0][None], use_cache=False).logits)
+
+
+def test_a_graph_of_the_first_mamba_takes_the_steps_of_the_eager_executor(with_our_pointwise):
+    model = build("mamba", vocab_size=500, hidden_size=32, num_hidden_layers=1, state_size=8, initializer_range=0.5)
+    batch = padded([prompt(5), prompt(8)]) | {"use_cache": False}
+    want = wrap(model, compile=False)(**batch).logits
+    assert_same_bits(wrap(model, dynamic=False)(**batch).logits, want)
