@@ -42,6 +42,8 @@ def fresh_compiler():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+    if state := sys.modules.get("accelerate.state"):  # a Trainer leaves its precision there
+        state.AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture

@@ -48,6 +48,12 @@ def padded(prompts, side="left"):
 def run_uncompiled(monkeypatch):
     """For tests of what `wrap` does around a graph, which Dynamo takes seconds to trace."""
     monkeypatch.setattr(Region, "compile_and_run", lambda _, __, function, args, kwargs: function(*args, **kwargs))
+    keep_the_cache(monkeypatch)
+
+
+def keep_the_cache(monkeypatch):
+    """On a GPU a block gets a stand-in for it, whose code needs a running trace."""
+    monkeypatch.setattr("bi_compile.wrapping.hugging_face.preallocated.suits", lambda *_: False)
 
 
 @contextlib.contextmanager

@@ -108,9 +108,16 @@ def _without_collection() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_cached_casts() -> Iterator[None]:
-    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them."""
-    with setting(_cached_casts_before, torch.is_autocast_cache_enabled()), _caching_casts(False):
-        yield
+    """Autocast frees its copies of the weights when it ends, and a graph would go on reading them.
+
+    An inner autocast, such as accelerate's, switches the cache on again. So it is emptied too, on both sides.
+    """
+    torch.clear_autocast_cache()
+    try:
+        with setting(_cached_casts_before, torch.is_autocast_cache_enabled()), _caching_casts(False):
+            yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def as_before_any_capture() -> contextlib.AbstractContextManager[None]:

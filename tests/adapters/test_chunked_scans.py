@@ -72,7 +72,7 @@ def test_a_bias_that_lets_pads_reach_the_scan_is_named(road, only_dynamo):
 @pytest.mark.parametrize("second", [(4, 4), (2, 4)])
 def test_a_second_turn_is_named_if_it_leaves_a_gap(kind, second):
     model, first = wrap(lasting(kind), compile=False), padded([prompt(7), prompt(10)])
-    name, turn = cache_parameter(model), padded([*map(prompt, second)])
+    name, turn = cache_parameter(model) or "cache_params", padded([*map(prompt, second)])
     if kind != "mamba2":  # whose mask is for the new tokens alone
         turn["attention_mask"] = torch.cat([first["attention_mask"], turn["attention_mask"]], 1)
     with said("between a row's tokens") as messages:

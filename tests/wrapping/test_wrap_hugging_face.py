@@ -8,7 +8,19 @@ import pytest
 import torch
 import transformers
 from support import DEVICE, assert_same_bits, changed, python, rewritten, slow
-from tiny_models import SIZES, TEXT, TEXTS, build, llama, padded, prompt, run_uncompiled, tokenizer, wrap
+from tiny_models import (
+    SIZES,
+    TEXT,
+    TEXTS,
+    build,
+    keep_the_cache,
+    llama,
+    padded,
+    prompt,
+    run_uncompiled,
+    tokenizer,
+    wrap,
+)
 from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, set_batch_invariant_mode, unwrap
@@ -309,6 +321,7 @@ def test_generate_copies_what_a_replay_overwrites_and_nothing_else(monkeypatch, 
         pool.extend([output.logits, *(output.hidden_states or ()), *(output.attentions or ())])
         return output
 
+    keep_the_cache(monkeypatch)
     model, pool, config = llama(attn_implementation="eager"), [], transformers.CompileConfig()
     config._compile_all_devices = True
     monkeypatch.setattr(Region, "compile_and_run", run)

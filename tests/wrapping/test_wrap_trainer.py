@@ -17,8 +17,8 @@ class Watching(transformers.TrainerCallback):
         self.seen = bi_compile.is_batch_invariant_mode_enabled(), compiler_of(model) is not None
 
 
-def trainer_for(tmp_path, is_made_anew=False, **settings):
-    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=DEVICE == "cpu", **settings)
+def trainer_for(tmp_path, is_made_anew=False):
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=DEVICE == "cpu")
     rows = [dict.fromkeys(("input_ids", "labels"), prompt(5).cpu()) for _ in range(2)]
     model = {"model_init": lambda: llama()} if is_made_anew else {"model": llama()}
     return transformers.Trainer(**model, args=arguments, train_dataset=rows, callbacks=[Watching()])
@@ -36,8 +36,9 @@ def test_the_optimizer_is_covered_until_unwrap(tmp_path, is_made_anew):
 
 
 def test_stock_compiling_is_refused(tmp_path):
+    (trainer := trainer_for(tmp_path)).args.torch_compile = True  # as an argument, it would turn TF32 on for good
     with pytest.raises(ValueError, match="Pass compile=True"):
-        bi_compile.wrap(trainer_for(tmp_path, torch_compile=True))
+        bi_compile.wrap(trainer)
 
 
 def test_a_copy_trains_itself(tmp_path):

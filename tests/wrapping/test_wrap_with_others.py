@@ -15,7 +15,6 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
-from accelerate.state import AcceleratorState
 from packaging.version import Version
 from support import DEVICE, assert_same_bits, changed, mixed
 from tiny_models import llama, padded, prompt, run_uncompiled, said, wrap
@@ -159,8 +158,7 @@ def test_every_class_that_the_first_release_pickled_is_found(module, names):
 
 @pytest.fixture
 def accelerator():
-    yield Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
-    AcceleratorState._reset_state(reset_partial_state=True)
+    return Accelerator(mixed_precision="bf16", cpu=DEVICE == "cpu")
 
 
 @pytest.mark.parametrize("steps", [

@@ -99,12 +99,13 @@ def test_pages_have_the_bits_of_each_request_alone(flashinfer, monkeypatch, page
 
 
 @pytest.mark.parametrize("has_window", [False, True])
-def test_the_fast_loop_has_the_logits_of_the_plain_one(flashinfer, monkeypatch, caplog, has_window):
+def test_the_fast_loop_has_the_logits_of_the_plain_one(flashinfer, monkeypatch, caplog, has_window, request):
     model = build("gemma3_text", torch.bfloat16, **WINDOWED | {"head_dim": 128}) if has_window else wide_llama()
     runs, run = [], engine._run
     monkeypatch.setattr(engine, "_run", lambda out, call: runs.append(call.key_pages.shape[1]) or run(out, call))
     inputs = padded([prompt(509), prompt(5)]) | {"return_dict_in_generate": True, "output_logits": True}
-    wrap(model, compile=False, options=FLASHINFER)
+    is_stand_in = "stand-in" in request.node.name  # which reads its plan on the host, and so cannot be captured
+    wrap(model, compile=False, options=FLASHINFER | ({"triton.cudagraphs": False} if is_stand_in else {}))
     with caplog.at_level(logging.INFO, "bi_compile"):
         got = model.generate(**inputs, max_new_tokens=6).logits
     assert ("expected no window" in caplog.text) == has_window == (runs[-1] == 1)

@@ -94,7 +94,8 @@ def test_attention_is_written_in_the_layout_of_its_queries(queries, keys):
     want = torch.ops.bi_compile.attention(*operands).transpose(1, 2)
     assert_same_bits(torch.ops.bi_compile.attention_by_head(*operands), want)
     if DEVICE == "cuda":
-        run = compiled(lambda *x: F.scaled_dot_product_attention(*x, is_causal=queries == keys, enable_gqa=True))
+        is_causal = queries == keys
+        run = compiled(lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal, enable_gqa=True))
         got, (code,) = run_and_get_code(run, q, k, v)
         assert_same_bits(got, want)
         assert got.is_contiguous() and "async_compile.triton(" not in code

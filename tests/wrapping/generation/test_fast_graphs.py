@@ -154,6 +154,22 @@ def test_a_block_keeps_its_graph_in_the_state_of_a_capture(request):
     assert not counters["stats"]["unique_graphs"] and torch.is_autocast_cache_enabled()
 
 
+def test_a_capture_shares_no_cast_with_the_code_around_it():
+    """accelerate's autocast, inside the caller's, switches the cache on again."""
+    layer, x = torch.nn.Linear(1, 1, bias=False, device=DEVICE), torch.ones(1, 1, device=DEVICE)
+    forward = torch.autocast(DEVICE, torch.bfloat16)(layer.forward)
+
+    def with_weight(value):
+        layer.weight.fill_(value)
+        return forward(x).item()
+
+    with torch.autocast(DEVICE, torch.bfloat16):
+        assert with_weight(1) == with_weight(2) == 1
+        with capture._without_cached_casts():
+            assert with_weight(3) == 3
+        assert with_weight(4) == 4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("settings", [{}, {"cache_implementation": "static", "output_hidden_states": True}])
