@@ -83,7 +83,7 @@ def verdict(name):
         if findings := audit(graph, ()):
             verdicts.add("random" if all(finding.random for finding in findings) else "refused")
             continue
-        with torch.no_grad(), torch.backends.cudnn.flags(enabled=False):  # whose convolutions take TF32
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             got, want = (comparable(name, run(*copy.deepcopy(inputs))) for run in (graph, eager))
         torch.testing.assert_close(got, want, rtol=2e-4, atol=2e-4, equal_nan=True)
         verdicts.add("right")
