@@ -54,7 +54,9 @@ def batch_invariant(
         if not (isinstance(error, UncoveredOpError | EngineError | Warning) or fallbacks.would_swallow(error)):
             raise
         compiled = _raising(error)
-    return remarks.attached_to(executors.on_either(compiled, module, chosen))
+    run = remarks.attached_to(executors.on_either(compiled, module, chosen))
+    vars(run)["__code__"] = executors.run_graph.__code__  # depyf takes it for a function, and it is a partial
+    return run
 
 
 def compile_graph(*arguments: Any) -> Callable[..., Any]:

@@ -127,7 +127,9 @@ def _choices(products: list[Product], rows: Rows, form: Format, chip: Chip) -> I
     if is_dense and rows.x.itemsize <= 2 and not has_low_blocks and all(out.shape[1] > 1 for out, _ in products):
         may_store_tiles = not rows.route and all(out.itemsize == 2 and tma_strides(out) for out, _ in products)
         yield from schedule.choose(chip, problem, may_store_tiles)
-    yield from schedule.tiles(problem.rows, rows.x.itemsize)
+    tiles = schedule.tiles(problem.rows, rows.x.itemsize)
+    stops_the_pipeliner = chip.capability[0] in (10, 11) and rows.scales is None  # by its `hiding_origin`
+    yield from (tile._replace(stages=1) for tile in tiles) if stops_the_pipeliner else tiles
 
 
 def _problem(products: list[Product], rows: Rows, form: Format) -> schedule.Problem:

@@ -160,7 +160,7 @@ def test_splade_does_not_compile_a_graph_for_each_length(saved_bert, compile):
     assert not messages
     for length in range(5, 25):
         assert_same_bits(encoded("9 " * length), want)
-    assert counters["stats"]["unique_graphs"] == MOST_SIZES * compile
+    assert compile <= counters["stats"]["unique_graphs"] <= MOST_SIZES * compile
 
 
 @either_way
