@@ -74,7 +74,9 @@ def test_every_way_of_reducing_that_inductor_takes_unasked_is_pinned_or_keeps_in
     whole = {"split_reductions", "triton.persistent_reductions", "triton.tiling_prevents_reduction_fusion"}
     ways = {name for name, each in config._config.items() if "reduction" in name and each.default is True}
     ways -= {name for name in ways if name.startswith("triton.mix_order_reduction_")}
-    assert ways - whole == {"triton.mix_order_reduction"} <= settings.PINNED.keys()
+    pinned = settings.pinned_settings(None, None)
+    assert {name for name in ways - whole if pinned.get(name) is not False} == set()
+    assert "triton.mix_order_reduction" in ways
 
 
 @pytest.mark.gpu
