@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from bi_compile.adapters import scans
 from bi_compile.errors import said_to, warn_once
+from bi_compile.kernels.runtime.chip import is_capturing
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.passes.audit.origins import user_line
 from bi_compile.passes.nodes import all_nodes
@@ -31,7 +31,7 @@ class Scan(NamedTuple):
     masks: list[int] | None  # the places of the inputs that may mark padding; None if it cannot be told
 
     def may_see_left_padding(self, inputs: Sequence[Any]) -> bool:
-        if self.masks is None or _is_capturing():
+        if self.masks is None or is_capturing():
             return True
         return not all(inputs[place][:, :1].all() for place in self.masks)
 
@@ -102,13 +102,9 @@ def warn_of_gaps(kwargs: dict[str, Any], model: object) -> None:
     caches = [each for each in kwargs.values() if hasattr(each, "has_previous_state")]
     is_new_part = mask.shape == tokens.shape and any(each.has_previous_state() for each in caches)
     is_real = nn.functional.pad(mask != 0, (1, 0), value=is_new_part)
-    if not _is_capturing() and ((is_real[:, 1:] & ~is_real[:, :-1]).sum(1) + is_new_part > 1).any():
+    if not is_capturing() and ((is_real[:, 1:] & ~is_real[:, :-1]).sum(1) + is_new_part > 1).any():
         message = "A recurrent layer does not skip the pads between a row's tokens, so the row depends on its batch."
         warn_once(f"{message} Give it the whole text anew, padded on the left.", model, topic=TOPIC)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _takes_a_mask(node: Node) -> bool:

@@ -16,6 +16,7 @@ from bi_compile.diagnostics.foreign_code import ExportWatch
 from bi_compile.eager import state
 from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.errors import said_to
+from bi_compile.kernels.runtime.chip import is_capturing
 from bi_compile.kernels.runtime.private import dispatcher, eager, fallbacks
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.options import CHOICES, Options
@@ -179,7 +180,7 @@ class Compiler:
         region = region_of(type(module), options, self.dynamic, is_block)
         can_wait = not self.compile or (is_rare and not region.disagreement and region.has_graphs())
         is_due = not can_wait or price.is_met_by(self.graphs.budget.seconds)
-        return Site(region, form, price, is_due and not _is_capturing())
+        return Site(region, form, price, is_due and not is_capturing())
 
     def _options_for(self, cuda_graphs: bool | None) -> dict[str, Any]:
         if cuda_graphs:
@@ -201,10 +202,6 @@ class Compiler:
     @functools.cached_property
     def _blocks(self) -> set[int]:
         return set(map(id, repeated_blocks(self.owner))) if isinstance(self.owner, nn.Module) else set()
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _refuse_any_tracer() -> None:

@@ -90,7 +90,7 @@ def _plan_half(
         return [launch(None, SIMPLE, in_turns=False)]
     count = B * H * ceil_div(length, JOB.value)
     kinds, spans = jobs = [scratch(call.q, shape, torch.int32) for shape in ((count,), (count, 4))]
-    arguments = kinds, spans, upstream.lse, call.summary, call.causal, L, S, H, *of_summary
+    arguments = kinds, spans, upstream.lse, call.summary, int(call.causal), L, S, H, *of_summary
     survey = Launch(survey_jobs, (count,), arguments, {"OF_KEYS": of_keys, "num_warps": 4 if of_keys else 1})
     if way == "triton":
         return [survey, launch(kinds, SIMPLE, in_turns=False), launch(kinds, MASKED, in_turns=True)]

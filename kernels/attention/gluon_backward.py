@@ -24,6 +24,7 @@ from bi_compile.kernels.runtime.gluon import (
     await_full,
     blocks,
     claim,
+    load_block,
     new_ring,
     release,
     store_block,
@@ -84,15 +85,15 @@ def _fetch(work, summary, buffers, own, own_twin, other, other_twin, OF_KEYS: gl
                 thread_barrier()
             full, corner = buffers.other_ring.full.index(stage), [job.batch, other_head, tile, 0]
             mbarrier.expect(full, other.block_type.nbytes + other_twin.block_type.nbytes)
-            tma.async_copy_global_to_shared(other, corner, full, buffers.other.index(stage))
-            tma.async_copy_global_to_shared(other_twin, corner, full, buffers.other_twin.index(stage))
+            load_block(other, corner, full, buffers.other.index(stage))
+            load_block(other_twin, corner, full, buffers.other_twin.index(stage))
             step += 1
             if tile == job.start:
                 _, full = claim(buffers.own_ring, count, 2 * (own.block_type.nbytes + own_twin.block_type.nbytes))
                 for half in gl.static_range(2):
                     corner = [job.batch, own_head, job.top + half * ROWS, 0]
-                    tma.async_copy_global_to_shared(own, corner, full, buffers.own.index(half))
-                    tma.async_copy_global_to_shared(own_twin, corner, full, buffers.own_twin.index(half))
+                    load_block(own, corner, full, buffers.own.index(half))
+                    load_block(own_twin, corner, full, buffers.own_twin.index(half))
                 count += 1
 
 

@@ -15,7 +15,7 @@ from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.triton_forward import store_rows
 from bi_compile.kernels.attention.triton_paged import start_of
 from bi_compile.kernels.attention.triton_softmax import INF, merged, shift
-from bi_compile.kernels.runtime.gluon import thread_barrier
+from bi_compile.kernels.runtime.gluon import load_lines, thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 KEYS = gl.constexpr(64)
@@ -61,7 +61,7 @@ def _fetch(sources, pages, tile, found, PAGE: gl.constexpr, LINES: gl.constexpr)
         heads, pitch, size, ring = sources[which]
         dims = gl.arange(0, ring.shape[2], gl.SliceLayout(0, LINES))[None, :]
         lines = heads + slots.to(gl.int64)[:, None] * pitch + dims
-        async_copy.async_copy_global_to_shared(ring.index(tile // KEYS % ring.shape[0]), lines, read & (dims < size))
+        load_lines(ring.index(tile // KEYS % ring.shape[0]), lines, read & (dims < size))
     async_copy.commit_group()
 
 

@@ -21,8 +21,10 @@ from bi_compile.kernels.runtime.gluon import (
     await_full,
     blocks,
     claim,
+    load_block,
     new_ring,
     release,
+    send_block,
     thread_barrier,
 )
 from bi_compile.kernels.runtime.launch import wait_for_operands
@@ -66,12 +68,12 @@ def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
         place, full = claim(buffers.query_ring, turn // gl.num_programs(0), 2 * q.block_type.nbytes)
         for half in gl.static_range(2):
             corner = [job.batch, (job.top + half * ROWS) // GROUP, job.head, 0]
-            tma.async_copy_global_to_shared(q, corner, full, buffers.q.index(2 * place + half))
+            load_block(q, corner, full, buffers.q.index(2 * place + half))
         key_head = job.head // GROUP // work.repeats
         for tile in range(job.first_tile, job.high, k.block_shape[2]):
             stage, arrived = claim(buffers.tile_ring, step, k.block_type.nbytes + v.block_type.nbytes)
-            tma.async_copy_global_to_shared(k, [job.batch, key_head, tile, 0], arrived, buffers.k.index(stage))
-            tma.async_copy_global_to_shared(v, [job.batch, key_head, tile, 0], arrived, buffers.v.index(stage))
+            load_block(k, [job.batch, key_head, tile, 0], arrived, buffers.k.index(stage))
+            load_block(v, [job.batch, key_head, tile, 0], arrived, buffers.v.index(stage))
             step += 1
 
 
@@ -166,7 +168,7 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
         as_matrix(buffers.results.index(HALF)).store(normalized(denominator, acc).to(out.dtype))
         hopper.fence_async_shared()
         thread_barrier()
-        tma.async_copy_shared_to_global(out, [job.batch, top // GROUP, job.head, 0], buffers.results.index(HALF))
+        send_block(out, [job.batch, top // GROUP, job.head, 0], buffers.results.index(HALF))
         if lse is not None:
             rows_of_total = _rows_of(acc, rows)
             place = (job.batch.to(gl.int64) * work.L + rows_of_total // GROUP) * (work.groups * GROUP) + job.head

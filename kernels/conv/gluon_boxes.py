@@ -11,7 +11,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from bi_compile.kernels.runtime.gluon import Ring, as_matrix, blocks, claim, multiply_in_turn, new_ring, store_block
+from bi_compile.kernels.runtime.gluon import (
+    Ring,
+    as_matrix,
+    blocks,
+    claim,
+    load_block,
+    multiply_in_turn,
+    new_ring,
+    store_block,
+)
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 Work = namedtuple("Work", "tiles d_boxes h_boxes w_boxes outputs tap_steps")
@@ -39,8 +48,8 @@ def _fetch(work, buffers, x, weight, GEOMETRY: gl.constexpr, TAPS: gl.constexpr)
             w = left + tap % TAPS[2] * GEOMETRY[8] - GEOMETRY[5]
             for channel in range(0, work.tap_steps * x.block_shape[4], x.block_shape[4]):
                 stage, full = claim(buffers.ring, count, x.block_type.nbytes + weight.block_type.nbytes)
-                tma.async_copy_global_to_shared(x, [sample, d, h, w, channel], full, buffers.x.index(stage))
-                tma.async_copy_global_to_shared(weight, [column, tap, channel], full, buffers.weight.index(stage))
+                load_block(x, [sample, d, h, w, channel], full, buffers.x.index(stage))
+                load_block(weight, [column, tap, channel], full, buffers.weight.index(stage))
                 count += 1
 
 

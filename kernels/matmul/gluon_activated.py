@@ -9,15 +9,17 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from bi_compile.kernels.matmul.triton_kernels import tile_origin, with_bias
 from bi_compile.kernels.runtime.gluon import (
     Ring,
     await_full,
     claim,
+    load_block,
     multiply_in_turn,
     new_ring,
+    reinterpret,
     release,
     thread_barrier,
 )
@@ -45,8 +47,8 @@ def _fetch(work, buffers, a, b):  # type: ignore[no-untyped-def]
         row, column = _corner(work, buffers, tile)
         for step in range(work.steps):
             stage, full = claim(buffers.operand_ring, count, a.block_type.nbytes + b.block_type.nbytes)
-            tma.async_copy_global_to_shared(a, [row, step * a.block_shape[1]], full, buffers.a.index(stage))
-            tma.async_copy_global_to_shared(b, [column, step * a.block_shape[1]], full, buffers.b.index(stage))
+            load_block(a, [row, step * a.block_shape[1]], full, buffers.a.index(stage))
+            load_block(b, [column, step * a.block_shape[1]], full, buffers.b.index(stage))
             count += 1
 
 
@@ -71,7 +73,7 @@ def _activate(work, buffers, out, gate, ACTIVATION: gl.constexpr):  # type: igno
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0])
     PER_PIECE: gl.constexpr = buffers.result.shape[0] // HEIGHT
     PARTS: gl.constexpr = buffers.result.shape[1] // PIECE * PER_PIECE
-    parts = buffers.result._reinterpret(buffers.result.dtype, [PARTS, HEIGHT, PIECE], buffers.result.layout)
+    parts = reinterpret(buffers.result, buffers.result.dtype, [PARTS, HEIGHT, PIECE], buffers.result.layout)
     rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, PIECE, gl.SliceLayout(0, LAYOUT))[None, :]
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):

@@ -8,7 +8,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from bi_compile.kernels.matmul.triton_kernels import tile_origin, with_bias
-from bi_compile.kernels.runtime.gluon import thread_barrier
+from bi_compile.kernels.runtime.gluon import load_lines, thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 
@@ -31,7 +31,7 @@ def _fetch(buffers, sources, step, K, PARTS: gl.constexpr):  # type: ignore[no-u
         pointers, k = sources[side]
         for part in gl.static_range(PARTS):
             start = (step * PARTS + part) * buffers[0].shape[2]
-            async_copy.async_copy_global_to_shared(buffers[side].index(first + part), pointers + start, k < K - start)
+            load_lines(buffers[side].index(first + part), pointers + start, k < K - start)
     async_copy.commit_group()
 
 

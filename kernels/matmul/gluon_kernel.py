@@ -9,11 +9,11 @@ from collections import namedtuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from bi_compile.kernels.matmul import schedule
 from bi_compile.kernels.matmul.triton_kernels import with_bias
-from bi_compile.kernels.runtime.gluon import thread_barrier
+from bi_compile.kernels.runtime.gluon import load_block, reinterpret, thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 PART = gl.constexpr(schedule.PART)
@@ -25,13 +25,13 @@ Ring = namedtuple("Ring", "weights rows filled a b column steps")  # the first t
 @gluon.jit
 def _parts(stages):  # type: ignore[no-untyped-def]
     SHAPE: gl.constexpr = [stages.shape[0] * stages.shape[1], stages.shape[2], PART]
-    return stages._reinterpret(stages.dtype, SHAPE, gl.NVMMASharedLayout(128, 16))
+    return reinterpret(stages, stages.dtype, SHAPE, gl.NVMMASharedLayout(128, 16))
 
 
 @gluon.jit
 def _copy(ring, source, stages, origin, step, wanted):  # type: ignore[no-untyped-def]
     stage, corner = step % ring.filled.shape[0], [step * source.block_shape[0], origin, 0]
-    tma.async_copy_global_to_shared(source, corner, ring.filled.index(stage), stages.index(stage), wanted)
+    load_block(source, corner, ring.filled.index(stage), stages.index(stage), wanted)
 
 
 @gluon.jit
@@ -92,7 +92,7 @@ def stream_siblings(  # type: ignore[no-untyped-def]
                 _parts(rows).index(step % STAGES * PARTS + part),
             )
             if COLUMNS < TALL:
-                left = left._reinterpret(a.dtype, [TALL, PART], left.layout)
+                left = reinterpret(left, a.dtype, [TALL, PART], left.layout)
             acc = hopper.warpgroup_mma(left, right.permute((1, 0)), acc, is_async=True)
             if part == 0:  # the stage of the step before is free once only this part is pending
                 hopper.warpgroup_mma_wait(1, [zeros])

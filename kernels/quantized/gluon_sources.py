@@ -4,9 +4,9 @@ from collections import namedtuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from bi_compile.kernels.quantized.triton_loaders import PART, tiled_word
+from bi_compile.kernels.runtime.gluon import load_lines, reinterpret
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 MOST_HELD = gl.constexpr(32)  # scales that a thread works out at one time
@@ -46,7 +46,7 @@ def _source(  # type: ignore[no-untyped-def]
     WIDTH: gl.constexpr = offsets.shape[1] // PARTS
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(WIDTH * BITS // 8, 128), BITS)
     stages = gl.allocate_shared_memory(DTYPE, [STAGES, offsets.shape[0], PARTS * WIDTH], LAYOUT)
-    parts = stages._reinterpret(DTYPE, [STAGES * PARTS, offsets.shape[0], WIDTH], LAYOUT)
+    parts = reinterpret(stages, DTYPE, [STAGES * PARTS, offsets.shape[0], WIDTH], LAYOUT)
     ends = gl.where(exists, gl.minimum(K - first, K if HALF is None else HALF) // (PART // WIDTH), 0)
     offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, 128 // BITS]), [1, 16])
     return Source(
@@ -86,7 +86,7 @@ def fetch(source, step, stage):  # type: ignore[no-untyped-def]
     """What lies past a line's end becomes 0."""
     pointers = source.start + step * source.stride + source.offsets
     wanted = step * source.places.shape[1] + source.places < source.ends
-    async_copy.async_copy_global_to_shared(source.stages.index(stage), pointers, wanted, cache_modifier=".cg")
+    load_lines(source.stages.index(stage), pointers, wanted, cache_modifier=".cg")
 
 
 @gluon.constexpr_function
@@ -110,4 +110,4 @@ def staged(  # type: ignore[no-untyped-def]
     for piece in gl.static_range(PIECES):
         values = value_at(line, (piece * COUNT + part) * PART + group * SPAN, *operands)
         room.index(piece).store(values.to(DTYPE).reshape([COUNT * LINES, GROUPS]))
-    return room._reinterpret(DTYPE, [PIECES * COUNT, LINES, GROUPS], PLAIN)
+    return reinterpret(room, DTYPE, [PIECES * COUNT, LINES, GROUPS], PLAIN)

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from bi_compile.kernels.matmul.triton_kernels import tile_origin
 from bi_compile.kernels.quantized.triton_kernels import finished, row_scales_at
 from bi_compile.kernels.quantized.triton_loaders import PART, scales_at
-from bi_compile.kernels.runtime.gluon import Ring, await_full, blocks, claim, new_ring, release, store_block
+from bi_compile.kernels.runtime.gluon import Ring, await_full, blocks, claim, load_block, new_ring, release, store_block
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 ROWS = gl.constexpr(64)  # of each warp group
@@ -39,10 +39,10 @@ def _fetch(work, buffers, a, b):  # type: ignore[no-untyped-def]
         for k in range(0, work.K, PART):
             stage, full = claim(buffers.ring, count, 2 * a.block_type.nbytes + PIECES * b.block_type.nbytes)
             for half in gl.static_range(2):
-                tma.async_copy_global_to_shared(a, [row + half * ROWS, k], full, buffers.a.index(2 * stage + half))
+                load_block(a, [row + half * ROWS, k], full, buffers.a.index(2 * stage + half))
             for piece in gl.static_range(PIECES):
                 room = buffers.b.index(PIECES * stage + piece)
-                tma.async_copy_global_to_shared(b, [column + piece * PIECE, k], full, room)
+                load_block(b, [column + piece * PIECE, k], full, room)
             count += 1
 
 

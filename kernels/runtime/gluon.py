@@ -8,10 +8,17 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
+# Each under its name of today, or that of Triton 3.6.
+thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+send_block = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+load_lines = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+
 Ring = namedtuple("Ring", "full free")  # the barriers of buffers that are used in turn
 
 
@@ -46,7 +53,7 @@ def store_block(result, corner, room, matrix):  # type: ignore[no-untyped-def]
     as_matrix(room).store(matrix.to(result.dtype))
     hopper.fence_async_shared()
     thread_barrier()
-    tma.async_copy_shared_to_global(result, corner, room)
+    send_block(result, corner, room)
 
 
 @gluon.jit

@@ -25,11 +25,16 @@ class Launch(NamedTuple):
         if (launches := recording.get()) is not None:
             launches.append(None)
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
-            watched(self.kernel)[self.grid](*self.arguments, **self.options, **math_library.OPTIONS)
+            watched(self.kernel)[self.grid](*self.arguments, **_pinned(self.options))
 
     def compile(self) -> Any:
         """For the current GPU."""
-        return watched(self.kernel).warmup(*self.arguments, grid=self.grid, **self.options, **math_library.OPTIONS)
+        return watched(self.kernel).warmup(*self.arguments, grid=self.grid, **_pinned(self.options))
+
+
+def _pinned(options: dict[str, Any]) -> dict[str, Any]:
+    """Triton's defaults for these follow the environment and its release."""
+    return {"enable_fp_fusion": True, **options, **math_library.OPTIONS}
 
 
 collected: contextvars.ContextVar[list[Launch]] = contextvars.ContextVar("collected")  # set while precompiling

@@ -23,7 +23,7 @@ _SLOW_IN_ATEN = {
     "at::vec::convert<double,4,float,2>": "bi_compile::widened<at::vec::VectorizedN<double,4>>",
     r"at::vec::vec_reduce_all<(double|int32_t|int64_t), (\d)>": r"bi_compile::reduced<at::vec::Vectorized<\1>, \2>",
 }
-_LAST_STORES = re.compile(r"(?:^    tl\.store\(.*\n){2,}(?=\s*\Z)", re.MULTILINE)
+_STORES_OUTSIDE_LOOPS = re.compile(r"(?:^    tl\.store\(.*\n){2,}", re.MULTILINE)
 
 
 def one_formula_everywhere() -> contextlib.AbstractContextManager[None]:
@@ -121,7 +121,7 @@ def _storing_the_last_result_first() -> Callable[..., str]:
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
         code = stock(kernel, *args, **kwargs)
-        return _LAST_STORES.sub(reverse, code) if kernel.features.is_reduction() else code
+        return _STORES_OUTSIDE_LOOPS.sub(reverse, code) if kernel.features.is_reduction() else code
 
     return codegen_kernel
 

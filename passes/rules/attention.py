@@ -84,32 +84,45 @@ class Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any) -> Any:
-        summary, ctx.causal, ctx.scale, seeds, ctx.dropout = settings
-        out, lse = attention_for_training(q, k, v, mask, *settings)
-        ctx.is_portable = imitates_a_cpu(q) and not are_rules_traced.get()  # a graph's pass changes both operators
-        ctx.save_for_backward(q, k, v, mask, summary, seeds, out, lse)
+        out, lse = attend_and_save(ctx, q, k, v, mask, *settings)
         ctx.mark_non_differentiable(lse)
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """A query whose gradient is 0, as padding's is, takes no part.
+        return *gradients_of_saved(ctx, gradients[0]), None, None, None, None, None
 
-        Each query head's share of a key's gradient is rounded and then summed, as it is behind `repeat_kv`.
-        """
-        (q, k, v, mask, summary, seeds, out, lse), (gradient, _) = ctx.saved_tensors, gradients
-        idle = (gradient == 0).all(-1) | (lse == math.inf)
-        lse = torch.where(idle, math.inf, lse)
-        projections = torch.where(idle, 0, (widened(gradient) * widened(out)).sum(-1))
-        by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, lse, projections)]
-        forward = q, k, v, mask, summary, ctx.causal, ctx.scale, by_head[0], ctx.dropout
-        differentiate = PORTABLE[attention_backward] if ctx.is_portable else attention_backward
-        results = differentiate(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
-        of_q, of_k, of_v = (x.transpose(1, 2) for x in results[:3])
-        if k.shape[1] != q.shape[1]:
-            of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))
-        of_mask = results[3].sum_to_size(mask.shape) if ctx.needs_input_grad[3] else None
-        return of_q, of_k, of_v, of_mask, None, None, None, None, None
+
+def attend_and_save(
+    ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *settings: Any
+) -> tuple[Tensor, Tensor]:
+    summary, ctx.causal, ctx.scale, seeds, ctx.dropout = settings
+    out, lse = attention_for_training(q, k, v, mask, *settings)
+    ctx.is_portable = imitates_a_cpu(q) and not are_rules_traced.get()  # a graph's pass changes both operators
+    ctx.save_for_backward(q, k, v, mask, summary, seeds, out, lse)
+    return out, lse
+
+
+def gradients_of_saved(ctx: Any, gradient: Tensor, of_lse: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    """Those of q, k, v and the mask. A query whose gradients are 0, as padding's are, takes no part.
+
+    `of_lse` is for the natural logarithms. Each query head's share of a key's gradient is rounded and then summed, as
+    it is behind `repeat_kv`.
+    """
+    q, k, v, mask, summary, seeds, out, lse = ctx.saved_tensors
+    is_zero, projections = (gradient == 0).all(-1), (widened(gradient) * widened(out)).sum(-1)
+    if of_lse is not None:
+        is_zero, projections = is_zero & (of_lse == 0), projections - of_lse
+    idle = is_zero | (lse == math.inf)
+    lse, projections = torch.where(idle, math.inf, lse), torch.where(idle, 0, projections)
+    by_head = [None if x is None else x.transpose(1, 2).contiguous() for x in (seeds, lse, projections)]
+    forward = q, k, v, mask, summary, ctx.causal, ctx.scale, by_head[0], ctx.dropout
+    differentiate = PORTABLE[attention_backward] if ctx.is_portable else attention_backward
+    results = differentiate(*forward, gradient.transpose(1, 2), *by_head[1:], ctx.needs_input_grad[3])
+    of_q, of_k, of_v = (x.transpose(1, 2) for x in results[:3])
+    if k.shape[1] != q.shape[1]:
+        of_k, of_v = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (of_k, of_v))
+    return of_q, of_k, of_v, results[3].sum_to_size(mask.shape) if ctx.needs_input_grad[3] else None
 
 
 def _causal(q: Tensor, k: Tensor) -> Tensor:

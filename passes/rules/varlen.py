@@ -1,13 +1,14 @@
 """`torch.nn.attention.varlen.varlen_attn`, as dense attention over one row in which each query sees a range of keys."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bi_compile.kernels.runtime.checks import floats, require, same_device, typed
 from bi_compile.passes.registry import intercepts
-from bi_compile.passes.rules.attention import Attention
+from bi_compile.passes.rules.attention import attend_and_save, gradients_of_saved
 from bi_compile.passes.rules.precision import imitates_a_cpu
 
 
@@ -27,6 +28,8 @@ def varlen_attention(
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
     num_splits: int | None = None,
+    backend: int = 0,
+    return_lse: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     floats(query, key, value)
     for each in (cu_seq_q, cu_seq_k, seqused_k, block_table):
@@ -46,9 +49,22 @@ def varlen_attention(
     (left, right), ends = window_size or (-1, -1), cu_seq_k[1:] if seqused_k is None else cu_seq_k[:-1] + seqused_k
     ranges = _ranges(query.shape[0], key.shape[0], cu_seq_q, cu_seq_k[:-1], ends, left, 0 if is_causal else right)
     q, k, v = (x.transpose(0, 1)[None] for x in (query, key, value))
-    out, lse = Attention.apply(q, k, v, None, ranges, False, scale, None, 0.0)
-    lse = (lse[0].T * (math.log(2) if query.is_cuda and not imitates_a_cpu(query) else 1)).float().contiguous()
+    out, lse = _AttentionInRanges.apply(q, k, v, ranges, scale)
+    lse = (lse if return_lse else lse.detach())[0].T.float().contiguous()
     return out[0], lse, torch.zeros(2, dtype=torch.uint64, device=query.device)
+
+
+class _AttentionInRanges(torch.autograd.Function):
+    """The result and the natural logarithms of the denominators, each with its gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ranges: Tensor, scale: float | None) -> Any:
+        out, lse = attend_and_save(ctx, q, k, v, None, ranges, False, scale, None, 0.0)
+        return out, lse * (math.log(2) if q.is_cuda and not imitates_a_cpu(q) else 1)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return *gradients_of_saved(ctx, *gradients), None
 
 
 def _ranges(queries: int, keys: int, bounds: Tensor, starts: Tensor, ends: Tensor, left: int, right: int) -> Tensor:

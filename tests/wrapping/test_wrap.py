@@ -138,11 +138,16 @@ def test_with_dynamo_switched_off_the_bits_stay(model, x, switch):
     assert_same_bits(got, want)
 
 
+TRACERS = {"make_fx": lambda model, x: make_fx(model)(x)}
+if hasattr(torch.jit, "trace"):  # torch 2.16 has dropped it
+    TRACERS["jit"] = torch.jit.trace
+
+
 @pytest.mark.parametrize("compile", [True, False])
-@pytest.mark.parametrize("tracer", [torch.jit.trace, lambda model, x: make_fx(model)(x)], ids=["jit", "make_fx"])
+@pytest.mark.parametrize("tracer", TRACERS)
 def test_a_tracer_is_refused(model, x, tracer, compile):
     with pytest.raises(RuntimeError, match=r"Under a tracer|torch.jit.trace"):
-        tracer(wrap(model, compile=compile), x)
+        TRACERS[tracer](wrap(model, compile=compile), x)
 
 
 @pytest.mark.parametrize("compile", [True, False])

@@ -14,6 +14,7 @@ from bi_compile import set_batch_invariant_mode
 from bi_compile.kernels.attention import op as operators
 from bi_compile.kernels.attention.call import Upstream
 from bi_compile.passes.rules.attention import Attention
+from bi_compile.passes.rules.varlen import varlen_attention
 
 GPU = torch.cuda.is_available()
 LENGTH = 300 if GPU else 150
@@ -236,6 +237,25 @@ def test_varlen_in_a_graph_with_its_logarithms_and_unused_tokens(without_inducto
     want = (torch.einsum("qhd,khd->qhk", q[40:47].double(), k[40:47].double()) * 0.3).logsumexp(2)
     assert_close_to(got[0][40:47, :, 16], want, 12)
     assert not any(x[47:, :, :16].any() for x in got)
+
+
+@pytest.mark.parametrize("with_result", [True, False])
+def test_the_logarithms_of_varlen_have_gradients(with_result):
+    def attend(q, k, v):
+        out, lse, _ = varlen_attention(q, k, v, cuts, cuts, 40, 40, scale=0.3, return_lse=True)
+        return torch.cat([out, lse.T[:, :, None]], 2)
+
+    def written_out(q, k, v):
+        scores = torch.einsum("qhd,khd->qhk", q, k) * 0.3
+        return torch.cat([torch.einsum("qhk,khd->qhd", scores.softmax(2), v), scores.logsumexp(2, keepdim=True)], 2)
+
+    cuts, upstream = bounds((40,), DEVICE), torch.randn(40, 2, 17, device=DEVICE)
+    upstream[:, :, :16] *= with_result
+    operands = torch.randn(3, 40, 2, 16, device=DEVICE)
+    wanted = gradients(written_out, upstream.double(), *operands.double())
+    assert wanted[1].any() and wanted[2].any()
+    for got, want in zip(gradients(attend, upstream, *operands), wanted, strict=True):
+        torch.testing.assert_close(got, want.float(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.skipif("block_table" not in inspect.signature(varlen_attn).parameters, reason="needs a newer torch")

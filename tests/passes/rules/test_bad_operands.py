@@ -52,8 +52,9 @@ def test_the_sweep_reaches_every_rule():
 
 
 def test_the_sweep_finds_a_rule_that_does_not_check(monkeypatch):
-    monkeypatch.setattr("bi_compile.passes.rules.pointwise.typed", lambda *_: None)
-    assert faults(bad_operands.spoiled(aten.polar.default))
+    for check in ("floats", "require"):
+        monkeypatch.setattr(f"bi_compile.passes.rules.reductions.{check}", lambda *_: None)
+    assert faults(bad_operands.spoiled(aten._softmax.default))
 
 
 @pytest.mark.slow
