@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from bi_compile.adapters import scans
 from bi_compile.errors import said_to, warn_once
-from bi_compile.kernels.runtime.chip import is_capturing
+from bi_compile.kernels.runtime.library import is_capturing
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.passes.audit.origins import user_line
 from bi_compile.passes.nodes import all_nodes

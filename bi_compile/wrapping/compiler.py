@@ -16,7 +16,7 @@ from bi_compile.diagnostics.foreign_code import ExportWatch
 from bi_compile.eager import state
 from bi_compile.eager.backward import run_with_gradients, running_with_gradients
 from bi_compile.errors import said_to
-from bi_compile.kernels.runtime.chip import is_capturing
+from bi_compile.kernels.runtime.library import is_capturing
 from bi_compile.kernels.runtime.private import dispatcher, eager, fallbacks
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.options import CHOICES, Options

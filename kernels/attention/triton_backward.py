@@ -75,7 +75,7 @@ def _summaries(summary, stride, rows, L, S, causal):  # type: ignore[no-untyped-
     """The fields of mask_summary.py."""
     if summary is None:
         first = tl.zeros_like(rows)
-        end, plain, anchor = tl.where(causal, tl.minimum(rows + 1, S), S), first + 1, first
+        end, plain, anchor = tl.where(causal != 0, tl.minimum(rows + 1, S), S), first + 1, first
     else:
         fields = summary + rows.to(tl.int64) * stride
         first, end = tl.load(fields, rows < L, 0), tl.load(fields + 1, rows < L, 0)

@@ -50,8 +50,3 @@ def _chip(device: torch.device) -> Chip:
     return Chip(
         (properties.major, properties.minor), properties.multi_processor_count, properties.shared_memory_per_block_optin
     )
-
-
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being recorded. Asking starts no GPU."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -89,3 +89,8 @@ def on_gpu(x: torch.Tensor) -> bool:
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:
     """The type in which values of `dtype` are computed."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being recorded. Asking starts no GPU."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
