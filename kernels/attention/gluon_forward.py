@@ -15,6 +15,7 @@ from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.gluon_tiles import ROWS, accumulator, tile_in_turn
 from bi_compile.kernels.attention.triton_rows import number_of, survey, survey_unmasked, visible
 from bi_compile.kernels.attention.triton_softmax import INF, lse_of, merged, normalized, shift
+from bi_compile.kernels.runtime.chip import TRITON
 from bi_compile.kernels.runtime.gluon import (
     Ring,
     as_matrix,
@@ -30,6 +31,9 @@ from bi_compile.kernels.runtime.gluon import (
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 SEGMENT = gl.constexpr(schedule.SEGMENT)
+# Beside a lone warp, the assembler of Triton 3.9 keeps no scalar in a uniform register, and spills.
+_SHARES = (4, 240, 24) if TRITON >= (3, 9) else (1, 232, 40)
+FETCHING_WARPS, COMPUTING_REGISTERS, FETCHING_REGISTERS = map(gl.constexpr, _SHARES)
 
 Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
 Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
@@ -206,6 +210,6 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
             (_compute, (work, summary, buffers, out, lse, left, 1)),
             (_fetch, (work, summary, buffers, q, k, v)),
         ],
-        [4, 1],
-        [232, 40],
+        [4, FETCHING_WARPS],
+        [COMPUTING_REGISTERS, FETCHING_REGISTERS],
     )

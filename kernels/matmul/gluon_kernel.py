@@ -13,11 +13,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from bi_compile.kernels.matmul import schedule
 from bi_compile.kernels.matmul.triton_kernels import with_bias
+from bi_compile.kernels.runtime.chip import TRITON
 from bi_compile.kernels.runtime.gluon import load_block, reinterpret, thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 PART = gl.constexpr(schedule.PART)
 TALL = gl.constexpr(schedule.TALL)
+VIEWS_MAY_GROW = gl.constexpr(TRITON == (3, 6))
 
 Ring = namedtuple("Ring", "weights rows filled a b column steps")  # the first three have an entry for each stage
 
@@ -26,6 +28,21 @@ Ring = namedtuple("Ring", "weights rows filled a b column steps")  # the first t
 def _parts(stages):  # type: ignore[no-untyped-def]
     SHAPE: gl.constexpr = [stages.shape[0] * stages.shape[1], stages.shape[2], PART]
     return reinterpret(stages, stages.dtype, SHAPE, gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def _tall_part(stages, stage, PLACE: gl.constexpr):  # type: ignore[no-untyped-def]
+    """TALL lines, from the start of a part. One of half as many reads on into the next."""
+    parts = _parts(stages)
+    if stages.shape[2] == TALL:
+        part = parts.index(stage * stages.shape[1] + PLACE)
+    elif VIEWS_MAY_GROW:
+        part = reinterpret(parts.index(stage * stages.shape[1] + PLACE), parts.dtype, [TALL, PART], parts.layout)
+    else:
+        PAIRS: gl.constexpr = parts.shape[0] // 2 - 1
+        pairs = reinterpret(parts.slice(PLACE % 2, 2 * PAIRS), parts.dtype, [PAIRS, TALL, PART], parts.layout)
+        part = pairs.index(stage * (stages.shape[1] // 2) + PLACE // 2)
+    return part
 
 
 @gluon.jit
@@ -87,12 +104,8 @@ def stream_siblings(  # type: ignore[no-untyped-def]
     for step in range(steps):
         mbarrier.wait(barriers.index(step % STAGES), step // STAGES % 2)
         for part in gl.static_range(PARTS):
-            left, right = (
-                _parts(weights).index(step % STAGES * PARTS + part),
-                _parts(rows).index(step % STAGES * PARTS + part),
-            )
-            if COLUMNS < TALL:
-                left = reinterpret(left, a.dtype, [TALL, PART], left.layout)
+            left = _tall_part(weights, step % STAGES, part)
+            right = _parts(rows).index(step % STAGES * PARTS + part)
             acc = hopper.warpgroup_mma(left, right.permute((1, 0)), acc, is_async=True)
             if part == 0:  # the stage of the step before is free once only this part is pending
                 hopper.warpgroup_mma_wait(1, [zeros])

@@ -12,7 +12,7 @@ import triton
 
 from bi_compile.kernels.matmul.op import FEW
 from bi_compile.kernels.matmul.precision import CHAIN
-from bi_compile.kernels.runtime.chip import Chip
+from bi_compile.kernels.runtime.chip import TRITON, Chip
 from bi_compile.kernels.runtime.launch import ceil_div
 
 
@@ -105,7 +105,7 @@ STREAMS = {
     16: [Stream(16, 32, 512, 4), Stream(16, 64, 256, 5), Stream(16, 64, 128, 4)],
     32: [Stream(32, 32, 256, 5), Stream(32, 64, 256, 4), Stream(32, 64, 128, 4)],
 }
-HAS_OVERLAPPING_VIEWS = triton.__version__.startswith("3.6.")  # of shared memory, which only the narrow streams need
+HAS_NARROW_STREAMS = not (3, 6) < TRITON < (3, 9)  # between these, no view of shared memory can span two parts
 
 
 class Chains(NamedTuple):
@@ -140,7 +140,7 @@ def choose_by_hand(
         return small if waves < 0.5 else middle if waves < 4 else large
     if precision == CHAIN or not (chip.runs_gluon and itemsize == 2 and M <= FEW and K % PART == 0):
         return None
-    ladder = next(each for rows, each in STREAMS.items() if rows >= M)[0 if HAS_OVERLAPPING_VIEWS else 1 :]
+    ladder = next(each for rows, each in STREAMS.items() if rows >= M)[0 if HAS_NARROW_STREAMS else 1 :]
     return next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
+
 
 class Chip(NamedTuple):
     capability: tuple[int, int]
