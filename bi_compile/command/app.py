@@ -19,7 +19,7 @@ from bi_compile.checking.report import Report
 from bi_compile.command import WRONG_CALL, WrongCall
 from bi_compile.command.checking import Outcome, Scope, check_model
 from bi_compile.command.reproducing import Reproduction
-from bi_compile.kernels.runtime.progress import showing
+from bi_compile.kernels.runtime.progress import is_switched_on, showing
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 DEFAULT_LAYERS = 2
@@ -151,12 +151,13 @@ def _ending_a_wrong_call() -> Iterator[None]:
 @contextlib.contextmanager
 def _step(title: str) -> Iterator[None]:
     """A running clock on a terminal, and a line at each end in a log."""
-    start = time.monotonic()
-    if not sys.stderr.isatty():
+    start, is_wanted = time.monotonic(), is_switched_on()
+    if is_wanted and not sys.stderr.isatty():
         print(f"{title} ...", file=sys.stderr, flush=True)
     with showing(title):
         yield
-    print(f"{title}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
+    if is_wanted:
+        print(f"{title}: {time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
 
 
 def _print_table(stock: Report | None, name: str, ours: Report, out: TextIO) -> None:

@@ -13,13 +13,12 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from bi_compile.kernels.matmul import schedule
 from bi_compile.kernels.matmul.triton_kernels import with_bias
-from bi_compile.kernels.runtime.chip import TRITON
 from bi_compile.kernels.runtime.gluon import load_block, reinterpret, thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
 
 PART = gl.constexpr(schedule.PART)
 TALL = gl.constexpr(schedule.TALL)
-VIEWS_MAY_GROW = gl.constexpr(TRITON == (3, 6))
+VIEWS_MAY_GROW = gl.constexpr(schedule.VIEWS_MAY_GROW)
 
 Ring = namedtuple("Ring", "weights rows filled a b column steps")  # the first three have an entry for each stage
 

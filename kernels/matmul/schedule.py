@@ -105,7 +105,9 @@ STREAMS = {
     16: [Stream(16, 32, 512, 4), Stream(16, 64, 256, 5), Stream(16, 64, 128, 4)],
     32: [Stream(32, 32, 256, 5), Stream(32, 64, 256, 4), Stream(32, 64, 128, 4)],
 }
-HAS_NARROW_STREAMS = not (3, 6) < TRITON < (3, 9)  # between these, no view of shared memory can span two parts
+# A narrower stream needs a view of shared memory that spans two parts. Triton 3.8 has no way to make one.
+VIEWS_MAY_GROW = TRITON == (3, 6)
+HAS_NARROW_STREAMS = VIEWS_MAY_GROW or TRITON >= (3, 9)
 
 
 class Chains(NamedTuple):

@@ -105,8 +105,12 @@ def counting(what: str, total: int, is_asked_for: bool) -> Iterator[Callable[[],
         yield bar.update
 
 
+def is_switched_on() -> bool:
+    return os.environ.get(VARIABLE) != "0"
+
+
 def _is_wanted() -> bool:
     try:
-        return os.environ.get(VARIABLE) != "0" and sys.stderr.isatty()
+        return is_switched_on() and sys.stderr.isatty()
     except (AttributeError, ValueError):  # there is no standard error, or it is closed
         return False

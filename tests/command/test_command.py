@@ -167,3 +167,10 @@ def test_few_layers_keep_each_kind_of_layer(tmp_path):
     folder = saved(tmp_path, "gemma3_text", **TEXT | {"num_hidden_layers": 26})
     model = loading.load_model(str(folder), torch.device("cpu"), "auto", 2, False)
     assert model.config.layer_types == ["sliding_attention", "full_attention"] and len(model.model.layers) == 2
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_the_variable_turns_off_the_steps_in_a_log(tmp_path, monkeypatch, setting):
+    monkeypatch.setenv("BI_COMPILE_PROGRESS", setting)
+    result = check(saved(tmp_path, "llama", **TEXT), "--random-weights", "--no-compile")
+    assert result.exit_code == 0 and ("Loading" in result.stderr) == (setting == "1")

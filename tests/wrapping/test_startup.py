@@ -192,7 +192,7 @@ def test_the_graph_of_a_loss_knows_its_vocabulary_and_takes_any_batch(monkeypatc
 
     seen, model = [], wrap(llama(num_hidden_layers=2), compile=True)
     monkeypatch.setattr("bi_compile.backend.compile_graph", note)
-    for lengths in ((9, 4), (5, 3, 2)):
+    for lengths in ((9, 4), (5, 3, 2), (7,)):
         inputs = padded([*map(prompt, lengths)], "right")
         model(**inputs, labels=inputs["input_ids"], use_cache=False)
     assert seen == [[False, False, True]]

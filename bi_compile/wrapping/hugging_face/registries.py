@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from bi_compile.eager import state
 from bi_compile.eager.backward import Marking
@@ -152,4 +153,14 @@ def _for_one_vocabulary(loss: Callable[..., Tensor], /, *args: Any, **kwargs: An
     logits = args[0] if args else kwargs.get("logits")
     if isinstance(logits, Tensor) and logits.ndim:
         operator.index(logits.shape[-1])
-    return loss(*args, **kwargs)
+    with _CopyingLabels():
+        return loss(*args, **kwargs)
+
+
+class _CopyingLabels(TorchFunctionMode):
+    """One row of shifted labels is contiguous already, so asking would cost a graph for that batch size."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.contiguous and not args[0].is_floating_point():
+            return args[0].clone(memory_format=torch.contiguous_format)
+        return func(*args, **(kwargs or {}))
