@@ -37,6 +37,7 @@ MERGES = [
     attention_inputs.share_page_tables,
     attention_inputs.share_heads_in_products,
     attention_inputs.write_by_head,
+    attention_inputs.store_upstream_by_head,
     group_norms.sum_groups_together,
     activations.fuse_into_products,
     merged_products.group_sibling_products,

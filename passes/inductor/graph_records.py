@@ -1,8 +1,8 @@
-"""Repeats a frequent call of a whole forward graph on a GPU from a record of its launches.
+"""Repeats a frequent call of a whole graph on a GPU from a record of its launches.
 
 Inductor's code spends more time on allocations, views and checks than on launching. A record allocates the results and
 one piece of working memory, and starts the same kernels with the same numbers. Unlike a CUDA graph it takes any
-addresses, so all blocks of a model share it. A backward graph has none: it frees the saved tensors as it goes.
+addresses, so all blocks of a model share it.
 """
 
 import contextlib
@@ -27,7 +27,8 @@ from bi_compile.kernels.runtime.private.inductor import V, launcher_of, select_a
 from bi_compile.passes.inductor.direct_calls import ATTENTIONS, NAMES
 
 RECORDED_CALL = 16  # the blocks of one small model do not repay the record of a shape that comes once
-MOST_RECORDS, MOST_WORKING_BYTES = 256, 2**28  # a graph that needs more keeps the GPU busier than the host
+MOST_RECORDS = 256
+MEMORY_SHARE = 1 / 128  # of the GPU's, that a record may add. A graph that needs more keeps the GPU busier than the host
 GROUP = 16  # steps that are bound to their addresses together
 
 # Generated code that has any other name may do something that a record would miss.
@@ -73,13 +74,13 @@ def recording_graphs() -> contextlib.AbstractContextManager[None]:
         stock(generator, code)
         graph = V.graph
         is_plain = all(isinstance(x, Tensor | int | torch.SymInt) for x in graph.example_inputs or ())
-        if not graph.is_backward and is_plain and set(graph.device_types) == {"cuda"}:
-            code.writeline(f"call = extern_kernels.{NAMESPACE}_repeating(call)")
+        if is_plain and set(graph.device_types) == {"cuda"}:
+            code.writeline(f"call = extern_kernels.{NAMESPACE}_repeating(call, {graph.is_backward})")
 
     return patched([(wrapper.PythonWrapperCodegen, "generate_after_suffix", generate_after_suffix)])
 
 
-def repeating(call: Any) -> Call:
+def repeating(call: Any, is_backward: bool) -> Call:
     """For the function that Inductor has generated."""
     names = set(call.__code__.co_names)
     kernels = {name: call.__globals__[name] for name in names if _LOOP.match(name) and name in call.__globals__}
@@ -90,16 +91,20 @@ def repeating(call: Any) -> Call:
     known: dict[tuple[Any, ...], Any] = {}  # how often a call has come, and then its record, or None
 
     def run(args: list[Any]) -> Any:
-        """The code reads no size or stride, so Dynamo's guards make all layouts follow from the numbers."""
+        """The code reads no size or stride, so Dynamo's guards make all layouts follow from the numbers.
+
+        A backward graph has no guards, and a hook may have given a saved tensor another layout.
+        """
         tensors = [x for x in args if type(x) is not int]
         addresses = [*map(Tensor.data_ptr, tensors)]
         if math.gcd(16, *addresses) == 16:  # another input may be copied, or get other kernels
-            record = known.get(key := tuple([x for x in args if type(x) is int]), 1)
+            layouts = [*map(Tensor.size, tensors), *map(Tensor.stride, tensors)] if is_backward else []
+            record = known.get(key := (*[x for x in args if type(x) is int], *layouts), 1)
             if type(record) is _Record and record.device == current_device():
                 args.clear()
                 return _repeat(record, tensors, addresses)
             if record == RECORDED_CALL:
-                results, known[key] = _Recorder(args).record(call, kernels)
+                results, known[key] = _Recorder(args, is_backward).record(call, kernels)
                 return results
             if type(record) is int:
                 if len(known) >= MOST_RECORDS:
@@ -134,8 +139,8 @@ def _repeat(record: _Record, values: list[Any], addresses: list[int]) -> tuple[A
 class _Recorder:
     """Runs the generated code once, with globals that note each allocation and launch. It keeps no temporary alive."""
 
-    def __init__(self, args: list[Any]) -> None:
-        self.args, self.device, self.is_whole = args, current_device(), True
+    def __init__(self, args: list[Any], is_backward: bool) -> None:
+        self.args, self.is_backward, self.device, self.is_whole = args, is_backward, current_device(), True
         self.memories: dict[int, _Memory | None] = {}  # by a storage's address. None if several inputs share it
         self.steps: list[tuple[Bind, list[tuple[_Memory, int]]]] = []
         self.masks: list[tuple[int, Tensor]] = []
@@ -220,7 +225,10 @@ class _Recorder:
             if id(x) not in places:
                 viewing[id(x)] = memory.place, *_layout(x)[:2], offset // x.itemsize
         working = {memory: None for _, places in self.steps for memory, _ in places if memory.place is None}
-        if not self.is_whole or (size := _lay_out([*working])) > MOST_WORKING_BYTES:
+        size = _lay_out([*working])
+        # A backward graph's code frees the saved tensors as it goes, and so makes room for its results.
+        added = size + sum(x.untyped_storage().nbytes() for x in tensors.values() if self.is_backward)
+        if not self.is_whole or added > MEMORY_SHARE * torch.cuda.get_device_properties(self.device).total_memory:
             return None
         buffers.append(((size,), (1,), torch.uint8))
         constants = {id(x): x for x in results if id(x) not in tensors}

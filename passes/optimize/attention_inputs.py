@@ -131,6 +131,18 @@ def write_by_head(graph: Graph) -> None:
             last.replace_all_uses_with(call_before(node, attention_by_head, *node.args))
 
 
+def store_upstream_by_head(graph: Graph) -> None:
+    """Before: a GPU's backward call copies its numbers for each query into that order. After: they are written so."""
+    for node in calls(graph, attention_backward):
+        for name in ("seeds", "lse", "projections"):
+            if (x := arguments(node, name)[0]) is not None and value(x).is_cuda:
+                set_arguments(node, **{name: inline_before(node, _with_its_strides, x)})
+
+
+def _with_its_strides(x: Tensor) -> Tensor:
+    return torch.ops.prims.inductor_force_stride_order(x, x.stride())
+
+
 def share_page_tables(graph: Graph) -> None:
     """Before: each layer's FlashInfer call makes a table from its mask. After: each is made once, in the graph."""
     prepared: dict[Hashable, list[Node]] = {}

@@ -102,7 +102,7 @@ def test_a_forward_graph_saves_what_its_backward_graph_needs(repeats, dynamic):
         gradients(graph, *calls[0])
     repeats.clear()
     assert_same_bits([gradients(graph, *each) for each in calls], want)
-    assert len(repeats) == 3
+    assert len(repeats) == 6
 
 
 UNUSUAL = {
@@ -143,7 +143,7 @@ def test_code_that_names_anything_else_is_left_as_it_is():
     def hidden(args):
         return lambda: args[0].zero_()
 
-    assert [graph_records.repeating(each) is each for each in (known, unknown, hidden)] == [False, True, True]
+    assert [graph_records.repeating(each, False) is each for each in (known, unknown, hidden)] == [False, True, True]
 
 
 @pytest.mark.parametrize("seed", range(20))
