@@ -46,7 +46,9 @@ MERGES = [
 ]
 OPTIMIZATIONS = [
     precompile,
+    attention_inputs.store_heads_as_traced,
     materialize.mark_sums_of_squares,
+    materialize.realize_factors_of_rotated_norms,
     materialize.realize_costly_broadcasts,
     materialize.reuse_realized_inputs,
     materialize.spread_long_extremes,

@@ -27,6 +27,7 @@ from bi_compile.wrapping.resuming import setting
 
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
 _MODES = Marking, ExportWatch  # which Dynamo would trace
+_POSITIONS = "position_embeddings", "position_ids"
 Prepared = contextlib.AbstractContextManager[Call]  # it gives a call as a graph should see it
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Site(NamedTuple):
     form: Hashable
     price: Price
     may_compile: bool
+    is_rare: bool  # its graph would serve no other call, and is made only if the eager executor may give other bits
+
+    def needs_no_graph(self) -> bool:
+        return self.is_rare and self.region.agrees
 
 
 class Graphs:
@@ -50,7 +55,10 @@ class Graphs:
     def could_serve(self, site: Site) -> bool:
         if site.region.disagreement and not self.insists and site.region.has_graphs():
             return False
-        return (site.may_compile and site.form not in self.forms.given_up) or site.region.has_graphs()
+        return self._may_compile(site) or site.region.has_graphs()
+
+    def _may_compile(self, site: Site) -> bool:
+        return site.may_compile and site.form not in self.forms.given_up and not site.needs_no_graph()
 
     def run(
         self, site: Site, owner: object, usual: Prepared, eagerly: Callable[[], Any], better: Prepared | None = None
@@ -63,6 +71,8 @@ class Graphs:
                 if (result := self._run_graph(site, owner, prepared)) is not MISS:
                     break
             except Exception as error:
+                if site.needs_no_graph() and dynamo.is_from_tracing(error):
+                    break
                 if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
                     if _may_be_a_check(error):
                         eagerly()
@@ -86,23 +96,24 @@ class Graphs:
         with setting(wrapped_model, owner), eager.without_function_modes(_MODES), state.suspended(), prepared as call:
             with as_before_any_capture():
                 result = site.region.run_existing(*call)
-            if result is MISS and site.may_compile and site.form not in self.forms.given_up:
+            if result is MISS and self._may_compile(site):
                 result = self._compile_and_run(site, call)
             if eager.next_node_number() != first_node:
                 spare_compiled_nodes(result, first_node)
         return result
 
     def _compile_and_run(self, site: Site, call: Call) -> Any:
-        region = site.region
-        trace = Trace(not self.insists, for_size_one=region.dynamic is not False, single_batch=_single_batch(call))
+        region, shared = site.region, _POSITIONS if _has_no_mask(call) else ()
+        trace = Trace(not self.insists, site.is_rare, region.dynamic is not False, _single_batch(call), shared)
         with waiting(f"Compiling {region.name}"):
             try:
                 result = region.compile_and_run(trace, *call)
             except Exception as error:
-                if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
+                is_final = dynamo.is_graph_break(error) or site.needs_no_graph()
+                if is_final or not (trace.for_size_one and dynamo.is_from_compiling(error)):
                     raise
                 _log.debug("%s is traced again, and not for size 1 too: %s", region.name, error)
-                trace = Trace(trace.must_agree)
+                trace = Trace(trace.must_agree, trace.only_asks)
                 result = region.compile_and_run(trace, *call)
         if trace.has_run:
             self.budget.seconds = 0
@@ -126,6 +137,12 @@ def _single_batch(call: Call) -> int | None:
     paged = next((each for each in leaves if isinstance(each, PagedMask)), None)
     batch, has_tiles = (0, False) if paged is None else (1, paged.tiles is not None)
     return batch if sizes[batch : batch + 1] == (1,) and not has_tiles else None
+
+
+def _has_no_mask(call: Call) -> bool:
+    """Then transformers gives all rows the same positions. A block's call may lie inside the one that prepares it."""
+    _, args, kwargs = call
+    return any(each.get("attention_mask", ...) is None for each in (kwargs, *args[-1:]) if isinstance(each, dict))
 
 
 def _may_be_a_check(error: Exception) -> bool:

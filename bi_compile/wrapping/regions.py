@@ -35,8 +35,10 @@ class Trace:
     """What is asked of one compilation, and what it finds."""
 
     must_agree: bool  # with the eager call, which has run before
+    only_asks: bool = False  # whether it would agree. If so, no graph is made
     for_size_one: bool = False
     single_batch: int | None = None  # the dimension of the batch, if its size is 1
+    shared_by_rows: tuple[str, ...] = ()  # the keywords whose size would be 1 in a larger batch too
     has_run: bool = False
     fixed_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -45,6 +47,7 @@ class Region:
     """Dynamo keeps graphs and their guards with a code object, so each region has a copy of `_frame`."""
 
     disagreement: str | None = None  # the traced function, if any, that may compute something else in a graph
+    agrees = False  # whether a trace has come to its end, and none has found such a function
     compilations = 0
 
     def __init__(self, name: str, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> None:
@@ -118,7 +121,7 @@ def _begin_trace() -> None:
     if trace.for_size_one:
         from bi_compile.passes.inductor.driver import intercepting
 
-        size_one.let_symbols_be_one(trace.single_batch)
+        size_one.let_symbols_be_one(trace.single_batch, trace.shared_by_rows)
         dynamo.for_this_trace(size_one.without_guards())
         dynamo.for_this_trace(intercepting(_FOR_SIZE_ONE))
     if region.is_block:
@@ -174,5 +177,6 @@ def _end_trace() -> None:
         if (asks or "numpy" in names) and not _AGREEING.match(home or ""):  # Dynamo has a NumPy of its own
             what = "asks whether it is being compiled" if asks else "uses NumPy"
             region.disagreement = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) {what}"
-    if region.disagreement and trace.must_agree:
-        raise RuntimeError(region.disagreement)
+    region.agrees = not region.disagreement
+    if trace.only_asks if region.agrees else trace.must_agree:
+        raise RuntimeError(region.disagreement or "no graph is needed")

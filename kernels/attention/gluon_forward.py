@@ -24,9 +24,11 @@ from bi_compile.kernels.runtime.gluon import (
     claim,
     load_block,
     new_ring,
+    pair_of,
     release,
     send_block,
     thread_barrier,
+    unpaired,
 )
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
@@ -105,6 +107,19 @@ def _weigh(scores, row_max, tile, job, first, end):  # type: ignore[no-untyped-d
 
 
 @gluon.jit
+def _in_pairs(wide, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
+    """Rounded, with two in a register. Triton 3.9 would carry each through a loop alone, and pack them again."""
+    return pair_of(*wide.reshape([ROWS, wide.shape[1] // 2, 2]).split(), DTYPE)
+
+
+@gluon.jit
+def _as_operand(pairs, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
+    KEYS: gl.constexpr = 2 * pairs.shape[1]
+    weights = unpaired(pairs, DTYPE).reshape([ROWS, KEYS])
+    return gl.convert_layout(weights, gl.DotOperandLayout(0, accumulator(KEYS), 2), assert_trivial=True)
+
+
+@gluon.jit
 def _rows_of(matrix, vector):  # type: ignore[no-untyped-def]
     return gl.convert_layout(vector, gl.SliceLayout(1, matrix.type.layout), assert_trivial=True)
 
@@ -119,14 +134,13 @@ def _merge(state, row_max, denominators, acc):  # type: ignore[no-untyped-def]
 def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: ignore[no-untyped-def]
     """Over one key tile or more."""
     KEYS: gl.constexpr = buffers.k.shape[3]
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator(KEYS), 2)
     denominators, acc = gl.full((ROWS, 8), 0, gl.float32, accumulator(8)), gl.zeros_like(state[2])
     scores = hopper.warpgroup_mma_wait(0, [_start_scores(queries, buffers, step)])
     row_max = gl.full((ROWS,), -INF, gl.float32, first.type.layout)
     wide, row_max, _ = _weigh(scores * scale, row_max, job.first_tile, job, first, end)
-    weights, goes_on = gl.convert_layout(wide.to(queries.dtype), OPERAND), False
+    pairs, goes_on = _in_pairs(wide, queries.dtype), False
     for tile in range(job.first_tile + KEYS, job.high, KEYS):
-        pending = _start_scores(queries, buffers, step + 1)
+        pending, weights = _start_scores(queries, buffers, step + 1), _as_operand(pairs, queries.dtype)
         counting = hopper.warpgroup_mma(weights, buffers.ones, denominators, use_acc=goes_on, is_async=True)
         mixing = _start_mixing(weights, buffers, step, acc, goes_on)
         starts_segment = (tile - job.origin) % SEGMENT == 0
@@ -141,7 +155,8 @@ def _sweep(queries, buffers, step, state, job, first, end, scale):  # type: igno
             acc = acc * _rows_of(acc, decay)[:, None]
         release(buffers.tile_ring, step)
         goes_on = ~starts_segment
-        weights, row_max, step = gl.convert_layout(wide.to(queries.dtype), OPERAND), next_max, step + 1
+        pairs, row_max, step = _in_pairs(wide, queries.dtype), next_max, step + 1
+    weights = _as_operand(pairs, queries.dtype)
     counting = hopper.warpgroup_mma(weights, buffers.ones, denominators, use_acc=goes_on, is_async=True)
     mixing = _start_mixing(weights, buffers, step, acc, goes_on)
     denominators, acc, weights = hopper.warpgroup_mma_wait(0, [counting, mixing, weights])

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from bi_compile.kernels.quantized.triton_loaders import PART, level_of
+from bi_compile.kernels.runtime.gluon import pair_of, unpaired
 
 RUNS = gl.constexpr(PART.value // 8)
 
@@ -53,8 +54,6 @@ def _bytes_of(low, high, selector):  # type: ignore[no-untyped-def]
 def _on_pairs(step, dtype):  # type: ignore[no-untyped-def]
     """A sum or a product is an fma, which Ampere has for bfloat16 too, with a factor of 1 or a term of -0."""
     name, one = ("bf16x2", 0x3F803F80) if dtype == gl.bfloat16 else ("f16x2", 0x3C003C00)
-    if step == "round":
-        return f"cvt.rn.{name}.f32 $0, $2, $1;"
     neutral, operands = (0x80008000, "both, neutral") if step == "*" else (one, "neutral, both")
     return f"""{{ .reg .b32 both, neutral; mov.b32 both, {{$2, $2}}; mov.b32 neutral, {neutral};
     fma.rn.{name} $0, $1, {operands}; }}"""
@@ -63,11 +62,6 @@ def _on_pairs(step, dtype):  # type: ignore[no-untyped-def]
 @gluon.jit
 def _with_both(pairs, STEP: gl.constexpr, x):  # type: ignore[no-untyped-def]
     return gl.inline_asm_elementwise(_on_pairs(STEP, x.dtype), "=r,r,h", [pairs, x], gl.int32, True, 1)
-
-
-@gluon.jit
-def _pair_of(first, second, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
-    return gl.inline_asm_elementwise(_on_pairs("round", DTYPE), "=r,f,f", [first, second], gl.int32, True, 1)
 
 
 @gluon.jit
@@ -82,7 +76,7 @@ def new_table(SCHEME: gl.constexpr, DTYPE: gl.constexpr):  # type: ignore[no-unt
     )
     byte = gl.arange(0, 256, gl.SliceLayout(1, LAYOUT))[:, None]
     low, high = level_of(byte % 16, SCHEME), level_of(byte // 16, SCHEME)
-    pair = _pair_of(high, low, DTYPE) if SCHEME.is_high_first else _pair_of(low, high, DTYPE)
+    pair = pair_of(high, low, DTYPE) if SCHEME.is_high_first else pair_of(low, high, DTYPE)
     place = start + byte * 128 + (byte + gl.arange(0, 8, gl.SliceLayout(0, LAYOUT))[None, :]) % 8 * 16
     gl.inline_asm_elementwise("st.shared.v4.b32 [$1], {$2, $2, $2, $2};", "=r,r,r", [place, pair], gl.int32, False, 1)
     return gl.inline_asm_elementwise("bar.sync 0; mov.u32 $0, $1;", "=r,r", [start], gl.int32, False, 1)
@@ -155,14 +149,11 @@ def decoded(words, scales, zeros, table, SCHEME: gl.constexpr, CODES: gl.constex
     zero = None if zeros is None else _for_each_thread(zeros.load(GROUPS), PAIRS)
     if SCHEME.bits == 8:
         earlier, later = _widened(codes, zero, thread, PAIRS, CODES)
-        pairs = _pair_of(earlier * scale, later * scale, DTYPE)
+        pairs = pair_of(earlier * scale, later * scale, DTYPE)
     elif table is None:
         pairs = _with_both(_counted(codes, zero, thread, PAIRS, SCHEME, DTYPE), "*", scale)
     else:
         pairs = _with_both(_looked_up(codes, table, thread, PAIRS), "*", scale)
     if zero is not None and SCHEME.is_tiled:
         pairs = _with_both(pairs, "+", zero)
-    first, second = gl.inline_asm_elementwise(
-        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1
-    )
-    return gl.join(first, second).reshape([LINES, PART]).to(DTYPE, bitcast=True)
+    return unpaired(pairs, DTYPE).reshape([LINES, PART])

@@ -46,6 +46,20 @@ def as_matrix(block):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
+def pair_of(first, second, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
+    """Two float32 values, rounded to 16 bits, in one register."""
+    ROUND: gl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if gl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(ROUND, "=r,f,f", [first, second], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpaired(pairs, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
+    """With a new last dimension."""
+    halves = gl.inline_asm_elementwise("mov.b32 {$0, $1}, $2;", "=h,=h,r", [pairs], (gl.int16, gl.int16), True, 1)
+    return gl.join(*halves).to(DTYPE, bitcast=True)
+
+
+@gluon.jit
 def store_block(result, corner, room, matrix):  # type: ignore[no-untyped-def]
     """Through `room`, once the block before has left it."""
     tma.store_wait(0)

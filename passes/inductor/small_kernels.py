@@ -15,10 +15,10 @@ from bi_compile.kernels.quantized.op import quantized_matmul
 from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.kernels.runtime.private.inductor import V, config, hints, next_power_of_2, triton
 from bi_compile.passes.nodes import calls, named, tensors
-from bi_compile.passes.optimize.merged_products import is_paged_step
+from bi_compile.passes.optimize.merged_products import is_decode_step
 
 LONGEST_HELD_ROW = 8192
-SHORT_ROWS = 512  # the elements of a program that reduces such rows in a paged step
+SHORT_ROWS = 512  # the elements of a program that reduces such rows in a decode step
 MOST_PROGRAMS = 1024  # of a kernel that lets the next one start. That slows each program, and so a large launch
 _HEAD = re.compile(r"('launch_pdl': )False(.*?\ndef [\w.]+\([^\n]*\):\n)", re.DOTALL)
 _WAIT = f"""\
@@ -34,19 +34,19 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
         return contextlib.nullcontext()
     from bi_compile.kernels.runtime.chip import chip_of  # which imports Triton
 
-    is_paged = is_paged_step(graph)  # it may be traced with so many rows that Inductor does not ask how they lie
+    is_decode = is_decode_step(graph)  # it may be traced with so many rows that Inductor does not ask how they lie
     quantizes_rows = any(named(node).x_scales is not None for node in calls(graph, quantized_matmul))
     stock, is_persistent = triton.TritonKernel.codegen_kernel, triton.TritonKernel.should_use_persistent_reduction
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
-        if is_paged and (block := _paged_block(kernel, quantizes_rows)):
+        if is_decode and (block := _decode_block(kernel, quantizes_rows)):
             kernel.fixed_config = triton.FixedTritonConfig(block)
         code = stock(kernel, *args, **kwargs)
         return code if kernel.cooperative_reduction else _with_early_launch(code)
 
     def holds_its_row(kernel: Any) -> bool:
         features = kernel.features
-        is_row = kernel.inside_reduction and (is_paged or features.get_reduction_hint() == hints.ReductionHint.INNER)
+        is_row = kernel.inside_reduction and (is_decode or features.get_reduction_hint() == hints.ReductionHint.INNER)
         is_short = V.graph.sizevars.statically_known_leq(features.reduction_numel, LONGEST_HELD_ROW)
         return is_persistent(kernel) or (is_row and is_short and config.triton.persistent_reductions)
 
@@ -55,7 +55,7 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     return patched([(triton.TritonKernel, *each) for each in changes.items()] * is_able)
 
 
-def _paged_block(kernel: Any, quantizes_rows: bool) -> dict[str, int] | None:
+def _decode_block(kernel: Any, quantizes_rows: bool) -> dict[str, int] | None:
     """To quantize a row takes a division for each element, and a thread's divisions do not overlap."""
     length = kernel.features.reduction_numel
     is_plain = kernel.persistent_reduction and [*kernel.numels] == ["x", "r0_"] and not kernel.cooperative_reduction

@@ -30,6 +30,7 @@ from bi_compile.passes.nodes import (
 )
 
 aten = torch.ops.aten
+_REPEATS = aten.expand.default, aten.unsqueeze.default, aten.select.int  # what `undo_repeated_heads` leaves
 _OURS = (attention, attention_for_training, attention_backward)
 
 
@@ -137,6 +138,19 @@ def store_upstream_by_head(graph: Graph) -> None:
         for name in ("seeds", "lse", "projections"):
             if (x := arguments(node, name)[0]) is not None and value(x).is_cuda:
                 set_arguments(node, **{name: inline_before(node, _with_its_strides, x)})
+
+
+def store_heads_as_traced(graph: Graph) -> None:
+    """Before: rotated queries and keys are written head after head. After: token after token, as they are read."""
+    for node in calls(graph, attention, attention_by_head):
+        for name in ("q", "k"):
+            heads = given = arguments(node, name)[0]
+            while heads.target in _REPEATS and len(heads.users) == 1:
+                heads = heads.args[0]
+            is_rotated = heads.target is aten.add.Tensor and len(heads.users) == 1 and value(heads).is_cuda
+            if is_rotated and _are_equal(*((*x.shape, *x.stride()) for x in value((heads, given)))):
+                set_arguments(node, **{name: inline_before(node, _with_its_strides, heads)})
+    graph.eliminate_dead_code()  # a view that is left would fix the other order
 
 
 def _with_its_strides(x: Tensor) -> Tensor:

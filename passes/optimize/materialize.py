@@ -9,6 +9,8 @@ from torch.fx import Graph, Node
 
 from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
+from bi_compile.kernels.runtime.private.core import make_contiguous_strides_for
+from bi_compile.passes.inductor.inlining import inline_before
 from bi_compile.passes.nodes import (
     arguments,
     call_before,
@@ -20,7 +22,7 @@ from bi_compile.passes.nodes import (
     tensors,
     value,
 )
-from bi_compile.passes.optimize.merged_products import is_paged_step
+from bi_compile.passes.optimize.merged_products import is_decode_step
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}
@@ -55,7 +57,7 @@ def realize_costly_broadcasts(graph: Graph) -> None:
             for operand in [each for each in node.all_input_nodes if each in costly and each not in summed]:
                 if isinstance(value(operand), Tensor) and _size(node) >= max(_LARGE, 8 * _size(operand)):
                     if (key := identity(operand)) not in stored:
-                        stored[key] = call_before(node, realize, operand)
+                        stored[key] = inline_before(node, _stored_contiguously, operand)
                     node.replace_input_with(operand, stored[key])
             if summed.intersection(node.all_input_nodes):
                 summed.add(node)
@@ -63,9 +65,26 @@ def realize_costly_broadcasts(graph: Graph) -> None:
                 costly.add(node)
 
 
+def _stored_contiguously(x: Tensor) -> Tensor:
+    """Inductor would give a rotary table the order of its angles, which are transposed."""
+    return _STORE(realize(x), make_contiguous_strides_for(x.shape))
+
+
+def realize_factors_of_rotated_norms(graph: Graph) -> None:
+    """A norm and the `rotate_half` behind it are then one kernel. Inductor would store the rows between, in float32."""
+    waiting = [node.args[0] for node in calls(graph, aten.neg.default) if value(node).is_cuda]
+    waiting = [node for node in waiting if node.target is aten.slice.Tensor]
+    while waiting:
+        for operand in (node := waiting.pop()).all_input_nodes:
+            if operand.target is aten.rsqrt.default:
+                node.replace_input_with(operand, call_before(node, realize, operand))
+            elif operand.target in (aten.mul.Tensor, aten.permute.default, _CONVERT):
+                waiting.append(operand)
+
+
 def spread_long_extremes(graph: Graph) -> None:
     """In decode, the scale of a quantized MLP row would leave its whole activation to one or two programs."""
-    for node in calls(graph, aten.amax.default, aten.amin.default) if is_paged_step(graph) else ():
+    for node in calls(graph, aten.amax.default, aten.amin.default) if is_decode_step(graph) else ():
         x, dims = arguments(node, "self", "dim")
         *rows, length = value(x).shape or [1]
         is_long = isinstance(length, int) and length > _LONG_ROW and length % _PIECE == 0

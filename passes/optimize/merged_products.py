@@ -95,6 +95,12 @@ def is_paged_step(graph: Graph) -> bool:
     return bool(calls(graph, paged_attention, paged_written_out_attention))
 
 
+def is_decode_step(graph: Graph) -> bool:
+    """A paged one, or one whose quantized products all have few rows."""
+    rows = [value(named(node).x).shape[0] for node in calls(graph, quantized_matmul)]
+    return is_paged_step(graph) or (bool(rows) and all(statically_known_true(each <= FEW) for each in rows))
+
+
 def _settled_inputs(graph: Graph) -> set[Node]:
     """The model's own tensors that a paged step only reads. A product may fetch those before its rows are there.
 

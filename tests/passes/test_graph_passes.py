@@ -152,7 +152,7 @@ def test_a_paged_step_takes_the_extremes_of_long_rows_in_pieces(monkeypatch):
     x = mixed(3, 14336)
     with FakeTensorMode() as mode:
         module = fwd_only(extremes, [mode.from_tensor(x)])
-    monkeypatch.setattr(materialize, "is_paged_step", lambda _: True)
+    monkeypatch.setattr(materialize, "is_decode_step", lambda _: True)
     materialize.spread_long_extremes(module.graph)
     module.recompile()
     assert len(calls(module.graph, torch.ops.aten.unfold.default)) == 2

@@ -5,7 +5,7 @@ that the caller vouches for. Any other program that branches on a size still get
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -23,11 +23,11 @@ _SOME_ROWS = 13  # which few other sizes equal
 config: Any = _config
 
 
-def let_symbols_be_one(single_batch: int | None) -> None:
+def let_symbols_be_one(single_batch: int | None, shared: Sequence[str]) -> None:
     """In the trace that is running. A size that is 1 now stays fixed, unless it is the batch.
 
     `single_batch` is that dimension, if its size is 1. It is traced as if it were larger, or Inductor would take B * L
-    for L. The guards are checked on the real call.
+    for L. That leaves out the tensors under the keys `shared`. The guards are checked on the real call.
     """
     shapes: Any = InstructionTranslator.current_tx().output.shape_env
     create, describe = shapes.create_symbol, shapes._create_symbolic_sizes_strides_storage_offset
@@ -40,7 +40,8 @@ def let_symbols_be_one(single_batch: int | None) -> None:
     def describe_tensor(sizes: Any, *args: Any, **kwargs: Any) -> Any:
         kinds: Any = getattr(kwargs.get("symbolic_context"), "dynamic_sizes", ())
         is_single = single_batch is not None and len(kinds) > 1 and sizes[single_batch] == 1
-        if is_single and kinds[single_batch] is not symbolic_shapes.DimDynamic.STATIC:
+        is_shared = any(repr(key) in args[3].name for key in shared)
+        if is_single and not is_shared and kinds[single_batch] is not symbolic_shapes.DimDynamic.STATIC:
             kwargs["hint_overrides"] = {single_batch: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
         return describe(sizes, *args, **kwargs)
 
