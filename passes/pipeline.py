@@ -40,8 +40,8 @@ MERGES = [
     attention_inputs.store_upstream_by_head,
     group_norms.sum_groups_together,
     activations.fuse_into_products,
-    merged_products.group_sibling_products,
     merged_products.group_quantized_products,
+    merged_products.group_sibling_products,
     Graph.eliminate_dead_code,
 ]
 OPTIMIZATIONS = [

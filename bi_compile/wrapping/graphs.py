@@ -41,9 +41,6 @@ class Site(NamedTuple):
     may_compile: bool
     is_rare: bool  # its graph would serve no other call, and is made only if the eager executor may give other bits
 
-    def needs_no_graph(self) -> bool:
-        return self.is_rare and self.region.agrees
-
 
 class Graphs:
     """`insists` is whether the user has asked to compile. Otherwise no difference from an eager call may show."""
@@ -51,6 +48,7 @@ class Graphs:
     def __init__(self, name: str, insists: bool) -> None:
         self.insists, self.forms, self.budget = insists, Forms(name), Budget()
         self.captures: dict[Hashable, dict[Hashable, bool]] = {}  # whether a decode step can be a CUDA graph
+        self.agreeing: set[Region] = set()  # as a trace has found, which made no graph
 
     def could_serve(self, site: Site) -> bool:
         if site.region.disagreement and not self.insists and site.region.has_graphs():
@@ -58,7 +56,9 @@ class Graphs:
         return self._may_compile(site) or site.region.has_graphs()
 
     def _may_compile(self, site: Site) -> bool:
-        return site.may_compile and site.form not in self.forms.given_up and not site.needs_no_graph()
+        region = site.region
+        can_wait = site.is_rare and not region.disagreement and (region in self.agreeing or region.has_graphs())
+        return site.may_compile and site.form not in self.forms.given_up and not can_wait
 
     def run(
         self, site: Site, owner: object, usual: Prepared, eagerly: Callable[[], Any], better: Prepared | None = None
@@ -71,8 +71,6 @@ class Graphs:
                 if (result := self._run_graph(site, owner, prepared)) is not MISS:
                     break
             except Exception as error:
-                if site.needs_no_graph() and dynamo.is_from_tracing(error):
-                    break
                 if not (dynamo.is_from_compiling(error) or (isinstance(error, UncoveredOpError) and not self.insists)):
                     if _may_be_a_check(error):
                         eagerly()
@@ -109,11 +107,13 @@ class Graphs:
             try:
                 result = region.compile_and_run(trace, *call)
             except Exception as error:
-                is_final = dynamo.is_graph_break(error) or site.needs_no_graph()
-                if is_final or not (trace.for_size_one and dynamo.is_from_compiling(error)):
+                if trace.is_needless:
+                    self.agreeing.add(region)
+                    return MISS
+                if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
                     raise
                 _log.debug("%s is traced again, and not for size 1 too: %s", region.name, error)
-                trace = Trace(trace.must_agree, trace.only_asks)
+                trace = Trace(trace.must_agree)
                 result = region.compile_and_run(trace, *call)
         if trace.has_run:
             self.budget.seconds = 0

@@ -40,6 +40,7 @@ class Trace:
     single_batch: int | None = None  # the dimension of the batch, if its size is 1
     shared_by_rows: tuple[str, ...] = ()  # the keywords whose size would be 1 in a larger batch too
     has_run: bool = False
+    is_needless: bool = False
     fixed_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
@@ -47,7 +48,6 @@ class Region:
     """Dynamo keeps graphs and their guards with a code object, so each region has a copy of `_frame`."""
 
     disagreement: str | None = None  # the traced function, if any, that may compute something else in a graph
-    agrees = False  # whether a trace has come to its end, and none has found such a function
     compilations = 0
 
     def __init__(self, name: str, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> None:
@@ -177,6 +177,6 @@ def _end_trace() -> None:
         if (asks or "numpy" in names) and not _AGREEING.match(home or ""):  # Dynamo has a NumPy of its own
             what = "asks whether it is being compiled" if asks else "uses NumPy"
             region.disagreement = f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno}) {what}"
-    region.agrees = not region.disagreement
-    if trace.only_asks if region.agrees else trace.must_agree:
+    trace.is_needless = trace.only_asks and not region.disagreement
+    if trace.is_needless or (region.disagreement and trace.must_agree):
         raise RuntimeError(region.disagreement or "no graph is needed")

@@ -1,7 +1,7 @@
 """The simple tiles of triton_forward.py with the same arithmetic, scheduled by hand for Hopper.
 
-One warp fetches keys and values. Two warp groups read them, each for 64 rows, which halves the traffic to the L2 cache.
-Each works out a tile's weights while the tensor cores are still multiplying those of the tile before.
+Some warps survey the next job, and fetch its keys and values. Two warp groups read them, each for 64 rows, which halves
+the traffic to the L2 cache. Each works out a tile's weights while the tensor cores multiply those of the tile before.
 """
 
 from collections import namedtuple
@@ -19,6 +19,7 @@ from bi_compile.kernels.runtime.chip import TRITON
 from bi_compile.kernels.runtime.gluon import (
     Ring,
     as_matrix,
+    await_free,
     await_full,
     blocks,
     claim,
@@ -39,7 +40,8 @@ FETCHING_WARPS, COMPUTING_REGISTERS, FETCHING_REGISTERS = map(gl.constexpr, _SHA
 
 Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
 Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
-Buffers = namedtuple("Buffers", "q k v ones results query_ring tile_ring")
+FIELDS = gl.constexpr(len(Job._fields))
+Buffers = namedtuple("Buffers", "q k v ones results notes query_ring tile_ring")
 
 
 @gluon.jit
@@ -66,11 +68,29 @@ def _job(work, summary, buffers, turn):  # type: ignore[no-untyped-def]
 
 
 @gluon.jit
+def _pass_on(job, notes, place):  # type: ignore[no-untyped-def]
+    """It arrives with its queries."""
+    for field in gl.static_range(len(job)):
+        one = gl.full([1], job[field].to(gl.int32), gl.int32, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+        notes.index(place * len(job) + field).store(one)
+    thread_barrier()
+
+
+@gluon.jit
+def _received(notes, place):  # type: ignore[no-untyped-def]
+    job = ()  # type: tuple
+    for field in gl.static_range(FIELDS):
+        job += (gl.max(notes.index(place * FIELDS + field).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
+    return job
+
+
+@gluon.jit
 def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
     GROUP: gl.constexpr = q.block_shape[2]
     step = 0
     for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job = Job(*_job(work, summary, buffers, turn))
+        _pass_on(job, buffers.notes, await_free(buffers.query_ring, turn // gl.num_programs(0)))
         place, full = claim(buffers.query_ring, turn // gl.num_programs(0), 2 * q.block_type.nbytes)
         for half in gl.static_range(2):
             corner = [job.batch, (job.top + half * ROWS) // GROUP, job.head, 0]
@@ -170,14 +190,15 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
     SCORES: gl.constexpr = accumulator(buffers.k.shape[3])
     ACC: gl.constexpr = accumulator(out.block_shape[3])
     step = 0
-    for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
-        job, count = Job(*_job(work, summary, buffers, turn)), turn // gl.num_programs(0)
+    for count in range(gl.cdiv(work.jobs - gl.program_id(0), gl.num_programs(0))):
+        place = await_full(buffers.query_ring, count)
+        job = Job(*_received(buffers.notes, place))
         top = job.top + HALF * ROWS
         rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
         first, end, _, _ = _visible(work, summary, job.batch, job.head, rows, GROUP)
         row_max = gl.full((ROWS,), -INF, gl.float32, gl.SliceLayout(1, ACC))
         state = row_max, gl.zeros_like(row_max), gl.full((ROWS, out.block_shape[3]), 0, gl.float32, ACC)
-        queries = as_matrix(buffers.q.index(2 * await_full(buffers.query_ring, count) + HALF))
+        queries = as_matrix(buffers.q.index(2 * place + HALF))
         if job.first_tile < job.high:
             state, step = _sweep(queries, buffers, step, state, job, first, end, work.scale)
         tma.store_wait(0)
@@ -195,7 +216,7 @@ def _compute(work, summary, buffers, out, lse, left, HALF: gl.constexpr):  # typ
             gl.store(lse + place + rows_of_total % GROUP, lse_of(row_max, denominator), inside)
         check = gl.sum(gl.sum(acc, 1), 0)
         flag = left + number_of(job.pair, top // ROWS, work.pairs, gl.cdiv(work.L * GROUP, ROWS), work.band)
-        gl.store(flag, (~job.simple | (check != check)).to(gl.int32), top < work.L * GROUP)
+        gl.store(flag, ((job.simple == 0) | (check != check)).to(gl.int32), top < work.L * GROUP)
     tma.store_wait(0)
 
 
@@ -213,8 +234,9 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
     """
     unit = gl.full((k.block_shape[2], 8), 1, q.dtype, gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1]))
     ones = gl.allocate_shared_memory(q.dtype, unit.shape, gl.NVMMASharedLayout(128, 16, transposed=True), unit)
+    notes = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     rings = Ring(*new_ring(2, 2)), Ring(*new_ring(STAGES, 2))
-    buffers = Buffers(blocks(4, q), blocks(STAGES, k), blocks(STAGES, v), ones, blocks(2, out), *rings)
+    buffers = Buffers(blocks(4, q), blocks(STAGES, k), blocks(STAGES, v), ones, blocks(2, out), notes, *rings)
     hopper.fence_async_shared()
     jobs, strides = pairs * gl.cdiv(L * q.block_shape[2], 2 * ROWS), (summary_batch, summary_head, summary_row)
     work = Work(jobs, pairs, band, L, S, groups, repeats, causal, scale.to(gl.float32), strides)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from bi_compile.kernels.matmul.op import check_products, multiply, multiply_siblings
+from bi_compile.kernels.matmul.op import check_products, multiply_siblings
 from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.kernels.runtime.checks import require
 from bi_compile.kernels.runtime.library import define, on_gpu
@@ -26,13 +26,12 @@ def activated_matmul(
     a: Tensor, matrices: list[Tensor], biases: list[Tensor], activation: str, *, portable: bool = False
 ) -> Tensor:
     """The bits of `sibling_matmul`, and then of an `Activation` of its results, such as `silu(gate) * up`."""
-    function, (*first, b), bias = Activation.from_text(activation), matrices, biases[-1] if biases else None
-    if on_gpu(a) and not portable and len(a) * b.shape[1] >= LEAST_OUTPUTS:
+    function, each_bias = Activation.from_text(activation), biases or [None] * len(matrices)
+    if on_gpu(a) and not portable and len(a) * matrices[0].shape[1] >= LEAST_OUTPUTS:
         from bi_compile.kernels.matmul import activated_gpu
 
-        if activated_gpu.suits(a, b, bias, function):
-            gate = multiply(a, first[0], biases[0] if biases else None, a.dtype, False) if first else None
-            activated_gpu.launcher((out := _empty(a, matrices), gate, a, b, bias), function)
+        if activated_gpu.suits(a, matrices, each_bias, function):
+            activated_gpu.launcher((out := _empty(a, matrices), a, *matrices, *each_bias), function)
             return out
     products = multiply_siblings(a, matrices, biases, False, False, portable)
     return products[0] if a.is_meta else function(*products)  # a program's kernel is not built ahead

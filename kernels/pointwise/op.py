@@ -8,6 +8,8 @@ _POINTWISE = (torch.Tag.pointwise,)
 round_to_dtype = define("round_to_dtype(Tensor x) -> Tensor", torch.empty_like, tags=_POINTWISE)(torch.clone)
 no_constant_fold = define("no_constant_fold(Tensor x) -> Tensor", torch.empty_like, tags=_POINTWISE)(torch.clone)
 realize = define("realize(Tensor x) -> Tensor", torch.empty_like)(torch.clone)
+# A copy by a kernel that does not start early. So it, and any kernel behind it, finds all earlier work finished.
+fence = define("fence(Tensor x) -> Tensor", torch.empty_like)(torch.clone)
 torch.library.register_autograd(realize, lambda _, gradient: gradient)
 
 

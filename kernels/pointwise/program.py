@@ -36,7 +36,7 @@ class Program:
 
     @property
     def arity(self) -> int:
-        return sum(step.operation == "input" for step in self.steps)
+        return len({step for step in self.steps if step.operation == "input"})
 
     @functools.cached_property
     def reduces(self) -> bool:

@@ -102,7 +102,10 @@ def _decoding(chip: Chip, problem: Problem) -> Stream:
     if narrow == 1:
         return Stream(rows, 64, 4, 4 if rows == 16 and kind != "bytes" else 3, lags=kind != "bytes")
     if narrow == 2 and (rows > 8 or kind != "bytes"):
-        return Stream(8, 64, 4, 3, 4, False, 255) if rows == 8 else Stream(rows, 64, 2, 3, lags=kind != "bytes")
+        stages = 4 if kind == "nibbles" else 3  # over a third of the memory, or an idle processor would take three
+        return (
+            Stream(8, 64, 4, stages, 4, False, 255) if rows == 8 else Stream(rows, 64, 2, stages, lags=kind != "bytes")
+        )
     if rows <= {"nibbles": 8, "levels": 0, "bytes": 16}[kind]:
         return Stream(rows, 32, 2, 3, 2, False, 128)
     if 1.12 * narrow < 2 * wide:  # a tile twice as wide takes 1.8 times as long

@@ -27,7 +27,7 @@ isfinite isposinf isneginf logical_and logical_or logical_xor logical_not masked
 _SAME_IN_EVERY_TYPE = set(_ARITHMETIC.split())
 _OURS = """exact_sum exact_scatter_sum add_rows group_means squared_distances top_k draw scan substitute dequantize
 additive_mask summarize_mask write_pages merge_block_lists put_beside_masks refuse realize round_to_dtype
-no_constant_fold"""
+no_constant_fold fence"""
 _SAME_ON_EVERY_DEVICE = {f"{NAMESPACE}.{name}" for name in _OURS.split()}
 
 

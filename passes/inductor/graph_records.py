@@ -28,7 +28,7 @@ from bi_compile.passes.inductor.direct_calls import ATTENTIONS, NAMES
 
 RECORDED_CALL = 16  # the blocks of one small model do not repay the record of a shape that comes once
 MOST_RECORDS = 256
-MEMORY_SHARE = 1 / 128  # of the GPU's, that a record may add. A graph that needs more keeps the GPU busier than the host
+MEMORY_SHARE = 1 / 128  # of the GPU's, that a record may add. With more, the GPU is busier than the host
 GROUP = 16  # steps that are bound to their addresses together
 
 # Generated code that has any other name may do something that a record would miss.
@@ -39,7 +39,8 @@ _KNOWN_NAMES = {
     *("math", "floor", "ceil", "trunc", "sqrt", "min", "max", "float"),
     *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
 }
-_LOOP = re.compile(r"triton_(poi|red|per)_")  # a template or a user's kernel may ask for memory as it starts
+# The last are those with fixed blocks. A template or a user's kernel may ask for memory as it starts.
+_LOOP = re.compile(r"triton_(poi|red|per|unk)_")
 
 Call = Callable[[list[Any]], Any]
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype
+from bi_compile.kernels.pointwise.op import fence, no_constant_fold, realize, round_to_dtype
 from bi_compile.kernels.pointwise.printing import TO_BFLOAT16
 from bi_compile.kernels.reduce.op import exact_sum
 from bi_compile.kernels.runtime.private.core import OpOverload
@@ -32,6 +32,7 @@ def _lower_round_to_dtype(x: Any) -> Any:
     return lowering.make_pointwise(rounded)(x)
 
 
+@lowering.register_lowering(fence, type_promotion_kind=None)
 @lowering.register_lowering(realize, type_promotion_kind=None)
 def _lower_realize(x: Any) -> Any:
     """Into a buffer, so that its readers do not compute it again."""

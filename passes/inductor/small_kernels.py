@@ -11,16 +11,18 @@ from typing import Any
 
 from torch.fx import Graph
 
+from bi_compile.kernels.pointwise.op import fence
 from bi_compile.kernels.quantized.op import quantized_matmul
 from bi_compile.kernels.runtime.private.core import patched
 from bi_compile.kernels.runtime.private.inductor import V, config, hints, next_power_of_2, triton
 from bi_compile.passes.nodes import calls, named, tensors
-from bi_compile.passes.optimize.merged_products import is_decode_step
+from bi_compile.passes.optimize.decode_steps import is_decode_step
 
 LONGEST_HELD_ROW = 8192
 SHORT_ROWS = 512  # the elements of a program that reduces such rows in a decode step
+HEAD, HEADS = 256, (1024, 2)  # in other steps, the longest such row, and the elements and warps of its programs
 MOST_PROGRAMS = 1024  # of a kernel that lets the next one start. That slows each program, and so a large launch
-_HEAD = re.compile(r"('launch_pdl': )False(.*?\ndef [\w.]+\([^\n]*\):\n)", re.DOTALL)
+_START = re.compile(r"('launch_pdl': )False(.*?\ndef [\w.]+\([^\n]*\):\n)", re.DOTALL)
 _WAIT = f"""\
     if tl.num_programs(0) * tl.num_programs(1) <= {MOST_PROGRAMS}:
         tl.extra.cuda.gdc_launch_dependents()
@@ -39,10 +41,10 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     stock, is_persistent = triton.TritonKernel.codegen_kernel, triton.TritonKernel.should_use_persistent_reduction
 
     def codegen_kernel(kernel: Any, *args: Any, **kwargs: Any) -> str:
-        if is_decode and (block := _decode_block(kernel, quantizes_rows)):
+        if block := _fixed_block(kernel, is_decode, quantizes_rows):
             kernel.fixed_config = triton.FixedTritonConfig(block)
         code = stock(kernel, *args, **kwargs)
-        return code if kernel.cooperative_reduction else _with_early_launch(code)
+        return code if kernel.cooperative_reduction or _is_fence(kernel) else _with_early_launch(code)
 
     def holds_its_row(kernel: Any) -> bool:
         features = kernel.features
@@ -55,17 +57,25 @@ def tuned_for_inference(graph: Graph, is_inference: bool) -> contextlib.Abstract
     return patched([(triton.TritonKernel, *each) for each in changes.items()] * is_able)
 
 
-def _decode_block(kernel: Any, quantizes_rows: bool) -> dict[str, int] | None:
+def _is_fence(kernel: Any) -> bool:
+    return any(origin.target is fence for each in kernel.features.scheduler_nodes() for origin in each.node.origins)
+
+
+def _fixed_block(kernel: Any, is_decode: bool, quantizes_rows: bool) -> dict[str, int] | None:
     """To quantize a row takes a division for each element, and a thread's divisions do not overlap."""
     length = kernel.features.reduction_numel
     is_plain = kernel.persistent_reduction and [*kernel.numels] == ["x", "r0_"] and not kernel.cooperative_reduction
     if not (is_plain and length.is_Integer and length >= 32):
         return None
-    if (size := next_power_of_2(int(length))) <= SHORT_ROWS:
+    size = next_power_of_2(int(length))
+    if not is_decode:
+        is_head = size <= HEAD and kernel.features.get_reduction_hint() == hints.ReductionHint.INNER
+        return {"XBLOCK": HEADS[0] // size, "num_warps": HEADS[1]} if is_head else None
+    if size <= SHORT_ROWS:
         return {"XBLOCK": SHORT_ROWS // size, "num_warps": 4}
     return {"XBLOCK": 1, "num_warps": min(size // 128, 32)} if quantizes_rows else None
 
 
 def _with_early_launch(code: str) -> str:
     """One substitution, so that a kernel gets both the option and the wait, or neither."""
-    return _HEAD.sub(rf"\1True\2{_WAIT}", code, count=1)
+    return _START.sub(rf"\1True\2{_WAIT}", code, count=1)

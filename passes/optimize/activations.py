@@ -12,7 +12,7 @@ from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.kernels.runtime.private.core import without_dispatch_modes
 from bi_compile.passes.nodes import call_before, calls, identity, named, tensors, value
-from bi_compile.passes.optimize.merged_products import is_paged_step
+from bi_compile.passes.optimize.decode_steps import is_paged_step
 from bi_compile.passes.programs import Unfusable, trace
 
 reshape, convert = torch.ops.aten.reshape.default, torch.ops.prims.convert_element_type.default

@@ -22,7 +22,7 @@ from bi_compile.passes.nodes import (
     tensors,
     value,
 )
-from bi_compile.passes.optimize.merged_products import is_decode_step
+from bi_compile.passes.optimize.decode_steps import is_decode_step
 
 aten = torch.ops.aten
 _COSTLY = {aten.sin, aten.cos, aten.sqrt, aten.rsqrt, aten.reciprocal, aten.div, aten.exp, aten.log, aten.pow}

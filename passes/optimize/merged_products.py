@@ -9,14 +9,12 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.attention.paged_op import paged_attention
-from bi_compile.kernels.attention.written_out_op import paged_written_out_attention
 from bi_compile.kernels.matmul.op import FEW, matmul, sibling_matmul
 from bi_compile.kernels.quantized.op import layers_in, quantized_matmul
 from bi_compile.kernels.runtime.private.core import OpOverload
-from bi_compile.kernels.runtime.private.inductor import static_inputs
 from bi_compile.passes.audit.classify import draws
 from bi_compile.passes.nodes import arguments, call_before, calls, identity, named, value
+from bi_compile.passes.optimize.decode_steps import fence_settled_products, settled_weights
 
 
 def group_sibling_products(graph: Graph) -> None:
@@ -25,7 +23,7 @@ def group_sibling_products(graph: Graph) -> None:
     A single product becomes that operator too if its weights are settled.
     """
     families: dict[Hashable, list[Node]] = {}
-    settled = _settled_inputs(graph)
+    settled = settled_weights(graph)
     for node in calls(graph, matmul):
         a, b, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
         rows = value(a)
@@ -36,7 +34,7 @@ def group_sibling_products(graph: Graph) -> None:
     order = {node: place for place, node in enumerate(graph.nodes)}
     for group in _in_threes(families):
         first, matrices = group[0], [named(node).b for node in group]
-        is_settled = all(_views_of_an_input(b)[0] in settled for b in matrices)
+        is_settled = settled.issuperset(matrices)
         if len(group) == 1 and not is_settled:
             continue
         biases = [named(node).bias for node in group if named(node).bias is not None]
@@ -44,6 +42,7 @@ def group_sibling_products(graph: Graph) -> None:
         products = call_before(first, sibling_matmul, named(first).a, matrices, biases, named(first).tf32, is_settled)
         for place, node in enumerate(group):
             node.replace_all_uses_with(call_before(first, operator.getitem, products, place))
+    fence_settled_products(graph)
 
 
 def group_quantized_products(graph: Graph) -> None:
@@ -52,7 +51,7 @@ def group_quantized_products(graph: Graph) -> None:
     if not products:
         return
     families: dict[Hashable, list[Node]] = {}
-    originals, settled = _first_with_each_value(graph), _settled_inputs(graph)
+    originals, settled = _first_with_each_value(graph), settled_weights(graph)
     for node in products:
         x, x_scales, _, _, layer, *settings = node.args
         if all(each is None or _views_of_an_input(each, converted=True) for each in layer):  # type: ignore[union-attr]
@@ -61,12 +60,13 @@ def group_quantized_products(graph: Graph) -> None:
     for group in _in_threes(families):
         first, tensors = group[0], [each for node in group for each in named(node).layers]
         weights = [each for layer in layers_in(tensors) for each in layer.weight if each is not None]
-        is_settled = all(_views_of_an_input(each) and _views_of_an_input(each)[0] in settled for each in weights)
+        is_settled = settled.issuperset(weights)
         _move_before(first, tensors, order)
         together = call_before(first, quantized_matmul, *first.args[:4], tensors, *first.args[5:-1], is_settled)
         for place, node in enumerate(group):
             for result in [*node.users]:
                 result.args = together, place
+    fence_settled_products(graph)
 
 
 def _in_threes(families: dict[Hashable, list[Node]]) -> list[list[Node]]:
@@ -89,29 +89,6 @@ def _first_with_each_value(graph: Graph) -> dict[Any, Node]:
         steps = node.target, *map_arg((node.args, node.kwargs), lambda each: [repr(identity(originals[each]))])
         originals[node] = known.setdefault(repr(steps), node) if is_pure and "empty" not in str(node.target) else node
     return originals
-
-
-def is_paged_step(graph: Graph) -> bool:
-    return bool(calls(graph, paged_attention, paged_written_out_attention))
-
-
-def is_decode_step(graph: Graph) -> bool:
-    """A paged one, or one whose quantized products all have few rows."""
-    rows = [value(named(node).x).shape[0] for node in calls(graph, quantized_matmul)]
-    return is_paged_step(graph) or (bool(rows) and all(statically_known_true(each <= FEW) for each in rows))
-
-
-def _settled_inputs(graph: Graph) -> set[Node]:
-    """The model's own tensors that a paged step only reads. A product may fetch those before its rows are there.
-
-    Such a step begins with a copy, which waits for all earlier work, and runs no code of the user's.
-    """
-    inputs = graph.find_nodes(op="placeholder")
-    own = [inputs[place] for place in static_inputs()] if is_paged_step(graph) else []
-    readers = {
-        user for user in graph.nodes if getattr(user.target, "is_view", False) or user.target is quantized_matmul
-    }
-    return {node for node in own if readers.issuperset(node.users)}
 
 
 def _is_row(bias: object, b: Tensor) -> bool:

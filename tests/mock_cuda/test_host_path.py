@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -84,6 +85,46 @@ def a_record_of_a_training_graph_returns_the_same_layouts():
     assert len(repeats) == 1 and calls[-1] == calls[0] and len(calls[0][2]) > 3
 
 
+def a_record_of_a_backward_graph_asks_for_the_same_and_checks_its_saved_tensors():
+    from support import compiled
+
+    from bi_compile.passes.inductor import graph_records
+
+    def backward(unpack=lambda x: x):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, unpack):
+            out = graph(x, weight)
+        return without_addresses(launches_of(lambda: torch.autograd.grad(out, (x, weight), gradient)))
+
+    def attend(x, weight):
+        heads = F.linear(x.sin(), weight).unflatten(-1, (2, 64)).transpose(1, 2)
+        return F.scaled_dot_product_attention(heads, heads * 2, heads * 3, is_causal=True).transpose(1, 2).flatten(2)
+
+    x, weight, gradient = (torch.zeros(size).bfloat16().cuda() for size in [(3, 40, 64), (128, 64), (3, 40, 128)])
+    graph, x, weight = compiled(attend), x.requires_grad_(), weight.requires_grad_()
+    repeats, repeat = [], graph_records._repeat
+    graph_records._repeat = lambda *given: repeats.append(1) or repeat(*given)
+    calls = [backward() for _ in range(graph_records.RECORDED_CALL + 1)]
+    assert len(repeats) == 2 and calls[-1] == calls[3]
+    with pytest.raises(AssertionError, match="stride"):
+        backward(lambda x: x.new_empty(*x.shape, 2)[..., 0])
+
+
+def a_decode_step_starts_one_kernel_late_and_then_reads_its_weights_early():
+    from support import compiled
+    from torch._inductor.utils import run_and_get_code
+
+    def layers(x, *weights):
+        for weight in weights:
+            x = F.linear(x.sin(), weight)
+        return x.cos()
+
+    x, *weights = (torch.zeros(rows, 256).bfloat16().cuda() for rows in (2, *[256] * 8))
+    _, (code,) = run_and_get_code(compiled(layers), x, *weights)
+    starts_early = {name: early for name, early in re.findall(r"(?s)(\w+) = async_compile.*?_pdl': (\w+)", code)}
+    assert [starts_early[name] for name in re.findall(r"(\w+)\.run\(", code)] == ["False", *["True"] * 8]
+    assert re.findall(r"_sibling_matmul\(.*, (\w+)\)", code) == ["True"] * 8
+
+
 def a_mean_loss_compiles_and_rounds_its_sums_twice():
     """With what AOTAutograd saves by itself, Triton 3.6 fails unless the loss is stored before its terms' count."""
     from support import compiled
@@ -119,5 +160,7 @@ if __name__ == "__main__":
         a_record_asks_for_what_the_generated_code_does()
         a_record_does_not_serve_the_same_sizes_with_other_strides()
         a_record_of_a_training_graph_returns_the_same_layouts()
+        a_record_of_a_backward_graph_asks_for_the_same_and_checks_its_saved_tensors()
+        a_decode_step_starts_one_kernel_late_and_then_reads_its_weights_early()
         a_mean_loss_compiles_and_rounds_its_sums_twice()
         work_that_reads_no_tensor_stays_on_its_gpu()

@@ -22,7 +22,7 @@ from bi_compile.kernels.matmul import routed_op as routed
 from bi_compile.kernels.matmul.activated_op import activated_matmul
 from bi_compile.kernels.matmul.anchored_op import anchored_matmul
 from bi_compile.kernels.matmul.op import matmul, sibling_matmul
-from bi_compile.kernels.pointwise.op import no_constant_fold, realize, round_to_dtype, special_function
+from bi_compile.kernels.pointwise.op import fence, no_constant_fold, realize, round_to_dtype, special_function
 from bi_compile.kernels.quantized.op import LAYER, dequantize, quantized_matmul
 from bi_compile.kernels.reduce.cpu_op import squared_distances
 from bi_compile.kernels.reduce.groups_op import group_means
@@ -37,7 +37,7 @@ from bi_compile.passes.nodes import named, value
 from bi_compile.passes.numerics.duplicate_writes import put_beside_masks
 from bi_compile.passes.numerics.experts import read_experts_in_place
 from bi_compile.passes.numerics.rounding import prevent_constant_folding
-from bi_compile.passes.optimize import materialize, merged_products
+from bi_compile.passes.optimize import decode_steps, materialize, merged_products
 from bi_compile.passes.optimize.attention_inputs import (
     share_heads_in_products,
     share_mask_summaries,
@@ -181,13 +181,34 @@ def test_only_weights_that_a_paged_step_leaves_alone_are_read_early(monkeypatch,
         products = [matmul(x[:, place], b.T, None, x.dtype, False) for place, b in enumerate(matrices)]
         return products, written.copy_(activation)
 
-    monkeypatch.setattr(merged_products, "static_inputs", lambda: [0, 1])
+    monkeypatch.setattr(decode_steps, "static_inputs", lambda: [0, 1])
     with FakeTensorMode(), torch.device("cuda"):
         inputs = [*map(torch.empty, [(8, 8)] * 3 + [(2, 4, 8), (3, 16, 4, 8)]), torch.empty(2, 3, dtype=torch.long)]
         graph = make_fx(layer)(*inputs).graph
     merged_products.group_sibling_products(graph)
     early = [named(node).matrices[0].args[0] for node in calls(graph, sibling_matmul) if named(node).settled]
     assert early == graph.find_nodes(op="placeholder")[:is_paged]
+
+
+@pytest.mark.parametrize("rows", [2, 33])
+def test_another_decode_step_reads_weights_early_only_behind_a_fence(rows):
+    def step(x, other, weight, written, strided):
+        def linear(x, b):
+            return matmul(x, b.permute(1, 0), None, x.dtype, False)
+
+        for _ in range(5):
+            x = linear(x, weight).exp()
+        unsettled = written, strided.view(8, 8), weight[:].exp()
+        return [linear(x + 1, b) for b in unsettled], linear(other, weight), written.copy_(weight[:] * 2)
+
+    with FakeTensorMode(), torch.device("cuda"):
+        inputs = *map(torch.empty, [(rows, 8)] * 2 + [(8, 8)] * 2), torch.empty_strided((8, 2, 4), (16, 4, 1))
+        graph = make_fx(step)(*inputs).graph
+    merged_products.group_sibling_products(graph)
+    early = [named(node).matrices[0].args[0] for node in calls(graph, sibling_matmul) if named(node).settled]
+    x, other, weight, *_ = graph.find_nodes(op="placeholder")
+    assert early == [weight] * 6 * (rows == 2)
+    assert [node.args[0] for node in calls(graph, fence)] == [x, other] * (rows == 2)
 
 
 def test_only_a_costly_factor_of_a_large_product_is_stored():
@@ -208,7 +229,7 @@ def test_layers_read_one_stored_copy_of_a_costly_factor():
     with FakeTensorMode():
         graph = fwd_only(layers, [torch.empty(4096, 512), torch.empty(512)]).graph
     realize_costly_broadcasts(graph)
-    assert [len(node.users) for node in calls(graph, realize)] == [2]
+    assert [len(stored.users) for node in calls(graph, realize) for stored in node.users] == [2]
 
 
 def test_the_last_pass_rounds_each_16_bit_result_and_no_other():
@@ -257,6 +278,7 @@ def test_every_operator_passes_opcheck(install_flashinfer):
         additive_mask: (mask, torch.float16),
         summarize_mask: (additive_mask(mask, torch.float32),),
         realize: (x,),
+        fence: (x,),
         sibling_matmul: (x[0, 0], [x[1, 0].T, x[1, 1].T], [], False, False),
         activated_matmul: (x[0, 0].half(), [x[1, 0].T.half(), x[1, 1].T.half()], [], DIFFERENCE),
         round_to_dtype: (x.half(),),

@@ -141,6 +141,26 @@ def test_the_first_graphs_serve_every_depth_batch_and_length(with_our_pointwise,
     assert graphs() == (1 if DEVICE == "cuda" else 2)
 
 
+@pytest.mark.parametrize("first", [(1, 7), (1, 1), (2, 1)])
+def test_a_small_first_call_without_a_mask_costs_no_graph(with_our_pointwise, first):
+    model = llama(num_hidden_layers=2)
+    twin, model = eager_twin(model), wrap(model, compile=True)
+    for ids in (torch.stack([prompt(length) for _ in range(rows)]) for rows, length in (first, (3, 9), (1, 5))):
+        assert_same_bits(model(ids).logits, twin(ids).logits)
+    assert graphs() == 1
+
+
+def test_a_first_call_of_one_token_is_compiled_if_a_graph_may_compute_something_else(only_dynamo):
+    model = llama(num_hidden_layers=2)
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda _, __, x: x + torch.compiler.is_compiling())
+    ids, model = prompt(3)[None], wrap(model, compile=True)
+    first = model(ids[:, :1]).logits
+    model(ids)
+    assert_same_bits(model(ids[:, :1]).logits, first)
+    assert graphs() == 2
+
+
 def test_a_second_model_uses_the_graphs_of_the_first_at_once(only_dynamo, monkeypatch):
     wrap(stack(), compile=True)(mixed(3, 8))
     ran_eagerly, end = [], steps.Step.end
@@ -358,7 +378,7 @@ def test_an_encoder_decoder_shares_its_graphs_between_layers(with_our_pointwise)
     model = build("bart", auto=transformers.AutoModelForSeq2SeqLM, **sizes, d_model=32, vocab_size=500, pad_token_id=0)
     want = generate(eager_twin(model), 5, 9, eos_token_id=None)
     assert_same_bits(generate(wrap(model, compile=True), 5, 9, eos_token_id=None), want)
-    assert graphs() == 3
+    assert graphs() == 2  # the decoder's first step is eager
 
 
 @pytest.mark.parametrize(("model", "count"), [

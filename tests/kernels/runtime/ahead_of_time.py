@@ -145,7 +145,9 @@ def small_kernels(chip, dtype):
         yield "boxes", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, dot_precision(dtype))
         steps = Step("input", (0,)), Step("erf", (0,)), Step("input", (1,)), Step("constant", (0,))
         program = program_of((*steps, Step("where", (1, 2, 3))), (4,), torch.float32)
-        yield "activated", [activated_gpu.plan(chip, x, x, x, x.T, x[0], Activation.of(program, [-0.5]))]
+        yield "activated", activated_gpu.plan(chip, x, x, x.T, x.T, x[0], x[1], Activation.of(program, [-0.5]))
+        program = program_of((*steps[:2], Step("to_bfloat16", (1,))), (2,), torch.float32)
+        yield "looked up", activated_gpu.plan(chip, x, x, x.T, None, Activation.of(program, []))
 
 
 def eager_kernels(chip, dtype):

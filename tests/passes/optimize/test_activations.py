@@ -7,7 +7,9 @@ from support import DEVICE, assert_same_bits, compiled, dtypes, mixed, slow
 from torch._inductor.utils import run_and_get_code
 
 from bi_compile import set_batch_invariant_mode
+from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.passes.optimize import activations
+from bi_compile.passes.programs import trace
 
 FUSED = {
     "gelu": lambda gate, up: F.gelu(up),
@@ -16,6 +18,7 @@ FUSED = {
     "gelu in steps": lambda gate, up: 0.5 * up * (1 + torch.tanh(0.7978845608 * (up + 0.044715 * up**3))),
     "squared relu": lambda gate, up: up.relu().square(),
     "in float32": lambda gate, up: (up.float() * torch.sigmoid(1.702 * up.float())).to(up.dtype),
+    "of both": lambda gate, up: F.gelu(gate + up),
 }
 LEFT = {
     "a row's maximum": lambda gate, up: up - up.amax(-1, keepdim=True),
@@ -62,6 +65,21 @@ def test_the_pass_changes_no_bit(at_any_size, name, dtype):
     assert ("activated_matmul(" in code) == (name in FUSED)
 
 
+@pytest.mark.parametrize("name", FUSED)
+def test_a_table_and_the_rest_of_an_activation_give_its_bits(name):
+    values = torch.arange(2**16, device=DEVICE).to(torch.int16).view(torch.bfloat16)
+    given = values[torch.randperm(2**16, device=DEVICE)], values
+    stand_ins = [x[:2].clone() for x in given]
+    used = [0, 1] if name in ("swiglu", "gate last", "of both") else [1]
+    found = trace(lambda: FUSED[name](*stand_ins), [stand_ins[place] for place in used])
+    whole, given = Activation.of(found.program, found.constants), [given[place] for place in used]
+    assert (whole.for_a_table() is None) == (name == "of both")
+    if name != "of both":
+        key, costly, rest = whole.for_a_table()
+        looked_up = costly(values)[given[key].view(torch.uint16).long()]
+        assert_same_bits(rest(*given, looked_up), whole(*given))
+
+
 def test_a_product_that_is_read_again_stays(at_any_size):
     def run(x, _, up, down, bias):
         return F.gelu(inner := F.linear(x, up, bias)) @ down.T, inner
@@ -81,5 +99,5 @@ def test_one_kernel_has_the_bits_of_two(dtype, biased):
     names = [*FUSED][biased::2]
     for name in names:
         code_with_the_eager_bits(feed_forward(FUSED[name]), (*inputs, bias if biased else None))
-    kernels = {plan.launches[0].kernel.hash for plan in launcher.known.values()}
+    kernels = {plan.launches[-1].kernel.hash for plan in launcher.known.values()}
     assert len(kernels) == len(names) * chip_of(bias.device).runs_gluon

@@ -54,6 +54,51 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
     assert merged == [DEVICE == "cuda", False]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_normed_and_rotated_heads_take_one_kernel_each(dynamic):
+    def rotated(x):
+        x = (weight * (x.float() * (x.float().pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)).transpose(1, 2)
+        return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
+
+    def attend(q, k, v):
+        keys, values = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (rotated(k), v.transpose(1, 2)))
+        return F.scaled_dot_product_attention(rotated(q), keys, values, is_causal=True).transpose(1, 2).flatten(2)
+
+    heads = [mixed(3, 300, count, 64, dtype=torch.bfloat16) for count in (8, 4, 4)]
+    weight, cos, sin = (mixed(*shape, dtype=torch.bfloat16) for shape in [(64,), *[(3, 1, 300, 64)] * 2])
+    for x in heads if dynamic else ():
+        torch._dynamo.maybe_mark_dynamic(x, 1)
+    got, (code,) = run_and_get_code(compiled(attend, dynamic=None), *heads)
+    with set_batch_invariant_mode():
+        assert_same_bits(got, attend(*heads))
+    assert code.count(".run(") == 2
+
+
+@pytest.mark.gpu
+def test_a_decode_step_sees_the_weights_that_were_written_just_before_it():
+    def step(x):
+        for weight in weights:
+            x = F.linear(x, weight)
+        return x
+
+    def update(weight, a, b):
+        weight.copy_(F.linear(a, b).tanh() / 16)  # a long chain, and then a kernel that lets the next start at once
+
+    x, *weights = (mixed(rows, 256, dtype=torch.bfloat16) / 16 for rows in (2, *[256] * 8))
+    a, b = (mixed(256, 2**16, dtype=torch.bfloat16) for _ in "ab")
+    run, write = compiled(step), compiled(update)
+    write(weights[0], a, b), run(x)
+    with torch.cuda.graph(both := torch.cuda.CUDAGraph()):
+        write(weights[0], a, b)
+        got = run(x)
+    for _ in range(5):
+        a.normal_()
+        both.replay()
+        with set_batch_invariant_mode():
+            assert_same_bits(got, step(x))
+
+
 def test_repeated_heads_may_be_none_or_meet_a_length_from_the_data():
     def scores(q, k, kept):
         repeated = [k[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2).mT for group in (3, 0)]
