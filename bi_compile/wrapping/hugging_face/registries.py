@@ -110,13 +110,29 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
             if is_exact:  # a GPU is idle until the first block
                 stack.enter_context(state.suspended())
                 stack.enter_context(eager.without_function_modes(Marking))
-            mask = make(*args, **kwargs)
+            mask = _causal_mask(**kwargs) if _is_plainly_causal(make, args, kwargs) else make(*args, **kwargs)
         if mask is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
             return mask
         with torch.inference_mode(False):  # so that it counts the writes to it, and its summary can be shared
             return mask.clone()
 
     return make_mask
+
+
+def _is_plainly_causal(make: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether transformers would hide later keys and pads, and do nothing else."""
+    stock, real = sys.modules[_STOCK_MASKS], kwargs.get("attention_mask")
+    if args or make is not stock.sdpa_mask or kwargs.get("mask_function") is not stock.causal_mask_function:
+        return False
+    sizes = [kwargs.get(name) for name in ("batch_size", "kv_length", "kv_offset", "q_length", "q_offset")]
+    has_pads = type(real) is Tensor and real.dtype is torch.bool and real.device == kwargs.get("device")
+    is_wanted = kwargs.get(_SKIPS[0]) is False and not kwargs.get(_SKIPS[1])
+    return has_pads and is_wanted and all(type(each) is int for each in sizes) and [*real.shape, 0] == sizes[:3]
+
+
+def _causal_mask(attention_mask: Tensor, q_length: int, kv_length: int, q_offset: int, **_: Any) -> Tensor:
+    """In one launch, where transformers takes thirteen."""
+    return attention_mask[:, None, None].expand(-1, 1, q_length, kv_length).tril(q_offset)
 
 
 def _compares_integers(function: Any) -> bool:
