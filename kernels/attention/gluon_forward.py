@@ -1,7 +1,8 @@
 """The simple tiles of triton_forward.py with the same arithmetic, scheduled by hand for Hopper.
 
-Some warps survey the next job, and fetch its keys and values. Two warp groups read them, each for 64 rows, which halves
-the traffic to the L2 cache. Each works out a tile's weights while the tensor cores multiply those of the tile before.
+Some warps survey the next job and fetch its queries, and others its keys and values. Two warp groups read those, each
+for 64 rows, which halves the traffic to the L2 cache. Each works out a tile's weights while the tensor cores are still
+multiplying those of the tile before.
 """
 
 from collections import namedtuple
@@ -15,7 +16,6 @@ from bi_compile.kernels.attention import schedule
 from bi_compile.kernels.attention.gluon_tiles import ROWS, accumulator, tile_in_turn
 from bi_compile.kernels.attention.triton_rows import number_of, survey, survey_unmasked, visible
 from bi_compile.kernels.attention.triton_softmax import INF, lse_of, merged, normalized, shift
-from bi_compile.kernels.runtime.chip import TRITON
 from bi_compile.kernels.runtime.gluon import (
     Ring,
     as_matrix,
@@ -34,9 +34,6 @@ from bi_compile.kernels.runtime.gluon import (
 from bi_compile.kernels.runtime.launch import wait_for_operands
 
 SEGMENT = gl.constexpr(schedule.SEGMENT)
-# Beside a lone warp, the assembler of Triton 3.9 keeps no scalar in a uniform register, and spills.
-_SHARES = (4, 240, 24) if TRITON >= (3, 9) else (1, 232, 40)
-FETCHING_WARPS, COMPUTING_REGISTERS, FETCHING_REGISTERS = map(gl.constexpr, _SHARES)
 
 Work = namedtuple("Work", "jobs pairs band L S groups repeats causal scale summary_strides")
 Job = namedtuple("Job", "pair batch head top simple origin first_tile high shared_low shared_high")
@@ -80,14 +77,15 @@ def _pass_on(job, notes, place):  # type: ignore[no-untyped-def]
 def _received(notes, place):  # type: ignore[no-untyped-def]
     job = ()  # type: tuple
     for field in gl.static_range(FIELDS):
-        job += (gl.max(notes.index(place * FIELDS + field).load(gl.BlockedLayout([1], [32], [4], [0])), 0),)
+        job += (
+            gl.max(notes.index(place * FIELDS + field).load(gl.BlockedLayout([1], [32], [gl.num_warps()], [0])), 0),
+        )
     return job
 
 
 @gluon.jit
-def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
+def _prepare(work, summary, buffers, q):  # type: ignore[no-untyped-def]
     GROUP: gl.constexpr = q.block_shape[2]
-    step = 0
     for turn in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job = Job(*_job(work, summary, buffers, turn))
         _pass_on(job, buffers.notes, await_free(buffers.query_ring, turn // gl.num_programs(0)))
@@ -95,7 +93,15 @@ def _fetch(work, summary, buffers, q, k, v):  # type: ignore[no-untyped-def]
         for half in gl.static_range(2):
             corner = [job.batch, (job.top + half * ROWS) // GROUP, job.head, 0]
             load_block(q, corner, full, buffers.q.index(2 * place + half))
-        key_head = job.head // GROUP // work.repeats
+
+
+@gluon.jit
+def _fetch(work, buffers, k, v):  # type: ignore[no-untyped-def]
+    step = 0
+    for count in range(gl.cdiv(work.jobs - gl.program_id(0), gl.num_programs(0))):
+        job = Job(*_received(buffers.notes, await_full(buffers.query_ring, count)))
+        release(buffers.query_ring, count)
+        key_head = job.head // buffers.q.shape[3] // work.repeats
         for tile in range(job.first_tile, job.high, k.block_shape[2]):
             stage, arrived = claim(buffers.tile_ring, step, k.block_type.nbytes + v.block_type.nbytes)
             load_block(k, [job.batch, key_head, tile, 0], arrived, buffers.k.index(stage))
@@ -235,7 +241,7 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
     unit = gl.full((k.block_shape[2], 8), 1, q.dtype, gl.BlockedLayout([4, 1], [16, 2], [1, 4], [0, 1]))
     ones = gl.allocate_shared_memory(q.dtype, unit.shape, gl.NVMMASharedLayout(128, 16, transposed=True), unit)
     notes = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    rings = Ring(*new_ring(2, 2)), Ring(*new_ring(STAGES, 2))
+    rings = Ring(*new_ring(2, 3)), Ring(*new_ring(STAGES, 2))
     buffers = Buffers(blocks(4, q), blocks(STAGES, k), blocks(STAGES, v), ones, blocks(2, out), notes, *rings)
     hopper.fence_async_shared()
     jobs, strides = pairs * gl.cdiv(L * q.block_shape[2], 2 * ROWS), (summary_batch, summary_head, summary_row)
@@ -245,8 +251,9 @@ def attend_overlapped(  # type: ignore[no-untyped-def]
         [
             (_compute, (work, summary, buffers, out, lse, left, 0)),
             (_compute, (work, summary, buffers, out, lse, left, 1)),
-            (_fetch, (work, summary, buffers, q, k, v)),
+            (_prepare, (work, summary, buffers, q)),
+            (_fetch, (work, buffers, k, v)),
         ],
-        [4, FETCHING_WARPS],
-        [COMPUTING_REGISTERS, FETCHING_REGISTERS],
+        [4, 2, 2],
+        [240, 24, 24],
     )

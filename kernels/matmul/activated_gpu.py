@@ -17,14 +17,14 @@ from bi_compile.kernels.runtime.fitting import first_to_fit
 from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, collected
 from bi_compile.kernels.runtime.launcher import Launcher, scratch
 
-LEAST_DEPTHS = {1: 384, 2: 1024}  # of a product that hides an activation of one operand, and one of two
+LEAST_DEPTH = 384  # of a product that hides its activation
 VALUES = 2**16
 
 
 def suits(a: Tensor, matrices: list[Tensor], biases: list[Any], activation: Activation) -> bool:
     """`biases` has an entry for each matrix."""
     chip, (M, K), N = chip_of(a.device), a.shape, matrices[0].shape[1]
-    has_its_sizes = ACTIVATED.rows <= M and N % 16 == 0 and LEAST_DEPTHS[len(matrices)] <= K
+    has_its_sizes = ACTIVATED.rows <= M and N % 16 == 0 and LEAST_DEPTH <= K
     are_layers = all(gpu.is_linear_layer(a, *each) for each in zip(matrices, biases, strict=True))
     if not (chip.runs_gluon and has_its_sizes and not segment_of(a) and are_layers):
         return False

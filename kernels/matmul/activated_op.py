@@ -7,7 +7,7 @@ from bi_compile.kernels.pointwise.activation import Activation
 from bi_compile.kernels.runtime.checks import require
 from bi_compile.kernels.runtime.library import define, on_gpu
 
-LEAST_OUTPUTS = 20 * 2**20  # for one kernel to gain. The activation of each program's last tile overlaps nothing
+LEAST_OUTPUTS = 10 * 2**20  # of the products, for one kernel to gain. A program's last activation overlaps nothing
 
 
 def _check(a: Tensor, matrices: list[Tensor], biases: list[Tensor], activation: str) -> None:
@@ -27,7 +27,7 @@ def activated_matmul(
 ) -> Tensor:
     """The bits of `sibling_matmul`, and then of an `Activation` of its results, such as `silu(gate) * up`."""
     function, each_bias = Activation.from_text(activation), biases or [None] * len(matrices)
-    if on_gpu(a) and not portable and len(a) * matrices[0].shape[1] >= LEAST_OUTPUTS:
+    if on_gpu(a) and not portable and len(a) * matrices[0].shape[1] * len(matrices) >= LEAST_OUTPUTS:
         from bi_compile.kernels.matmul import activated_gpu
 
         if activated_gpu.suits(a, matrices, each_bias, function):

@@ -20,7 +20,7 @@ from bi_compile.passes.optimize.decode_steps import is_decode_step
 
 LONGEST_HELD_ROW = 8192
 SHORT_ROWS = 512  # the elements of a program that reduces such rows in a decode step
-HEAD, HEADS = 256, (1024, 2)  # in other steps, the longest such row, and the elements and warps of its programs
+LONGEST_HEAD, HEADS = 256, 1024  # in any other step, the longest row that gets a fixed program, and that one's elements
 MOST_PROGRAMS = 1024  # of a kernel that lets the next one start. That slows each program, and so a large launch
 _START = re.compile(r"('launch_pdl': )False(.*?\ndef [\w.]+\([^\n]*\):\n)", re.DOTALL)
 _WAIT = f"""\
@@ -69,8 +69,8 @@ def _fixed_block(kernel: Any, is_decode: bool, quantizes_rows: bool) -> dict[str
         return None
     size = next_power_of_2(int(length))
     if not is_decode:
-        is_head = size <= HEAD and kernel.features.get_reduction_hint() == hints.ReductionHint.INNER
-        return {"XBLOCK": HEADS[0] // size, "num_warps": HEADS[1]} if is_head else None
+        is_head = size <= LONGEST_HEAD and kernel.features.get_reduction_hint() == hints.ReductionHint.INNER
+        return {"XBLOCK": HEADS // size, "num_warps": 4} if is_head else None
     if size <= SHORT_ROWS:
         return {"XBLOCK": SHORT_ROWS // size, "num_warps": 4}
     return {"XBLOCK": 1, "num_warps": min(size // 128, 32)} if quantizes_rows else None

@@ -31,12 +31,13 @@ def fuse_into_products(graph: Graph) -> None:
         end = named(reader).a
         out = value(end)
         is_suited = out.device.type in DEVICES and out.ndim == out.itemsize == 2
-        if not is_suited or statically_known_true(out.numel() < LEAST_OUTPUTS) or not (nodes := _activation_of(end)):
+        if not is_suited or not (nodes := _activation_of(end)):
             continue
         nodes.sort(key=order.__getitem__)
         products = [node for node in nodes if node.target is matmul]
         given = [*map(named, products)]
-        if len(given) > 2 or len({(identity(each.a), each.bias is None) for each in given}) != 1:
+        is_small = statically_known_true(len(given) * out.numel() < LEAST_OUTPUTS)
+        if is_small or len(given) > 2 or len({(identity(each.a), each.bias is None) for each in given}) != 1:
             continue
         if all(_is_linear_layer(each, out) for each in products) and (activation := _traced(nodes, products)):
             matrices, biases = [each.b for each in given], [each.bias for each in given if each.bias is not None]

@@ -405,3 +405,22 @@ def test_the_rotary_embedding_is_one_graph_for_plain_calls_and_none_for_generate
             each.model.rotary_emb.inv_freq.mul_(0.9)
         assert_same_bits(model(**batch, use_cache=False).logits, twin(**batch, use_cache=False).logits)
     assert rotary_graphs() == 1
+
+
+@pytest.mark.parametrize(("queries", "offset"), [(7, 0), (1, 6), (3, 2)])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_our_plain_causal_mask_is_that_of_transformers(rows, queries, offset):
+    from transformers.masking_utils import causal_mask_function, sdpa_mask, sliding_window_causal_mask_function
+
+    from bi_compile.wrapping.hugging_face import registries
+
+    real = torch.rand(rows, 7, device=DEVICE) > 0.3
+    given = {"batch_size": rows, "q_length": queries, "kv_length": 7, "q_offset": offset, "kv_offset": 0}
+    given |= {"mask_function": causal_mask_function, "attention_mask": real, "allow_is_causal_skip": False}
+    given |= {"device": real.device}
+    got = registries._causal_mask(**given)
+    assert registries._is_plainly_causal(sdpa_mask, (), given)
+    assert torch.equal(got, sdpa_mask(**given)) and got.is_contiguous()
+    others = {"kv_length": 9, "kv_offset": 1, "q_offset": torch.tensor(offset), "allow_is_causal_skip": True}
+    others |= {"mask_function": sliding_window_causal_mask_function(2), "attention_mask": None}
+    assert not any(registries._is_plainly_causal(sdpa_mask, (), given | {name: x}) for name, x in others.items())
