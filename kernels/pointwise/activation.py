@@ -46,8 +46,8 @@ class Activation(NamedTuple):
             is_light = not any(step.operation in _COSTLY for step in _needed(rest, result))
             if steps[place].operation == "to_bfloat16" and len(inputs) == 1 and is_light:
                 alone = tuple(Step("input", (0,)) if step.operation == "input" else step for step in steps)
-                programs = program_of(alone, (place,), torch.float32), program_of(rest, (result,), torch.float32)
-                return inputs.pop(), *(Activation(each, self.constants) for each in programs)
+                costly = self._replace(program=program_of(alone, (place,), torch.float32))
+                return inputs.pop(), costly, self._replace(program=program_of(rest, (result,), torch.float32))
         return None
 
     def __call__(self, *tensors: Tensor) -> Tensor:

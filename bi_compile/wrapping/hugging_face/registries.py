@@ -121,7 +121,7 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
 
 def _is_plainly_causal(make: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether transformers would hide later keys and pads, and do nothing else."""
-    stock, real = sys.modules[_STOCK_MASKS], kwargs.get("attention_mask")
+    stock, real = sys.modules[_STOCK_MASKS], kwargs.get("attention_mask", ...)
     if args or make is not stock.sdpa_mask or kwargs.get("mask_function") is not stock.causal_mask_function:
         return False
     sizes = [kwargs.get(name) for name in ("batch_size", "kv_length", "kv_offset", "q_length", "q_offset")]
