@@ -26,7 +26,7 @@ def activated_matmul(
     a: Tensor, matrices: list[Tensor], biases: list[Tensor], activation: str, *, portable: bool = False
 ) -> Tensor:
     """The bits of `sibling_matmul`, and then of an `Activation` of its results, such as `silu(gate) * up`."""
-    function, each_bias = Activation.from_text(activation), [*biases] or [None for _ in matrices]
+    function, each_bias = Activation.from_text(activation), [*biases, None, None][: len(matrices)]
     if on_gpu(a) and not portable and len(a) * matrices[0].shape[1] * len(matrices) >= LEAST_OUTPUTS:
         from bi_compile.kernels.matmul import activated_gpu
 
