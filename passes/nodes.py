@@ -1,5 +1,6 @@
 """Reading and adding the nodes of an ATen graph."""
 
+import math
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.runtime.private.core import detect_fake_mode, schema, tree_leaves
 
@@ -66,6 +68,12 @@ def all_nodes(module: GraphModule) -> Iterator[Node]:
 
 def is_distributed(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def is_contiguous(x: Tensor) -> bool:
+    """For all sizes that the graph takes. It adds no guard."""
+    steps = zip(x.shape, x.stride(), (math.prod(x.shape[dim + 1 :]) for dim in range(x.ndim)), strict=True)
+    return all(statically_known_true(size == 1) or statically_known_true(own == dense) for size, own, dense in steps)
 
 
 def size_hint(size: Any) -> int:

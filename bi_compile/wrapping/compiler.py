@@ -178,8 +178,10 @@ class Compiler:
         self, module: nn.Module, price: Price, form: Any, options: dict[str, Any], is_rare: bool, is_block: bool
     ) -> Site:
         region = region_of(type(module), options, self.dynamic, is_block)
+        can_wait = not self.compile or (is_rare and not region.disagreement and region.has_graphs())
         is_paid = price.is_met_by(self.graphs.budget.seconds)
-        return Site(region, form, price, (self.compile or is_paid) and not is_capturing(), is_rare and not is_paid)
+        may_compile = (is_paid or not can_wait) and not is_capturing()
+        return Site(region, form, price, may_compile, is_rare=is_rare and not is_paid)
 
     def _options_for(self, cuda_graphs: bool | None) -> dict[str, Any]:
         if cuda_graphs:

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bi_compile.diagnostics import executors
 from bi_compile.diagnostics.foreign_code import ExportWatch, warn_of_foreign_code
@@ -21,6 +21,7 @@ from bi_compile.kernels.runtime.waits import waiting
 from bi_compile.wrapping.budget import Budget, Price
 from bi_compile.wrapping.capture import as_before_any_capture
 from bi_compile.wrapping.forms import Forms
+from bi_compile.wrapping.hugging_face.decoding import are_known
 from bi_compile.wrapping.hugging_face.paged import PagedMask
 from bi_compile.wrapping.regions import MISS, Call, Region, Trace
 from bi_compile.wrapping.resuming import setting
@@ -48,7 +49,7 @@ class Graphs:
     def __init__(self, name: str, insists: bool) -> None:
         self.insists, self.forms, self.budget = insists, Forms(name), Budget()
         self.captures: dict[Hashable, dict[Hashable, bool]] = {}  # whether a decode step can be a CUDA graph
-        self.agreeing: set[Region] = set()  # as a trace has found, which made no graph
+        self.agreeing: set[Hashable] = set()  # the forms for which a trace has found that, and has made no graph
 
     def could_serve(self, site: Site) -> bool:
         if site.region.disagreement and not self.insists and site.region.has_graphs():
@@ -56,8 +57,7 @@ class Graphs:
         return self._may_compile(site) or site.region.has_graphs()
 
     def _may_compile(self, site: Site) -> bool:
-        region = site.region
-        can_wait = site.is_rare and not region.disagreement and (region in self.agreeing or region.has_graphs())
+        can_wait = site.is_rare and not site.region.disagreement and site.form in self.agreeing
         return site.may_compile and site.form not in self.forms.given_up and not can_wait
 
     def run(
@@ -95,20 +95,27 @@ class Graphs:
             with as_before_any_capture():
                 result = site.region.run_existing(*call)
             if result is MISS and self._may_compile(site):
-                result = self._compile_and_run(site, call)
+                result = self._compile_and_run(site, owner, call)
             if eager.next_node_number() != first_node:
                 spare_compiled_nodes(result, first_node)
         return result
 
-    def _compile_and_run(self, site: Site, call: Call) -> Any:
-        region, shared = site.region, _POSITIONS if _has_no_mask(call) else ()
-        trace = Trace(not self.insists, site.is_rare, region.dynamic is not False, _single_batch(call), shared)
+    def _compile_and_run(self, site: Site, owner: object, call: Call) -> Any:
+        """One block's trace speaks for the others of its kind only if none of them holds the user's code."""
+        region = site.region
+        trace = Trace(
+            must_agree=not self.insists,
+            only_asks=site.is_rare and isinstance(owner, nn.Module) and are_known([*owner.modules()]),
+            for_size_one=region.dynamic is not False,
+            single_batch=_single_batch(call),
+            shared_by_rows=_POSITIONS if _has_no_mask(call) else (),
+        )
         with waiting(f"Compiling {region.name}"):
             try:
                 result = region.compile_and_run(trace, *call)
             except Exception as error:
                 if trace.is_needless:
-                    self.agreeing.add(region)
+                    self.agreeing.add(site.form)
                     return MISS
                 if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
                     raise

@@ -104,7 +104,7 @@ def repeating(call: Any, is_backward: bool) -> Call:
             if type(record) is _Record and record.device == current_device():
                 args.clear()
                 return _repeat(record, tensors, addresses)
-            if record == RECORDED_CALL:
+            if record == RECORDED_CALL and not (is_backward and _is_too_much(0, tensors)):  # which it would all keep
                 results, known[key] = _Recorder(args, is_backward).record(call, kernels)
                 return results
             if type(record) is int:
@@ -228,8 +228,7 @@ class _Recorder:
         working = {memory: None for _, places in self.steps for memory, _ in places if memory.place is None}
         size = _lay_out([*working])
         # A backward graph's code frees the saved tensors as it goes, and so makes room for its results.
-        added = size + sum(x.untyped_storage().nbytes() for x in tensors.values() if self.is_backward)
-        if not self.is_whole or added > MEMORY_SHARE * torch.cuda.get_device_properties(self.device).total_memory:
+        if not self.is_whole or _is_too_much(size, [*tensors.values()] * self.is_backward):
             return None
         buffers.append(((size,), (1,), torch.uint8))
         constants = {id(x): x for x in results if id(x) not in tensors}
@@ -237,6 +236,11 @@ class _Recorder:
         groups = [_group(self.steps[first : first + GROUP]) for first in range(0, len(self.steps), GROUP)]
         order = [places[id(x)] for x in results]
         return _Record(self.masks, buffers, groups, [*viewing.values()], [*constants.values()], order, self.device)
+
+
+def _is_too_much(size: int, tensors: list[Tensor]) -> bool:
+    size += sum({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}.values())
+    return size > MEMORY_SHARE * torch.cuda.get_device_properties(current_device()).total_memory
 
 
 def _layout(x: Tensor) -> tuple[Any, ...]:

@@ -9,13 +9,13 @@ from torch.fx import Graph, Node
 
 from bi_compile.kernels.pointwise.op import realize
 from bi_compile.kernels.reduce.op import exact_sum
-from bi_compile.kernels.runtime.private.core import make_contiguous_strides_for
 from bi_compile.passes.inductor.inlining import inline_before
 from bi_compile.passes.nodes import (
     arguments,
     call_before,
     calls,
     identity,
+    is_contiguous,
     named,
     set_arguments,
     size_hint,
@@ -57,7 +57,7 @@ def realize_costly_broadcasts(graph: Graph) -> None:
             for operand in [each for each in node.all_input_nodes if each in costly and each not in summed]:
                 if isinstance(value(operand), Tensor) and _size(node) >= max(_LARGE, 8 * _size(operand)):
                     if (key := identity(operand)) not in stored:
-                        stored[key] = inline_before(node, _stored_contiguously, operand)
+                        stored[key] = inline_before(node, _stored, operand)
                     node.replace_input_with(operand, stored[key])
             if summed.intersection(node.all_input_nodes):
                 summed.add(node)
@@ -65,21 +65,21 @@ def realize_costly_broadcasts(graph: Graph) -> None:
                 costly.add(node)
 
 
-def _stored_contiguously(x: Tensor) -> Tensor:
+def _stored(x: Tensor) -> Tensor:
     """Inductor would give a rotary table the order of its angles, which are transposed."""
-    return _STORE(realize(x), make_contiguous_strides_for(x.shape))
+    return _STORE(realize(x), x.stride()) if is_contiguous(x) else realize(x)
 
 
 def realize_factors_of_rotated_norms(graph: Graph) -> None:
     """A norm and the `rotate_half` behind it are then one kernel. Inductor would store the rows between, in float32."""
-    waiting = [node.args[0] for node in calls(graph, aten.neg.default) if value(node).is_cuda]
-    waiting = [node for node in waiting if node.target is aten.slice.Tensor]
-    while waiting:
-        for operand in (node := waiting.pop()).all_input_nodes:
+    halves = (node.args[0] for node in calls(graph, aten.neg.default) if value(node).is_cuda)
+    rotated = {node for node in halves if node.target is aten.slice.Tensor}
+    for node in reversed(graph.nodes):
+        for operand in node.all_input_nodes if node in rotated else ():
             if operand.target is aten.rsqrt.default:
                 node.replace_input_with(operand, call_before(node, realize, operand))
             elif operand.target in (aten.mul.Tensor, aten.permute.default, _CONVERT):
-                waiting.append(operand)
+                rotated.add(operand)
 
 
 def spread_long_extremes(graph: Graph) -> None:

@@ -109,6 +109,20 @@ def a_record_of_a_backward_graph_asks_for_the_same_and_checks_its_saved_tensors(
         backward(lambda x: x.new_empty(*x.shape, 2)[..., 0])
 
 
+def a_large_backward_graph_never_keeps_its_saved_tensors():
+    from support import compiled
+
+    from bi_compile.passes.inductor import graph_records
+
+    graph, x = compiled(lambda x: x.sin().exp()), torch.zeros(2**12).cuda().requires_grad_()
+    with torch.enable_grad(), mock.patch.object(graph_records, "MEMORY_SHARE", 2.0**-30):
+        recorded, start = [], graph_records._Recorder.__init__
+        with mock.patch.object(graph_records._Recorder, "__init__", lambda *a: recorded.append(a[2]) or start(*a)):
+            for _ in range(graph_records.RECORDED_CALL + 1):
+                torch.autograd.grad(graph(x), x, x)
+    assert recorded == [False]
+
+
 def a_decode_step_starts_one_kernel_late_and_then_reads_its_weights_early():
     from support import compiled
     from torch._inductor.utils import run_and_get_code
@@ -161,6 +175,7 @@ if __name__ == "__main__":
         a_record_does_not_serve_the_same_sizes_with_other_strides()
         a_record_of_a_training_graph_returns_the_same_layouts()
         a_record_of_a_backward_graph_asks_for_the_same_and_checks_its_saved_tensors()
+        a_large_backward_graph_never_keeps_its_saved_tensors()
         a_decode_step_starts_one_kernel_late_and_then_reads_its_weights_early()
         a_mean_loss_compiles_and_rounds_its_sums_twice()
         work_that_reads_no_tensor_stays_on_its_gpu()

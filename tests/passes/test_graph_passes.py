@@ -199,16 +199,19 @@ def test_another_decode_step_reads_weights_early_only_behind_a_fence(rows):
         for _ in range(5):
             x = linear(x, weight).exp()
         unsettled = written, strided.view(8, 8), weight[:].exp()
-        return [linear(x + 1, b) for b in unsettled], linear(other, weight), written.copy_(weight[:] * 2)
+        overwritten = torch.ops.aten.copy(x, other)
+        return [linear(x + 1, b) for b in unsettled], linear(overwritten, weight), written.copy_(weight[:] * 2)
 
     with FakeTensorMode(), torch.device("cuda"):
         inputs = *map(torch.empty, [(rows, 8)] * 2 + [(8, 8)] * 2), torch.empty_strided((8, 2, 4), (16, 4, 1))
         graph = make_fx(step)(*inputs).graph
     merged_products.group_sibling_products(graph)
     early = [named(node).matrices[0].args[0] for node in calls(graph, sibling_matmul) if named(node).settled]
-    x, other, weight, *_ = graph.find_nodes(op="placeholder")
+    x, _, weight, *_ = graph.find_nodes(op="placeholder")
     assert early == [weight] * 6 * (rows == 2)
-    assert [node.args[0] for node in calls(graph, fence)] == [x, other] * (rows == 2)
+    assert [node.args[0] for node in calls(graph, fence)] == [x, *calls(graph, torch.ops.aten.copy.default)] * (
+        rows == 2
+    )
 
 
 def test_only_a_costly_factor_of_a_large_product_is_stored():
@@ -219,6 +222,17 @@ def test_only_a_costly_factor_of_a_large_product_is_stored():
         graph = fwd_only(scale, [torch.empty(4096, 512), torch.empty(512)]).graph
     realize_costly_broadcasts(graph)
     assert [node.args[0].target for node in calls(graph, realize)] == [torch.ops.aten.cos.default]
+
+
+def test_a_stored_factor_keeps_its_strides():
+    with FakeTensorMode():
+        graph = fwd_only(lambda a, b: [x.cos().expand(64, -1, -1) for x in (a.T, b)], [torch.empty(256, 128)] * 2).graph
+    realize_costly_broadcasts(graph)
+    assert [value(node.args[0]).stride() for node in calls(graph, torch.ops.aten.expand.default)] == [
+        (1, 128),
+        (128, 1),
+    ]
+    assert len(calls(graph, realize)) == 2
 
 
 def test_layers_read_one_stored_copy_of_a_costly_factor():
