@@ -12,9 +12,9 @@ INLINE Vector<int32_t> larger_magnitude(Vector<int32_t> top, Vector<float> x) {
   return bits > top ? bits : top;
 }
 
-// Of term(i) for i < count, whose largest magnitude has the bits `top`.
+// Of term(i) for i < count. Each term is asked for twice: once for the grid, and once to be added.
 template <class Term>
-INLINE Vector<float> lane_sums_up_to(Vector<int32_t> top, int64_t count, Term term, bool mean = false) {
+INLINE Vector<float> lane_sums(int64_t count, Term term, bool mean = false) {
   using Real = Vector<float>;
   using Whole = Vector<int32_t>;
   using Wrapping = Vector<uint32_t>;
@@ -22,6 +22,8 @@ INLINE Vector<float> lane_sums_up_to(Vector<int32_t> top, int64_t count, Term te
   constexpr int32_t INFINITE = 0x7f800000;
   constexpr int64_t RUN = 2048;  // so many parts of 19 bits fit 32
 
+  Whole top = {};
+  for (int64_t i = 0; i < count; i++) top = larger_magnitude(top, term(i));
   Whole exponent = top >> 23;
   exponent = exponent < 1 ? splat(1) : exponent > 253 ? splat(253) : exponent;
 
@@ -53,14 +55,6 @@ INLINE Vector<float> lane_sums_up_to(Vector<int32_t> top, int64_t count, Term te
   Real special = {};
   for (int64_t i = 0; i < count; i++) special += magnitude(term(i)) < INFINITY ? Real{} : term(i);
   return top >= INFINITE ? special : sums;
-}
-
-// Each term is asked for twice: once for the grid, and once to be added.
-template <class Term>
-INLINE Vector<float> lane_sums(int64_t count, Term term, bool mean = false) {
-  Vector<int32_t> top = {};
-  for (int64_t i = 0; i < count; i++) top = larger_magnitude(top, term(i));
-  return lane_sums_up_to(top, count, term, mean);
 }
 
 }  // namespace bi_compile

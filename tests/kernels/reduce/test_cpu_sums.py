@@ -44,6 +44,29 @@ def test_distances(M, N, K):
         assert_same_bits(squared_distances(with_edges(a, M), b), by_differences(a, b))
 
 
+@pytest.mark.usefixtures("any_build")
+@pytest.mark.parametrize("count", [3, 40, 700])
+@pytest.mark.parametrize("small", [2**-18 * 0.999, 2**-18 * 1.001], ids=["rounded down", "rounded up"])
+def test_a_distance_that_the_grid_moves_across_a_tie(count, small):
+    """Each small square is moved by half a point of the grid. All lanes are equal, so none makes the others exact."""
+    b = torch.full((400, 16, count + 2), small)
+    b[:, :, 1] = (2**-24 + torch.linspace(-2, 1, len(b))[:, None] * count * 2**-36).sqrt()
+    b[:, :, -1] = 1
+    for scale in (1, 2**-25, 2**40):
+        got = squared_distances(torch.zeros(len(b), 1, count + 2), b * scale)
+        assert_same_bits(got, by_differences(b[:, :1] * 0, b * scale))
+        assert changed(got[:, 0], (b * scale).square().double().sum(2).float()) > 0
+
+
+@pytest.mark.usefixtures("any_build")
+@pytest.mark.parametrize("K", [2, 33, 500])
+def test_distances_of_points_as_they_come(K):
+    normal = torch.randn(1, 300, K)
+    clusters = torch.randn(3, K)[torch.arange(300) % 3] * 100
+    for x in (normal, normal + 1e4, normal + clusters, normal.bfloat16().float(), (normal * 900).round(), normal**7):
+        assert_same_bits(squared_distances(x[:, :90], x), by_differences(x[:, :90], x))
+
+
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "DEFAULT", reason="Inductor uses no vectors")
 @dtypes(torch.float32, torch.bfloat16)
 def test_compiled_sums_combine_their_lanes_with_our_functions(dtype):
