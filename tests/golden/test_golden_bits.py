@@ -7,6 +7,7 @@ needs a new `ARITHMETIC`, which has a folder of its own.
 import functools
 import hashlib
 import json
+import platform
 import re
 from pathlib import Path
 
@@ -34,10 +35,14 @@ def digest(results):
 
 
 def machine(device, *libraries):
-    """What the hashes follow. Our kernels have the same bits on every CPU; Inductor's code does not."""
+    """What the hashes follow. Our kernels have the same bits on every CPU, and `torch.special` does not.
+
+    The models call none of those functions, so one file holds them to the same bits for every width of vectors.
+    """
     facts = fingerprint(device)
     words = ["cpu" if device == "cpu" else "sm_{}{}".format(*torch.cuda.get_device_capability())]
-    words += [facts["device"], facts["libc"]] if libraries and device == "cpu" else []
+    processor = platform.machine() if "transformers" in libraries else facts["device"]
+    words += [processor, facts["libc"]] if libraries and device == "cpu" else []
     words += [f"{name} {facts[name].partition('+')[0]}" for name in libraries if facts[name]]
     return re.sub(r"[^\w.]+", "-", " ".join(words))
 
