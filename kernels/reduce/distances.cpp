@@ -3,8 +3,9 @@
 // Rounding: each difference, each square, and the sum.
 // Free:     the blocks, the vector width and the threads.
 //
-// The exact sum passes twice over its terms. One pass of compensated summation brackets it instead, and nearly always
-// both ends round to the same float32. Only the other sums are taken by their definition.
+// The exact sum passes twice over its terms. One pass of compensated summation brackets it instead, and both ends
+// usually round to the same float32. The other sums are taken by their definition. Brackets are too wide for very long
+// sums and for points that are close within a scattered block, so a task whose brackets mostly stay open gives them up.
 #include "lane_sums.h"
 
 using namespace bi_compile;
@@ -39,6 +40,7 @@ INLINE void bracket_sums(const Tile& tile, const Real (&reach)[TILE_ROWS], Brack
   const Real one = splat<float>(hidden);
 
   // A sum starts above every term, so that the error of each addition is a float32 that two subtractions find.
+  // The least start keeps the margin above what flushing subnormals to zero can lose.
   Real starts[TILE_ROWS], sums[TILE_ROWS], errors[TILE_ROWS] = {}, terms[TILE_ROWS] = {};
   auto add = [](Real& sum, Real term) ALWAYS {
     Real before = std::exchange(sum, sum + term);
@@ -110,6 +112,7 @@ extern "C" bool run(const Tensor* tensors, int64_t threads) {
       Whole widest = {};
       for (int64_t k = 0; k < depth; k++) widest = larger_magnitude(widest, panel.data[k] - center.data[k / N][k % N]);
 
+      int64_t credit = TILE_ROWS;  // a closed bracket adds one, and an open one takes one
       for (int64_t row = 0; row < height; row += TILE_ROWS) {
         Tile tile = {{}, panel.data, a.stride[3], depth};
         Real reach[TILE_ROWS];
@@ -118,9 +121,12 @@ extern "C" bool run(const Tensor* tensors, int64_t threads) {
           tile.points[i] = a.at<float>(0, batch, top + place), reach[i] = radii[place] + bits_as<Real>(widest);
         }
         Bracket brackets[TILE_ROWS];
-        bracket_sums(tile, reach, brackets);
+        bool bracketed = credit > 0;
+        if (bracketed) bracket_sums(tile, reach, brackets);
         for (int i = 0; i < std::min(TILE_ROWS, height - row); i++) {
-          Real sums = any(brackets[i].low != brackets[i].high) ? exact_sums(tile, i) : brackets[i].low;
+          bool closed = bracketed && !any(brackets[i].low != brackets[i].high);
+          credit += closed ? 1 : -1;
+          Real sums = closed ? brackets[i].low : exact_sums(tile, i);
           for (int64_t lane = 0; lane < width; lane++) *out.at<float>(0, batch, top + row + i, left + lane) = sums[lane];
         }
       }

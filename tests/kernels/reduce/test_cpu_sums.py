@@ -1,6 +1,7 @@
 """The CPU's kernels for distances and for adding rows have the bits of the formulas that they stand for."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -52,10 +53,22 @@ def test_a_distance_that_the_grid_moves_across_a_tie(count, small):
     b = torch.full((400, 16, count + 2), small)
     b[:, :, 1] = (2**-24 + torch.linspace(-2, 1, len(b))[:, None] * count * 2**-36).sqrt()
     b[:, :, -1] = 1
-    for scale in (1, 2**-25, 2**40):
-        got = squared_distances(torch.zeros(len(b), 1, count + 2), b * scale)
-        assert_same_bits(got, by_differences(b[:, :1] * 0, b * scale))
+    a = torch.zeros(len(b), 2, count + 2)
+    a[:, 1, 0] = torch.rand(len(b)) * 0.2  # a neighbour moves the value that the sum starts from
+    for points, scale in itertools.product((a[:, :1], a), (1, 2**-25, 2**40)):
+        got = squared_distances(points * scale, b * scale)
+        assert_same_bits(got, by_differences(points * scale, b * scale))
         assert changed(got[:, 0], (b * scale).square().double().sum(2).float()) > 0
+
+
+@pytest.mark.usefixtures("any_build")
+def test_small_distances_when_subnormals_are_flushed():
+    a, b = torch.randn(2, 1, 16, 33) * 2**-56
+    torch.set_flush_denormal(True)
+    try:
+        assert_same_bits(squared_distances(a, b), by_differences(a, b))
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.usefixtures("any_build")
