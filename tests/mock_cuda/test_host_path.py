@@ -134,7 +134,7 @@ def a_decode_step_starts_one_kernel_late_and_then_reads_its_weights_early():
 
     x, *weights = (torch.zeros(rows, 256).bfloat16().cuda() for rows in (2, *[256] * 8))
     _, (code,) = run_and_get_code(compiled(layers), x, *weights)
-    starts_early = {name: early for name, early in re.findall(r"(?s)(\w+) = async_compile.*?_pdl': (\w+)", code)}
+    starts_early = {name: early for early, name in re.findall(r"(?s)_pdl': (\w+).*?\ndef (\w+)", code)}
     assert [starts_early[name] for name in re.findall(r"(\w+)\.run\(", code)] == ["False", *["True"] * 8]
     assert re.findall(r"_sibling_matmul\(.*, (\w+)\)", code) == ["True"] * 8
 
