@@ -30,13 +30,22 @@ def test_a_trainer_evaluates_and_resumes(output_of):
     assert int(stock[0]) > 0 and (int(stock[1]) > 0 or DEVICE == "cuda")
 
 
-def test_grpo_has_a_ratio_of_one_and_repeats_on_fewer_cores(output_of):
-    def run(*flags):
-        printed = "".join(output_of("grpo_trainer.py", *flags, threads=threads) for threads in (2, 1))
-        return {*re.findall(r"before an update: (\S+)", printed)}, len({*re.findall(r"hashes to (\w+)", printed)})
+def ratios_and_hashes(output_of, *flags):
+    printed = "".join(output_of("grpo_trainer.py", *flags, threads=threads) for threads in (2, 1))
+    return {*re.findall(r"before an update: (\S+)", printed)}, len({*re.findall(r"hashes to (\w+)", printed)})
 
-    assert run() == ({"0"}, 1)
-    ratios, hashes = run("--stock")
+
+def test_grpo_has_a_ratio_of_one_and_repeats_on_fewer_cores(output_of):
+    assert ratios_and_hashes(output_of) == ({"0"}, 1)
+
+
+def test_stock_grpo_has_another_ratio_and_does_not_repeat(output_of):
+    rows = torch.randn(64, 1536)
+    weights = [torch.randn(shape) for shape in ((192, 576), (576, 576), (1536, 576), (576, 1536))]
+    pairs = [(rows[:, : weight.shape[1]].contiguous(), weight.T) for weight in weights]
+    if DEVICE == "cpu" and not any(changed(x[:16] @ weight, (x @ weight)[:16]) for x, weight in pairs):
+        pytest.skip("on this CPU, as on AMD's Zen 3, stock's products have the same bits for a sample and for a batch")
+    ratios, hashes = ratios_and_hashes(output_of, "--stock")
     assert ratios != {"0"} and (hashes == 2 or DEVICE == "cuda")
 
 
