@@ -22,7 +22,7 @@ from bi_compile.passes.inductor.direct_calls import calling_directly
 from bi_compile.passes.inductor.graph_records import recording_graphs
 from bi_compile.passes.inductor.math_library import leaving_the_process_its_library
 from bi_compile.passes.inductor.small_kernels import tuned_for_inference
-from bi_compile.passes.inductor.sums import partitioning_as_for_sums
+from bi_compile.passes.inductor.sums import partitioning_as_for_sums, splitting_without_remainders
 from bi_compile.passes.optimize.precompile import builders
 from bi_compile.passes.registry import INTERCEPTS, Rule, are_rules_traced, present
 
@@ -105,6 +105,7 @@ def _compile_rewritten(
     with (
         config.patch(caches),
         one_formula_everywhere(),
+        splitting_without_remainders(),
         calling_directly(),
         recording_graphs(),
         tuned_for_inference(module.graph, kwargs.get("is_inference", False)),

@@ -14,7 +14,15 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from bi_compile.kernels.reduce.op import FORMATS, GRID, LIMB_BITS, exact_sum, integer_type, needs_limbs
 from bi_compile.kernels.runtime.private.core import patched
-from bi_compile.kernels.runtime.private.inductor import convert_shape_to_symint, lowering, ops, partitioners
+from bi_compile.kernels.runtime.private.inductor import (
+    FloorDiv,
+    ModularIndexing,
+    convert_shape_to_symint,
+    ir,
+    lowering,
+    ops,
+    partitioners,
+)
 
 aten = torch.ops.aten
 NEAREST_INTEGER = "cvt.rni.s64.f32 $0, $1;"  # one slow instruction in the place of two
@@ -36,6 +44,21 @@ def partitioning_as_for_sums() -> contextlib.AbstractContextManager[None]:
         return kinds
 
     return patched([(partitioners, "get_default_op_list", get_default_op_list)])
+
+
+def splitting_without_remainders() -> contextlib.AbstractContextManager[None]:
+    """A long sum is cut into pieces. Inductor would divide each term's place by the length, which it never reaches."""
+    if (stock := vars(ir.Reduction).get(name := "_multilayer_wrap_loader")) is None:
+        return contextlib.nullcontext()
+
+    def in_pieces(kind: type, loader: Callable[..., Any], ranges: Any, length: Any, *args: Any, **kwargs: Any) -> Any:
+        def plain(place: Any) -> Any:
+            is_outermost = isinstance(place, ModularIndexing) and place.args[1] * place.args[2] == length
+            return FloorDiv(*place.args[:2]) if is_outermost else place
+
+        return stock.__func__(kind, lambda kept, at: loader(kept, [*map(plain, at)]), ranges, length, *args, **kwargs)
+
+    return patched([(ir.Reduction, name, classmethod(in_pieces))])
 
 
 class _Sum:

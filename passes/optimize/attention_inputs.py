@@ -142,14 +142,17 @@ def store_upstream_by_head(graph: Graph) -> None:
 
 def store_heads_as_traced(graph: Graph) -> None:
     """Before: rotated queries and keys are written head after head. After: token after token, as they are read."""
-    for node in calls(graph, attention, attention_by_head):
+    for node in calls(graph, attention, attention_by_head, attention_for_training):
         for name in ("q", "k"):
             heads = given = arguments(node, name)[0]
-            while heads.target in _REPEATS and len(heads.users) == 1:
+            while heads.target in _REPEATS and len(heads.args[0].users) == 1:
                 heads = heads.args[0]
-            is_rotated = heads.target is aten.add.Tensor and len(heads.users) == 1 and value(heads).is_cuda
-            if is_rotated and _are_equal(*((*x.shape, *x.stride()) for x in value((heads, given)))):
-                set_arguments(node, **{name: inline_before(node, _with_its_strides, heads)})
+            is_rotated = heads.target is aten.add.Tensor and value(heads).is_cuda
+            is_alone = all(user is node or user.op == "output" for user in given.users)  # which saves it for later
+            if is_rotated and is_alone and _are_equal(*((*x.shape, *x.stride()) for x in value((heads, given)))):
+                readers, stored = [*given.users], inline_before(node, _with_its_strides, heads)
+                for reader in readers:
+                    reader.replace_input_with(given, stored)
     graph.eliminate_dead_code()  # a view that is left would fix the other order
 
 

@@ -27,6 +27,7 @@ from torch._inductor.runtime import hints
 from torch._inductor.runtime.runtime_utils import next_power_of_2
 from torch._inductor.utils import convert_shape_to_symint
 from torch._inductor.virtualized import V, ops
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
 
 def printed(printer: Any, expression: Any) -> str:
