@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from bi_compile.kernels.matmul import gpu
-from bi_compile.kernels.matmul.anchor_search import anchors_of, first_nonzero
+from bi_compile.kernels.matmul.anchor_search import SCAN, anchors_of, first_nonzero
+from bi_compile.kernels.matmul.anchored_short import multiply_from_anchors
 from bi_compile.kernels.matmul.k_loop import product_from
 from bi_compile.kernels.matmul.precision import CHAIN
 from bi_compile.kernels.matmul.schedule import Tile, reference_tile
@@ -18,13 +19,15 @@ from bi_compile.kernels.runtime.launch import (
     Launch,
     ceil_div,
     let_next_start,
+    power_of_two_from,
     wait_for_operands,
 )
 from bi_compile.kernels.runtime.launcher import Launcher
 
 MOST_TILES = tl.constexpr(16)  # side by side in one program, which searches their rows once
-# A tile may need a pass for each row, as where a chunked scan's decays underflow. So few, short products get low tiles.
-LOW, SHORT = Tile(16, 64, 32, 4, 1), 256
+# The K and the outputs up to which a product takes one launch. Beyond them, low tiles would slow one without zeros.
+SHORT, SCARCE = 128, 2**19
+LOW = Tile(16, 64, 32, 4, 1)  # since a tile may need a pass for each row, as where a chunked scan's decays underflow
 
 
 @triton.jit(do_not_specialize=["M", "tiles"])
@@ -87,29 +90,58 @@ def period_of(itemsize: int, segment: int | None, precision: str) -> int:
     return segment or (1 if precision == CHAIN else 16 if itemsize == 2 else reference_tile(itemsize).depth)
 
 
+def anchored_into(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> None:
+    M, K = a.shape[-2:]
+    if precision == "bf16x6" and out.numel() <= SCARCE and LOW.rows < M and K <= SHORT and not segment_of(a):
+        return in_one_launch((out, a, b, bias), precision)
+    gpu.matmul_into(out, a, b, bias, precision)
+    realign((out, a, b, bias), precision)
+
+
 @Launcher
-def realign(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> list[Launch]:
-    reference = reference_tile(a.itemsize)
+def in_one_launch(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> list[Launch]:
+    def in_two(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> list[Launch]:
+        operands = out, a, b, bias, precision
+        return [gpu.plan(*operands, reference_tile(4), chip), plan(*operands, chip)]
 
     def check() -> bool:
         """Each row has another anchor."""
-        left, right, own = noise(a, (16, 64, 96), (16, 96, 256), (16, 64, 256))
+        left, right, own = noise(a, (16, 64, depth), (16, depth, 256), (16, 64, 256))
         operands = own, left.triu(), right, None
-        product = gpu.plan(*operands, precision, reference, chip)
-        return agree(chip, [own], *([[product, plan(*operands, precision, chip, each)]] for each in (LOW, reference)))
+        return agree(chip, [own], [[_plan_short(*operands, precision, tile, chip)]], [in_two(*operands)])
 
-    is_scarce = out.numel() <= reference.rows * reference.columns * chip.processors
-    suits = is_scarce and precision == "bf16x6" and a.shape[-2] > LOW.rows and a.shape[-1] <= SHORT
-    tiles = [LOW] * (suits and is_sound(a, ("anchors", LOW), check)) + [reference]
-    return first_to_fit(([plan(out, a, b, bias, precision, chip, tile)] for tile in tiles), chip)
+    depth = max(power_of_two_from(a.shape[-1]), SCAN.value)
+    tile = LOW._replace(rows=8) if depth < SHORT and out.numel() <= SCARCE // 2 else LOW
+    if not is_sound(a, ("anchors", tile, depth), check):
+        return first_to_fit([in_two(out, a, b, bias)], chip)
+    return first_to_fit([[_plan_short(out, a, b, bias, precision, tile, chip)]], chip)
 
 
-def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, chip: Chip, tile: Tile) -> Launch:
-    (M, K), N, segment = a.shape[-2:], b.shape[-1], segment_of(a)
+@Launcher
+def realign(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str) -> list[Launch]:
+    return first_to_fit([[plan(out, a, b, bias, precision, chip)]], chip)
+
+
+def _plan_short(
+    out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, tile: Tile, chip: Chip
+) -> Launch:
+    (M, K), N = a.shape[-2:], b.shape[-1]
+    tiles = out.numel() // (M * N) * ceil_div(M, tile.rows) * ceil_div(N, tile.columns)
+    words = power_of_two_from(ceil_div(K, SCAN.value))
+    options = gpu.options_of(tile, precision, chip) | {"WORDS": words, "maxnreg": 128 if words <= 2 else 168}
+    return Launch(multiply_from_anchors, (tiles,), (out, a, b, bias, M, N, K, *_strides(out, a, b, bias)), options)
+
+
+def plan(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None, precision: str, chip: Chip) -> Launch:
+    (M, K), N, segment, tile = a.shape[-2:], b.shape[-1], segment_of(a), reference_tile(a.itemsize)
     row_tiles, column_tiles = out.numel() // (M * N) * ceil_div(M, tile.rows), ceil_div(N, tile.columns)
     tiles = max(1, min(row_tiles * column_tiles // (2 * chip.processors), column_tiles, MOST_TILES.value))
-    bias_strides = (0, 0, 0) if bias is None else gpu.batch_strides(bias.expand(out.shape))
-    arguments = (out, a, b, bias, M, N, K, tiles, *gpu.batch_strides(a), *gpu.batch_strides(b), *bias_strides)
+    arguments = (out, a, b, bias, M, N, K, tiles, *_strides(out, a, b, bias))
     order = {"PERIOD": period_of(a.itemsize, segment, precision), "SEGMENT": segment}
     options = gpu.options_of(tile, precision, chip) | order
     return Launch(realign_outputs, (row_tiles * ceil_div(column_tiles, tiles),), arguments, options)
+
+
+def _strides(out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> tuple[int, ...]:
+    of_bias = (0, 0, 0) if bias is None else gpu.batch_strides(bias.expand(out.shape))
+    return *gpu.batch_strides(a), *gpu.batch_strides(b), *of_bias

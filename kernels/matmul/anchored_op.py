@@ -18,13 +18,14 @@ def anchored_matmul(
     Order: segments, and the groups in which a tensor core adds, are counted from the anchor.
     Free:  as in `matmul`, and the terms before the anchor, unless one is 0 times inf or NaN, which gives NaN.
     """
-    out, has_groups = multiply(a, b, bias, out_dtype, tf32, portable), on_gpu(a) and not portable and a.shape[-1] > 1
-    if not (out.numel() and (has_groups or segment_of(a))):  # a chain adds one term at a time
-        return out
+    has_groups = on_gpu(a) and not portable and a.shape[-1] > 1  # a chain adds one term at a time
+    if not (a.numel() and b.numel() and (has_groups or segment_of(a))):
+        return multiply(a, b, bias, out_dtype, tf32, portable)
     if on_gpu(a):
         from bi_compile.kernels.matmul import anchored_gpu
 
-        anchored_gpu.realign((out, a, b, bias), dot_precision(a.dtype, tf32, portable))
+        out = empty_product(a, b, bias, out_dtype, tf32)
+        anchored_gpu.anchored_into(out, a, b, bias, dot_precision(a.dtype, tf32, portable))
     else:
-        on_cpu("matmul/anchored_cpu", out, a, b, bias)
+        on_cpu("matmul/anchored_cpu", out := multiply(a, b, bias, out_dtype, tf32, portable), a, b, bias)
     return out

@@ -1,4 +1,7 @@
-"""Brings the operands of gluon_stream.py into shared memory."""
+"""Brings the operands of gluon_stream.py into shared memory.
+
+The tensor memory accelerator copies a stage at one instruction. Without it, each thread copies pieces of some lines.
+"""
 
 from collections import namedtuple
 
@@ -6,14 +9,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from bi_compile.kernels.quantized.triton_loaders import PART, tiled_word
-from bi_compile.kernels.runtime.gluon import load_lines, reinterpret
+from bi_compile.kernels.runtime.gluon import blocks, load_block, load_lines, reinterpret
 
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 MOST_HELD = gl.constexpr(32)  # scales that a thread works out at one time
 
-# `offsets` are those of the first step, and `stride` leads to the next. A line is read at `places`, up to its
-# place in `ends`. `parts` is the memory of `stages` once more, with an entry for each part of a stage.
-Source = namedtuple("Source", "start offsets stride places ends stages parts")
+# `offsets` are those of the first step, and `stride` leads to the next. A line is read at `places`, which move on by
+# `leap`, up to its place in `ends`. `parts` is the memory of `stages` once more, with an entry for each part.
+Source = namedtuple("Source", "start offsets stride places leap ends stages parts")
+# `descriptor` has the dimensions [pieces of K, groups of lines, halves, lines in a group, terms in a piece].
+Blocks = namedtuple("Blocks", "descriptor group stages parts")
 
 
 @gluon.jit
@@ -38,7 +43,7 @@ def _grid(LINES: gl.constexpr, WIDTH: gl.constexpr, DTYPE: gl.constexpr):  # typ
 
 @gluon.jit
 def _source(  # type: ignore[no-untyped-def]
-    start, offsets, stride, places, exists, first, K: gl.constexpr, HALF: gl.constexpr,
+    start, offsets, stride, places, exists, first, K: gl.constexpr, HALF: gl.constexpr, LEAP: gl.constexpr,
     PARTS: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
     DTYPE: gl.constexpr = start.dtype.element_ty
@@ -47,19 +52,17 @@ def _source(  # type: ignore[no-untyped-def]
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(WIDTH * BITS // 8, 128), BITS)
     stages = gl.allocate_shared_memory(DTYPE, [STAGES, offsets.shape[0], PARTS * WIDTH], LAYOUT)
     parts = reinterpret(stages, DTYPE, [STAGES * PARTS, offsets.shape[0], WIDTH], LAYOUT)
-    ends = gl.where(exists, gl.minimum(K - first, K if HALF is None else HALF) // (PART // WIDTH), 0)
+    ends = gl.where(exists, gl.minimum(K - first, K if HALF is None or LEAP == 2 else HALF) // (PART // WIDTH), 0)
     offsets = gl.max_contiguous(gl.multiple_of(offsets, [1, 128 // BITS]), [1, 16])
-    return Source(
-        gl.multiple_of(start, 16), offsets, stride, places, gl.multiple_of(ends, [128 // BITS] * 2), stages, parts
-    )
+    ends = gl.multiple_of(ends, [128 // BITS] * 2)
+    return Source(gl.multiple_of(start, 16), offsets, LEAP * stride, places, LEAP * PARTS * WIDTH, ends, stages, parts)
 
 
 @gluon.jit
 def weight_source(  # type: ignore[no-untyped-def]
-    w, matrix, column, K: gl.constexpr, HALF: gl.constexpr, SCHEME: gl.constexpr, AS_WORDS: gl.constexpr,
-    LINES: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr,
+    w, matrix, column, K: gl.constexpr, HALF: gl.constexpr, LEAP: gl.constexpr, SCHEME: gl.constexpr,
+    DTYPE: gl.constexpr, LINES: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    DTYPE: gl.constexpr = gl.int32 if AS_WORDS else w.codes.data.dtype.element_ty
     TERMS: gl.constexpr = DTYPE.primitive_bitwidth // SCHEME.bits
     lines, places = _grid(LINES, PARTS * PART // TERMS, DTYPE)
     n, first = weight_line(lines, HALF)
@@ -68,25 +71,43 @@ def weight_source(  # type: ignore[no-untyped-def]
     else:
         offsets, stride = n * (K // TERMS) + first // TERMS + places, places.shape[1]
     start = (w.codes.data + matrix * w.codes.matrix).to(gl.pointer_type(DTYPE)) + column.to(gl.int64) * (K // TERMS)
-    return _source(start, offsets, stride, places, n < w.N - column, first, K, HALF, PARTS, STAGES)
+    return _source(start, offsets, stride, places, n < w.N - column, first, K, HALF, LEAP, PARTS, STAGES)
 
 
 @gluon.jit
 def row_source(  # type: ignore[no-untyped-def]
-    x, row, end, K: gl.constexpr, HALF: gl.constexpr, LINES: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr
-):
+    x, row, end, K: gl.constexpr, HALF: gl.constexpr, LEAP: gl.constexpr,
+    LINES: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr,
+):  # fmt: skip
     lines, places = _grid(LINES, PARTS * PART, x.dtype.element_ty)
     m, first = (lines, lines * 0) if HALF is None else (lines // 2, lines % 2 * HALF)
     start, offsets = x + row.to(gl.int64) * K, m * K + first + places
-    return _source(start, offsets, PARTS * PART, places, m < end - row, first, K, HALF, PARTS, STAGES)
+    return _source(start, offsets, PARTS * PART, places, m < end - row, first, K, HALF, LEAP, PARTS, STAGES)
 
 
 @gluon.jit
-def fetch(source, step, stage):  # type: ignore[no-untyped-def]
-    """What lies past a line's end becomes 0."""
-    pointers = source.start + step * source.stride + source.offsets
-    wanted = step * source.places.shape[1] + source.places < source.ends
-    load_lines(source.stages.index(stage), pointers, wanted, cache_modifier=".cg")
+def block_source(  # type: ignore[no-untyped-def]
+    descriptor, first, DTYPE: gl.constexpr, LINES: gl.constexpr, PARTS: gl.constexpr, STAGES: gl.constexpr
+):
+    """From the column or the row `first` on."""
+    BITS: gl.constexpr = DTYPE.primitive_bitwidth
+    SIZE: gl.constexpr = descriptor.block_type.nbytes // (LINES * PARTS)
+    stages = blocks(STAGES, descriptor)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(min(SIZE, 128), BITS)
+    parts = reinterpret(stages, DTYPE, [STAGES * PARTS, LINES, SIZE * 8 // BITS], LAYOUT)
+    return Blocks(descriptor, (first // descriptor.block_shape[3]).to(gl.int32), stages, parts)
+
+
+@gluon.jit
+def fetch(source, filled, step, stage, STEPS: gl.constexpr):  # type: ignore[no-untyped-def]
+    """What lies past a line's end becomes 0. `filled` has a barrier for each stage of Blocks, and is else None."""
+    if filled is None:
+        pointers = source.start + step * source.stride + source.offsets
+        wanted = step * source.leap + source.places < source.ends
+        load_lines(source.stages.index(stage), pointers, wanted, cache_modifier=".cg")
+    else:
+        corner = [step * source.descriptor.block_shape[0], source.group, 0, 0, 0]
+        load_block(source.descriptor, corner, filled.index(stage), source.stages.index(stage), step < STEPS)
 
 
 @gluon.constexpr_function

@@ -139,11 +139,12 @@ def _problem(products: list[Product], rows: Rows, form: Format) -> schedule.Prob
     lines, parts = (2, half // PART) if half and not turn else (1, ceil_div(K, PART))
     usual = {"": M * lines, "gather": 1, "grouped": min(ceil_div(2 * M, matrices), M)}[rows.route]
     sizes = usual, tuple(out.shape[1] * lines for out, _ in products), min(M, matrices) if rows.route else 1
+    is_whole = lines * parts * PART == K and all(out.shape[1] % launches.GROUP == 0 for out, _ in products)
     if rows.scales is not None:
-        return schedule.Problem("8-bit rows", *sizes, parts, 4 * has_block_scales(weight, rows.scales))
+        return schedule.Problem("8-bit rows", *sizes, parts, 4 * has_block_scales(weight, rows.scales), 0, is_whole)
     scale_bytes = PART // math.gcd(form.group, PART) * code.bits // 2 * (1 if weight.zeros is None else 2)
     kind: Any = "bytes" if code.bits == 8 else "levels" if code.levels else "nibbles"
-    return schedule.Problem(kind, *sizes, parts if form.group < K else 1, scale_bytes, turn)
+    return schedule.Problem(kind, *sizes, parts if form.group < K else 1, scale_bytes, turn, is_whole)
 
 
 def _has_aligned_rows(x: Tensor) -> bool:

@@ -17,6 +17,7 @@ from bi_compile.kernels.runtime.launch import ROUNDING, Launch, ceil_div, power_
 
 Product = tuple[Tensor, Layer]  # with its result
 DECODED = 16, 256  # the tile of `decode`
+GROUP = 8  # columns whose lines lie together in a stream
 
 
 def _grid(x: Tensor | None) -> Grid | None:
@@ -75,12 +76,39 @@ def streaming(
 
     (M, K), three = rows.x.shape, [operand(*each) for each in (*products, products[-1], products[-1])[:3]]
     half = None if stream.turn else first_half(rows, three[0].N)
+    half = stream.parts * PART if stream.alternates else half
     lines = 2 if half else 1
     tiles, matrices, options = _shared(products[0][1].weight, rows, form, stream.rows // lines)
-    arguments = *three, rows.x, _grid(rows.scales), rows.routes, M, matrices, int(settled and not rows.route)
+    codes, x_blocks = [None] * 3, None
+    if stream.in_blocks:
+        codes = [_blocks_of_codes(each.codes.data, form, K, lines, stream) for each in three]
+        x_blocks = _blocks_of_rows(rows.x, lines, stream)
+    inputs = rows.x, x_blocks, _grid(rows.scales), rows.routes, M, matrices, int(settled and not rows.route)
+    arguments = *three, *codes, *inputs
     options |= stream.options() | {"K": K, "HALF": half} | starting(chip.overlaps_launches)
     grid = tiles, sum(ceil_div(out.shape[1], stream.columns // lines) for out, _ in products)
     return Launch(gluon_stream.stream, grid, arguments, options)
+
+
+def _blocks_of_codes(codes: Tensor, form: Format, K: int, halves: int, stream: Stream) -> Any:
+    """A stack's matrices follow each other. In a tiled weight, the parts of a group's lines do."""
+    from bi_compile.kernels.runtime.gluon import descriptor
+
+    line, parts = codes.shape[-1], K // PART // halves
+    size = line * PART // K
+    of_part, of_line = (GROUP * size, size) if form.code == "tiled4" else (size, line)
+    shape, block = [parts, codes.numel() // (GROUP * line)], [stream.parts, stream.columns // (GROUP * halves)]
+    rest, strides = [halves, GROUP, size], [of_part, GROUP * line, parts * of_part, of_line, 1]
+    return descriptor(codes, shape + rest, strides, block + rest)
+
+
+def _blocks_of_rows(x: Tensor, halves: int, stream: Stream) -> Any:
+    from bi_compile.kernels.runtime.gluon import descriptor
+
+    (M, K), size = x.shape, 128 // x.itemsize
+    shape, block = [K // halves // size, M], [stream.parts * PART // size, stream.rows // halves]
+    rest, strides = [halves, 1, size], [size, K, K // halves, K, 1]
+    return descriptor(x, shape + rest, strides, block + rest)
 
 
 def in_pieces(product: Product, rows: Rows, form: Format, pieces: Pieces, chip: Chip) -> Launch:

@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     parts: int  # of a line
     scale_bytes: int  # that a stream holds for each part of a column, or of a row if that is in 8 bits
     turn: int = 0  # the parts of the first half, if the halves run in turn
+    has_whole_blocks: bool = False  # all lines have the same whole number of parts, and the columns fill their groups
 
 
 class Stream(NamedTuple):
@@ -44,10 +45,12 @@ class Stream(NamedTuple):
     registers: int | None = None  # with a limit, the assembler reads ahead. Without one, it saves registers
     lags: bool = False
     turn: int = 0  # the steps of the first half, if the halves run in turn
+    in_blocks: bool = False  # whether the tensor memory accelerator reads the operands
+    alternates: bool = False  # whether each column and each row in 8 bits is two lines
 
     def options(self) -> dict[str, Any]:
         names = "ROWS", "COLUMNS", "PARTS", "STAGES", "num_warps", "IS_TALL", "maxnreg", "LAGS", "TURN"
-        return dict(zip(names, self, strict=True))
+        return dict(zip(names, self[:-2], strict=True))
 
 
 class Pieces(NamedTuple):
@@ -70,6 +73,8 @@ def choose(chip: Chip, problem: Problem, may_store_tiles: bool) -> Iterator[Stre
         streams = [Stream(_height(problem, 32), 64, 2, 3, 4, False, 128)]
     if problem.turn:  # which is no whole number of longer steps, or leaves them no room beside the scales of all K
         streams = [each._replace(parts=1, stages=each.stages * each.parts, turn=problem.turn) for each in streams]
+    if chip.runs_gluon and problem.has_whole_blocks and _gains_by_blocks(streams[0], problem):
+        streams.insert(0, streams[0]._replace(in_blocks=True))
     yield from filter(None, (_with_fitting_stages(each, chip, problem) for each in streams))
 
 
@@ -100,7 +105,8 @@ def _decoding(chip: Chip, problem: Problem) -> Stream:
     if narrow == 1 and rows == 8:
         return Stream(8, 64, 4, {"nibbles": 5, "levels": 4, "bytes": 3}[kind], 4, False, 255)
     if narrow == 1:
-        return Stream(rows, 64, 4, 4 if rows == 16 and kind != "bytes" else 3, lags=kind != "bytes")
+        has_room = kind == "nibbles" or (kind == "levels" and rows == 16)
+        return Stream(rows, 64, 4, 4 if has_room else 3, lags=has_room)
     if narrow == 2 and (rows > 8 or kind != "bytes"):
         stages = 4 if kind == "nibbles" else 3  # over a third of the memory, or an idle processor would take three
         return (
@@ -116,12 +122,23 @@ def _decoding(chip: Chip, problem: Problem) -> Stream:
 
 
 def _in_8_bits(chip: Chip, problem: Problem) -> Stream:
+    """Half of the processors cannot use all of the memory's bandwidth, so a narrow layer gets twice the programs."""
     rows = _height(problem, 64)
+    if problem.matrices == 1 and problem.rows <= rows and _rounds(chip, problem, rows, 32) == 1:
+        lines = max(power_of_two_from(2 * problem.rows), 8)
+        return Stream(lines, 64, *{32: (2, 6), 64: (2, 5), 128: (1, 6)}.get(lines, (4, 4)), alternates=True)
     if _rounds(chip, problem, rows, 64) == 1:
         return Stream(rows, 64, 4, 4) if rows <= 16 else Stream(rows, 64, 2, 5)
     if problem.rows > 64:
         return Stream(64, 128, 1, 4, 8)
     return Stream(16, 128, 2, 3, 8) if rows == 16 else Stream(rows, 64, 2, 3)
+
+
+def _gains_by_blocks(stream: Stream, problem: Problem) -> bool:
+    """Blocks spare the warps their copies. Where the memory is the limit, their longer runs are quicker."""
+    if problem.kind == "8-bit rows":
+        return stream.rows >= 64 and not stream.alternates
+    return stream.warps > 2 or stream.rows > 8
 
 
 def _pieces(chip: Chip, problem: Problem) -> Pieces | None:

@@ -7,13 +7,14 @@ from torch import Tensor
 
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.fitting import first_to_fit
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, power_of_two_from
+from bi_compile.kernels.runtime.launch import Launch, ceil_div
 from bi_compile.kernels.runtime.launcher import Launcher, scratch
 from bi_compile.kernels.scan.triton_long_sums import BLOCK, MOST_PARTS, sum_long_lines
 from bi_compile.kernels.scan.triton_walk import LINES, scan_lines
 
 MOST_LINES, LONG_LINE = 1024, 1024  # for sums that are guessed
 LEAST_PARTS = 8  # that pay for two more launches
+SOLVED = 8, 64  # the rows and columns of a block in a substitution
 
 
 @Launcher
@@ -39,36 +40,36 @@ def plan_scan(out: Tensor, x: Tensor, kind: str, chip: Chip) -> list[Launch]:
 
 
 @triton.jit
-def substitute_in_place(  # type: ignore[no-untyped-def]
-    x,
-    lower,
-    n,
-    width,
-    lower_batch,
-    lower_row,
-    lower_column,
-    UNIT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
+def substitute_blocks(  # type: ignore[no-untyped-def]
+    x, b, lower, n, width, b_batch, b_row, b_column, lower_batch, lower_row, lower_column,
+    UNIT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A block of rows first takes the solved ones from memory, and then its own. Adding 0 leaves no zero a sign."""
     batch = (tl.program_id(0) // tl.cdiv(width, COLUMNS)).to(tl.int64)
-    rows = tl.arange(0, ROWS).to(tl.int64)[:, None]
-    columns = (tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    x += (batch * n + rows) * width + columns
+    columns = (tl.program_id(0) % tl.cdiv(width, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS))[None, :].to(tl.int64)
+    x += batch * n * width + columns
+    b += batch * b_batch + columns * b_column
     lower += batch * lower_batch
-    values = tl.load(x, (rows < n) & (columns < width), 0.0)
-    for j in range(n):
-        solved = tl.sum(tl.where(rows == j, values, 0.0), 0)[None, :]
-        column = lower + tl.cast(j, tl.int64) * lower_column
-        if not UNIT:
-            diagonal = tl.load(column + tl.cast(j, tl.int64) * lower_row)
-            solved = solved / diagonal if values.dtype == tl.float64 else tl.div_rn(solved, diagonal)
-        factors = tl.load(column + rows * lower_row, (rows > j) & (rows < n), 0.0)
-        values = tl.where(rows > j, values - factors * solved, tl.where(rows == j, solved, values))
-    tl.store(x, values, (rows < n) & (columns < width))
+    for top in range(0, n, ROWS):
+        rows = top + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        values, factors = tl.load(b + rows * b_row, (rows < n) & (columns < width), 0.0), lower + rows * lower_row
+        for j in tl.range(top, loop_unroll_factor=4):
+            solved = tl.load(x + tl.cast(j, tl.int64) * width, columns < width, 0.0)
+            values -= tl.load(factors + tl.cast(j, tl.int64) * lower_column, rows < n, 0.0) * solved
+        for place in tl.static_range(ROWS):
+            own = tl.cast(top, tl.int64) + place
+            solved = tl.sum(tl.where(rows == own, values, 0.0), 0)[None, :]
+            if not UNIT:
+                diagonal = tl.load(lower + own * (lower_row + lower_column), own < n, 1.0)
+                solved = solved / diagonal if values.dtype == tl.float64 else tl.div_rn(solved, diagonal)
+            products = tl.load(factors + own * lower_column, (rows > own) & (rows < n), 0.0) * solved
+            values = tl.where(rows > own, values - products, tl.where(rows == own, solved, values))
+        tl.store(x + rows * width, values + 0.0, (rows < n) & (columns < width))
+        tl.debug_barrier()
 
 
-def plan_substitution(x: Tensor, lower: Tensor, unit: bool) -> Launch:
-    batches, n, width = x.shape
-    options = {"UNIT": unit, "ROWS": power_of_two_from(n), "COLUMNS": 32, "num_warps": 4, "enable_fp_fusion": False}
-    return Launch(substitute_in_place, (batches * ceil_div(width, 32),), (x, lower, n, width, *lower.stride()), options)
+def plan_substitution(x: Tensor, b: Tensor, lower: Tensor, unit: bool) -> Launch:
+    (batches, n, width), (rows, columns) = x.shape, SOLVED
+    options = {"UNIT": unit, "ROWS": rows, "COLUMNS": columns, "num_warps": 1, "enable_fp_fusion": False}
+    arguments = x, b, lower, n, width, *b.stride(), *lower.stride()
+    return Launch(substitute_blocks, (batches * ceil_div(width, columns),), arguments, options)

@@ -8,8 +8,6 @@ from torch import Tensor
 from bi_compile.kernels.runtime.checks import WIDE_FLOATS, alike, floats, require, shaped, typed
 from bi_compile.kernels.runtime.library import define
 
-LARGEST_SOLVE_IN_REGISTERS = 256
-
 
 def _empty_like(x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
@@ -51,12 +49,12 @@ def substitute(b: Tensor, lower: Tensor, unit: bool) -> Tensor:
     Order:    row i subtracts its products with x[0], x[1] and so on in turn, and is then divided unless `unit`.
     Rounding: after each operation.
     """
-    x = b.clone(memory_format=torch.contiguous_format)
-    if x.is_cuda and x.numel() and b.shape[1] <= LARGEST_SOLVE_IN_REGISTERS:
+    if b.is_cuda and b.numel():
         from bi_compile.kernels.scan import gpu
 
-        gpu.plan_substitution(x, lower, unit).run(x.device)
-        return x.add_(0.0)
+        gpu.plan_substitution(x := _empty_like(b), b, lower, unit).run(x.device)
+        return x
+    x = b.clone(memory_format=torch.contiguous_format)
     for j in range(b.shape[1]):
         if not unit:
             x[:, j] /= lower[:, j, j, None]

@@ -50,7 +50,8 @@ def on_triton(triton_device, monkeypatch):
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", grouped_dot)
     for module in ("op", "anchored_op", "routed_op"):
         monkeypatch.setattr(f"bi_compile.kernels.matmul.{module}.on_gpu", lambda _: True)
-    for module, name in ((gpu, "_one"), (anchored_gpu, "realign"), (routed_gpu, "_launcher")):
+    launchers = (gpu, "_one"), (anchored_gpu, "realign"), (anchored_gpu, "in_one_launch"), (routed_gpu, "_launcher")
+    for module, name in launchers:
         monkeypatch.setattr(module, name, functools.partial(run, getattr(module, name).plan))
         monkeypatch.setattr(module, "first_to_fit", lambda plans, _: next(iter(plans)))
 
@@ -100,6 +101,29 @@ def test_groups_are_counted_from_each_outputs_first_term(on_triton, pattern, dty
     assert_same_bits(anchored(a, b, bias), want)
     assert_same_bits(anchored(a.mT.contiguous().mT, b.mT.contiguous().mT, bias), want, "transposed")
     assert changed(plain(a, b, bias), want) > 0
+
+
+SHORT_PATTERNS = {
+    "nowhere": lambda a, b: (a, b),
+    "around a band": lambda a, b: (a.triu(3).tril(40), b),
+    "in the last words": lambda a, b: (a.triu(a.shape[2] - 15), b),
+    "on the right": lambda a, b: (a, b.tril(-37)),
+    "anywhere": lambda a, b: (a.relu(), b.relu()),
+}
+
+
+@pytest.mark.parametrize("depth", [56, 120])
+@pytest.mark.parametrize("pattern", SHORT_PATTERNS)
+@pytest.mark.parametrize("factor", [1, 3e38, torch.inf, torch.nan])
+def test_a_short_product_in_one_launch_has_the_bits_of_two(on_triton, depth, pattern, factor):
+    """Up to 16 rows take two. The factor meets zeros before the anchors, and after a row's last term."""
+    M, N = (70, 136) if GPU else (17, 3)
+    a, b = cancelling(mixed(2, M, depth // 2), mixed(2, depth // 2, N))
+    a, b = SHORT_PATTERNS[pattern](a, b)
+    b[0, 1, 0], b[0, -1, 1], a[1, 2, 1], bias = factor, factor, factor, mixed(N) * 1e-6
+    want = torch.cat([anchored(rows, b, bias) for rows in a.split(16, 1)], 1)
+    assert_same_bits(anchored(a, b, bias), want)
+    assert (changed(plain(a, b, bias), want) > 0) == (pattern != "nowhere")
 
 
 def test_a_program_that_has_several_tiles_finds_the_one_with_zeros(on_triton):

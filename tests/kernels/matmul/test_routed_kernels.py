@@ -133,9 +133,9 @@ def test_guessed_sums_of_long_lines_equal_the_cpus(monkeypatch, triton_device, c
 def test_substitution_equals_the_cpus(triton_device, unit):
     from bi_compile.kernels.scan.gpu import plan_substitution
 
-    lower, b = mixed(2, 21, 21, device=triton_device).mT, mixed(2, 21, 40, device=triton_device)
-    x = b.clone()
-    plan_substitution(x, lower, unit).run(x.device)
+    lower, b = mixed(2, 21, 21, device=triton_device).mT, mixed(2, 70, 21, device=triton_device).mT
+    x = b.new_empty(b.shape)
+    plan_substitution(x, b, lower, unit).run(x.device)
     assert_same_bits(x.cpu(), substitute(b.cpu(), lower.cpu(), unit))
 
 

@@ -17,6 +17,10 @@ def depth(name):
     return 640 if "tiled" in name else 672
 
 
+# Hopper reads whole parts in another way, which has to end a line inside a step too.
+depths = pytest.mark.parametrize("K", [672, pytest.param(1408, marks=pytest.mark.gpu)])
+
+
 def product(x, weight, form, bias=None, scales=None, routes=None, route="", dtype=None):
     return quantized_matmul(x, scales, routes, route, [*weight, bias], *form, dtype or x.dtype, False, False)[0]
 
@@ -26,6 +30,15 @@ def product(x, weight, form, bias=None, scales=None, routes=None, route="", dtyp
 def test_dequantize_rounds_each_value_once(name, dtype):
     weight, form, values = case(name, 136, depth(name), device=DEVICE)
     assert changed(dequantize(weight, *form, dtype) + 0, values.float().to(dtype) + 0) == 0
+
+
+@pytest.mark.gpu
+@formats
+def test_lines_of_whole_parts_have_the_bits_of_the_decoded_copy(name):
+    (weight, form, _), x = case(name, 136, 1408, device=DEVICE), mixed(HEIGHTS[-1], 1408, dtype=torch.float16)
+    whole = product(x, weight, form)
+    for M in (1, 9, 17, 129):
+        assert_same_bits(product(x[-M:], weight, form), whole[-M:], f"{M} rows")
 
 
 @formats
@@ -48,9 +61,10 @@ def test_where_one_step_rounds_it_is_the_product_with_the_dequantized_weight(nam
 
 @pytest.mark.parametrize("name", IN_8_BITS)
 @dtypes(torch.bfloat16, torch.float32)
-def test_a_quantized_row_has_its_bits_beside_any_others(name, dtype):
-    weight, form, values = case(name, 264, 672, device=DEVICE)
-    (x, scales, rows), bias = rows_in_8_bits(name, HEIGHTS[-1], 672, DEVICE), mixed(264, dtype=dtype)
+@depths
+def test_a_quantized_row_has_its_bits_beside_any_others(name, dtype, K):
+    weight, form, values = case(name, 264, K, device=DEVICE)
+    (x, scales, rows), bias = rows_in_8_bits(name, HEIGHTS[-1], K, DEVICE), mixed(264, dtype=dtype)
     whole, exact = product(x, weight, form, bias, scales, dtype=dtype), rows @ values.T + bias
     is_coarse = DEVICE == "cuda" and name != "int8"  # Hopper's fp8 tensor cores keep 14 bits of a sum
     assert (whole - exact).norm() <= max(
@@ -72,9 +86,10 @@ def test_siblings_have_the_bits_of_single_layers(name, in_8_bits):
 
 @pytest.mark.parametrize("name, in_8_bits", [("mxfp4", False), ("fp8, blocks", False), ("fp8, blocks", True)])
 @pytest.mark.parametrize("ends", [[2, 2, 3, 5], [70, 70, 71, 200]])
-def test_an_expert_has_the_bits_of_a_layer_on_either_route(name, in_8_bits, ends):
-    M, dtype, (stack, form, _) = ends[-1] + 2, torch.bfloat16, case(name, 4, 136, 672, device=DEVICE)
-    x, scales, _ = rows_in_8_bits(name, M, 672, DEVICE) if in_8_bits else (mixed(M, 672, dtype=dtype), None, None)
+@depths
+def test_an_expert_has_the_bits_of_a_layer_on_either_route(name, in_8_bits, ends, K):
+    M, dtype, (stack, form, _) = ends[-1] + 2, torch.bfloat16, case(name, 4, 136, K, device=DEVICE)
+    x, scales, _ = rows_in_8_bits(name, M, K, DEVICE) if in_8_bits else (mixed(M, K, dtype=dtype), None, None)
     each = torch.stack([product(x, stack.matrix(i), form, None, scales, dtype=dtype) for i in range(4)])
     ends, rows = torch.tensor(ends, device=DEVICE), torch.arange(M, device=DEVICE)
     choices = torch.bucketize(rows, ends, right=True)
@@ -82,18 +97,39 @@ def test_an_expert_has_the_bits_of_a_layer_on_either_route(name, in_8_bits, ends
     for routes, route, outside in (ends.int(), "grouped", 0), (choices, "gather", torch.nan):
         want[-2:] = outside
         assert_same_bits(product(x, stack, form, None, scales, routes, route, dtype), want, route)
+    first = x[:1], stack, form, None, scales if scales is None else scales[:1], choices[:1] + 3, "gather", dtype
+    assert_same_bits(product(*first), each[3, :1], "one row")
 
 
 @pytest.mark.parametrize("name", ["nf4, nested", "int4, tiled", "int8, zero points"])
-def test_the_halves_of_a_long_row_are_summed_apart(name):
-    """Neither is a whole number of steps, and the second is shorter."""
-    (weight, form, _), dtype = case(name, 72, 3200, device=DEVICE), torch.bfloat16
-    x, bias = mixed(HEIGHTS[-1], 3200, dtype=dtype), mixed(72, dtype=dtype)
-    decoded = product(torch.eye(3200, dtype=dtype, device=DEVICE), weight, form)
+@pytest.mark.parametrize("K", [3200, pytest.param(3328, marks=pytest.mark.gpu)])
+def test_the_halves_of_a_long_row_are_summed_apart(name, K):
+    """Neither is a whole number of steps, and the second may be shorter."""
+    (weight, form, _), dtype = case(name, 72, K, device=DEVICE), torch.bfloat16
+    x, bias = mixed(HEIGHTS[-1], K, dtype=dtype), mixed(72, dtype=dtype)
+    decoded = product(torch.eye(K, dtype=dtype, device=DEVICE), weight, form)
     first = matmul(x[:, :1664], decoded[:1664], bias, torch.float32, False)
     want = (first + matmul(x[:, 1664:], decoded[1664:], None, torch.float32, False)).to(dtype)
     for M in HEIGHTS:
         assert_same_bits(product(x[-M:], weight, form, bias), want[-M:], f"{M} rows")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name, in_8_bits", [("nf4, nested", False), ("int4, tiled", False), ("fp8, blocks", True)])
+def test_the_quickest_schedule_passes_its_check(name, in_8_bits, monkeypatch):
+    """One that fails would only be slow."""
+    from bi_compile.kernels.quantized import gpu
+    from bi_compile.kernels.runtime import first_use
+
+    monkeypatch.setattr(first_use, "_verdicts", {})
+    monkeypatch.setattr(gpu._fused, "known", {})
+    (weight, form, _), dtype = case(name, 1024, 3072, device=DEVICE), torch.bfloat16
+    x, scales, _ = rows_in_8_bits(name, 16, 3072, DEVICE) if in_8_bits else (mixed(16, 3072, dtype=dtype), None, None)
+    product(x, weight, form, None, scales, dtype=dtype)
+    assert all(first_use._verdicts.values())
+    if torch.cuda.get_device_capability() == (9, 0):
+        ((*_, stream),) = first_use._verdicts
+        assert stream.alternates if in_8_bits else stream.in_blocks
 
 
 @pytest.mark.gpu

@@ -133,6 +133,8 @@ def small_kernels(chip, dtype):
         routed_matmul._launcher.plan(chip, x, x, x.expand(2, -1, -1), routes, "grouped", dot_precision(dtype)),
     )
     yield "anchored", anchored_matmul.realign.plan(chip, x, x, x, x[0], dot_precision(dtype))
+    for short in (x[:, :48], x[:, :128]) if dtype == torch.float32 else ():
+        yield "short anchored", anchored_matmul.in_one_launch.plan(chip, x, short, short.T, x[0], dot_precision(dtype))
     image, weight = x.new_empty(1, 1, 1, 4, 140_000), x.new_empty(140_000, 1, 1, 3, 2)
     yield "70,000 groups", convolution._launcher.plan(chip, image, image, weight, None, (1,) * 12, dot_precision(dtype))
     for lines, kind in ((x[None], "logcumsumexp"), (x.view(2, -1, 1), "cumsum"), (x.view(128, -1, 1), "cumsum")):
@@ -168,13 +170,15 @@ def each_kernel(chip):
     yield "top-k", selection.select.plan(chip, logits[:, :50], tokens, logits)
     requests, sizes = Requests(tokens[None], tokens, tokens), flashinfer_plan.Sizes(4, 2, 16, 0)
     yield "FlashInfer's plan", flashinfer_plan.plan(requests, range(9), sizes, True)[2:]
-    yield "substitution", [scan.plan_substitution(x, x, unit=False)]
+    yield "substitution", [scan.plan_substitution(x, x, x, unit=False)]
     yield from small_kernels(chip, torch.bfloat16)
     yield from eager_kernels(chip, torch.bfloat16)
     yield product(chip, 1, 512, 512)
     yield product(chip, 1, 512, 512, torch.float32)
     yield product(chip, 1024, 2048, 256, form="column")
     yield quantized_product(chip, "nf4, nested", 1)
+    yield quantized_product(chip, "int4", 16, K=3200)
+    yield quantized_product(chip, "int8", 16, in_8_bits=True)
     yield quantized_product(chip, "int8", 1024, in_8_bits=True)
     yield forward(chip, 64)
     yield paged(chip, 64, tokens=1)
@@ -254,9 +258,9 @@ def quantized_products(chip):
     from quantized_cases import FORMATS, IN_8_BITS
 
     formats = [name for name in FORMATS if "fp8" not in name or chip.capability >= (8, 9)]
-    for name, M in itertools.product(formats, (1, 200)):
+    for name, M in itertools.product(formats, (1, 16, 200)):
         yield quantized_product(chip, name, M, K=14336)
-    for name, M in itertools.product([name for name in IN_8_BITS if name in formats], (1, 4096)):
+    for name, M in itertools.product([name for name in IN_8_BITS if name in formats], (1, 16, 100, 4096)):
         yield quantized_product(chip, name, M, in_8_bits=True)
     yield quantized_product(chip, "mxfp4", 16, route="grouped", N=2880, K=2880)
     yield quantized_product(chip, "nf4, nested", 16, dtype=torch.float32)

@@ -18,7 +18,7 @@ from bi_compile.kernels.runtime import first_use
 
 ops = torch.ops.bi_compile
 LAUNCHERS = attention._forward, paged_gpu.attend, convolution._launcher, products._one, routed_gpu._launcher
-LAUNCHERS += backward_gpu._launcher, anchored_gpu.realign
+LAUNCHERS += backward_gpu._launcher, anchored_gpu.in_one_launch
 ON_A_GPU = types.SimpleNamespace(is_cpu=False, is_cuda=True, is_meta=False, get_device=lambda: 0)
 
 
