@@ -105,14 +105,17 @@ def in_one_launch(chip: Chip, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | 
         return [gpu.plan(*operands, reference_tile(4), chip), plan(*operands, chip)]
 
     def check() -> bool:
-        """Each row has another anchor."""
+        """In half of the matrices, each row has another anchor."""
         left, right, own = noise(a, (16, 64, depth), (16, depth, 256), (16, 64, 256))
-        operands = own, left.triu(), right, None
-        return agree(chip, [own], [[_plan_short(*operands, precision, tile, chip)]], [in_two(*operands)])
+        left[:8].triu_()
+        laid_out = [x if is_dense else x.mT.contiguous().mT for x, is_dense in zip((left, right), layout, strict=True)]
+        short = _plan_short(own, laid_out[0], laid_out[1], None, precision, tile, chip)
+        return agree(chip, [own], [[short]], [in_two(own, left, right, None)])
 
+    layout = a.stride(-1) == 1, b.stride(-1) == 1
     depth = max(power_of_two_from(a.shape[-1]), SCAN.value)
     tile = LOW._replace(rows=8) if depth < SHORT and out.numel() <= SCARCE // 2 else LOW
-    if not is_sound(a, ("anchors", tile, depth), check):
+    if not is_sound(a, ("anchors", tile, depth, layout), check):
         return first_to_fit([in_two(out, a, b, bias)], chip)
     return first_to_fit([[_plan_short(out, a, b, bias, precision, tile, chip)]], chip)
 

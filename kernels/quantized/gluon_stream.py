@@ -45,7 +45,9 @@ def _zero(  # type: ignore[no-untyped-def]
 
 @gluon.jit
 def _both_scales(line, k, w, matrix, column, x_scales, row, M, K: gl.constexpr, SCHEME: gl.constexpr):  # type: ignore[no-untyped-def]
-    return row_scales_at(x_scales, row + line, k // PART, M, K) * scales_at(w, matrix, column, k, K, SCHEME)
+    """The zeros past K must not meet an infinity."""
+    both = row_scales_at(x_scales, row + line, k // PART, M, K) * scales_at(w, matrix, column, k, K, SCHEME)
+    return gl.where(k < K, both, 0.0)
 
 
 @gluon.jit

@@ -67,6 +67,7 @@ def _check_product(x: Tensor, x_scales: Any, routes: Any, route: str, tensors: A
     require(dtype in FLOATS and (x_scales is not None or dtype == x.dtype), "a result in a 16- or 32-bit dtype")
     require(route in ("grouped", "gather") if routes is not None else not route, "routes together with their kind")
     M, K = x.shape
+    require(K > 0, "rows of at least one term")
     for weight, bias in layers_in(tensors):
         check_weight(weight, form)
         same_device(x, x_scales, routes, weight.codes, bias)

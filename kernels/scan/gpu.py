@@ -60,7 +60,7 @@ def substitute_blocks(  # type: ignore[no-untyped-def]
             own = tl.cast(top, tl.int64) + place
             solved = tl.sum(tl.where(rows == own, values, 0.0), 0)[None, :]
             if not UNIT:
-                diagonal = tl.load(lower + own * (lower_row + lower_column), own < n, 1.0)
+                diagonal = tl.load(lower + own * lower_row + own * lower_column, own < n, 1.0)
                 solved = solved / diagonal if values.dtype == tl.float64 else tl.div_rn(solved, diagonal)
             products = tl.load(factors + own * lower_column, (rows > own) & (rows < n), 0.0) * solved
             values = tl.where(rows > own, values - products, tl.where(rows == own, solved, values))

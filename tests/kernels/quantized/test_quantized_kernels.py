@@ -74,6 +74,20 @@ def test_a_quantized_row_has_its_bits_beside_any_others(name, dtype, K):
         assert_same_bits(product(x[-M:], weight, form, bias, scales[-M:], dtype=dtype), whole[-M:], f"{M} rows")
 
 
+def test_scales_whose_product_overflows_give_a_row_the_same_infinities_in_any_batch():
+    (weight, form, _), (x, scales, _) = (
+        case("fp8, blocks", 264, 640, device=DEVICE),
+        rows_in_8_bits("fp8, blocks", 600, 640, DEVICE),
+    )
+    weight.scales[:, -1], scales[:, -1] = 1e30, 1e30
+    whole = product(x, weight, form, None, scales, dtype=torch.bfloat16)
+    assert whole.isinf().any()
+    for M in (1, 16, 65):
+        assert_same_bits(
+            product(x[-M:], weight, form, None, scales[-M:], dtype=torch.bfloat16), whole[-M:], f"{M} rows"
+        )
+
+
 @pytest.mark.parametrize("name, in_8_bits", [("nf4, nested", False), ("int4, tiled", False), ("fp8, blocks", True)])
 def test_siblings_have_the_bits_of_single_layers(name, in_8_bits):
     K, dtype = depth(name), torch.bfloat16
@@ -173,6 +187,12 @@ def test_rows_and_weights_may_lie_anywhere():
 def test_a_weight_that_does_not_fit_its_format_is_refused(expected, change):
     with pytest.raises(RuntimeError, match=expected):
         product(mixed(2, 128), *change(*case("nf4, nested", 8, 128, device=DEVICE)[:2]))
+
+
+def test_rows_of_no_terms_are_refused():
+    weight, form, _ = case("int4", 8, 128, device=DEVICE)
+    with pytest.raises(RuntimeError, match="at least one term"):
+        product(mixed(2, 0), weight._replace(codes=weight.codes[:, :0], scales=weight.scales[:, :0]), form)
 
 
 @formats

@@ -13,6 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from bi_compile import set_batch_invariant_mode
 from bi_compile.passes import pipeline
 from bi_compile.passes.inductor import shortcuts
+from bi_compile.passes.optimize import attention_inputs
 
 
 def block(x, weights, mask, angles):
@@ -55,8 +56,8 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_normed_and_rotated_heads_take_one_kernel_each(dynamic):
+@pytest.mark.parametrize(("dynamic", "trains"), [(False, False), (True, False), (True, True)])
+def test_normed_and_rotated_heads_are_not_copied(monkeypatch, dynamic, trains):
     def rotated(x):
         x = (weight * (x.float() * (x.float().pow(2).mean(-1, True) + 1e-6).rsqrt()).to(x.dtype)).transpose(1, 2)
         return x * cos + torch.cat([-x[..., 32:], x[..., :32]], -1) * sin
@@ -65,14 +66,45 @@ def test_normed_and_rotated_heads_take_one_kernel_each(dynamic):
         keys, values = (x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (rotated(k), v.transpose(1, 2)))
         return F.scaled_dot_product_attention(rotated(q), keys, values, is_causal=True).transpose(1, 2).flatten(2)
 
-    heads = [mixed(3, 300, count, 64, dtype=torch.bfloat16) for count in (8, 4, 4)]
+    @torch.set_grad_enabled(trains)
+    def run():
+        out = compiled(attend, dynamic=None)(*heads)
+        return out, torch.autograd.grad(out, heads, out) if trains else ()
+
+    heads = [mixed(3, 300, count, 64, dtype=torch.bfloat16).requires_grad_(trains) for count in (8, 4, 4)]
     weight, cos, sin = (mixed(*shape, dtype=torch.bfloat16) for shape in [(64,), *[(3, 1, 300, 64)] * 2])
     for x in heads if dynamic else ():
         torch._dynamo.maybe_mark_dynamic(x, 1)
-    got, (code,) = run_and_get_code(compiled(attend, dynamic=None), *heads)
+    got, (code, *_) = run_and_get_code(run)
     with set_batch_invariant_mode():
-        assert_same_bits(got, attend(*heads))
-    assert code.count(".run(") == 2
+        assert_same_bits(got[0], attend(*heads))
+    if not trains:
+        assert code.count(".run(") == 2
+        return
+    others = [each for each in pipeline.OPTIMIZATIONS if each is not attention_inputs.store_heads_as_traced]
+    monkeypatch.setattr(pipeline, "OPTIMIZATIONS", others)
+    want, (with_copies, _) = run_and_get_code(run)
+    assert_same_bits(got, want)
+    assert code.count(".run(") < with_copies.count(".run(")
+
+
+@pytest.mark.gpu
+def test_a_split_sum_takes_no_remainder_and_every_term():
+    def columns(x, y):
+        return (x * y).sum((0, 1))
+
+    def operands(*rows):
+        return mixed(*rows, 128), mixed(*rows, 1)
+
+    run, first = compiled(columns, dynamic=None), operands(5, 1300)
+    for x in first:
+        torch._dynamo.maybe_mark_dynamic(x, (0, 1))
+    _, (code,) = run_and_get_code(run, *first)
+    assert code.count(".run(") > 2 and "% (ks" not in code
+    for given in (first, operands(3, 7), operands(7, 2003)):
+        with set_batch_invariant_mode():
+            want = columns(*given)
+        assert_same_bits(run(*given), want)
 
 
 @pytest.mark.gpu
