@@ -42,6 +42,8 @@ def _replacements() -> Iterator[Hook]:
     yield select_algorithm.TritonTemplateKernel, "jit_lines", _without_fused_multiply_adds()
     yield inductor.flex_attention_template, "template", _WithFixedRowSums(inductor.flex_attention_template.template)
     yield ir, "get_stride_order", _ordering_symbolic_strides()
+    if counter := getattr(ir, "OpCounterCSE", None):
+        yield counter, "getvalue", _without_assembly(counter.getvalue)
     if torch.__version__ < "2.14" and (analysis := getattr(simd, "analyze_memory_coalescing", None)):
         yield simd, "analyze_memory_coalescing", _or_no_analysis(analysis)
     yield triton.TritonOverrides, "truediv", _rounded_division()
@@ -160,6 +162,16 @@ def _ordering_symbolic_strides() -> Callable[..., Any]:
             return stock(strides, V.graph.sizevars.shape_env)
 
     return get_stride_order
+
+
+def _without_assembly(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """torch 2.14 stores each value that has two readers and any assembly, and so each such one in bfloat16."""
+
+    def getvalue(counter: Any) -> Any:
+        (count := stock(counter)).used_ops.discard("inline_asm_elementwise")
+        return count
+
+    return getvalue
 
 
 def _or_no_analysis(stock: Callable[[Any], Any]) -> Callable[[Any], Any]:

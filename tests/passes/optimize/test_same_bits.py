@@ -73,8 +73,8 @@ def test_normed_and_rotated_heads_are_not_copied(monkeypatch, dynamic, trains):
 
     heads = [mixed(3, 300, count, 64, dtype=torch.bfloat16).requires_grad_(trains) for count in (8, 4, 4)]
     weight, cos, sin = (mixed(*shape, dtype=torch.bfloat16) for shape in [(64,), *[(3, 1, 300, 64)] * 2])
-    for x in heads if dynamic else ():
-        torch._dynamo.maybe_mark_dynamic(x, 1)
+    for x in (*heads, cos, sin) if dynamic else ():
+        torch._dynamo.mark_dynamic(x, [0, x.shape.index(300)])
     got, (code, *_) = run_and_get_code(run)
     with set_batch_invariant_mode():
         assert_same_bits(got[0], attend(*heads))
