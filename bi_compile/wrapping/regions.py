@@ -69,7 +69,8 @@ class Region:
             settings: Any = {"backend": _backend(), "dynamic": self.dynamic, "options": self.options}
             self.compiling = torch.compile(frame, fullgraph=True, **settings)
             self.existing = dynamo.without_compiling(frame)
-        with setting(_tracing, (self, trace)), setting(traced_engine, self.options["attention"]):
+        engine = setting(traced_engine, self.options["attention"])
+        with setting(_tracing, (self, trace)), engine, dynamo.without_marks_for_the_profiler():
             return dynamo.call_beside_other_threads(self.compiling, *call)
 
     def reason_to_recompile(self) -> str:

@@ -8,6 +8,7 @@ addresses, so all blocks of a model share it.
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 import re
@@ -45,12 +46,18 @@ _LOOP = re.compile(r"triton_(poi|red|per|unk)_")
 Call = Callable[[list[Any]], Any]
 
 
+class _Mask(NamedTuple):
+    """An input to summarize. That waits until a step needs it, so that an idle GPU gets the steps before it first."""
+
+    place: int
+    q: Tensor  # an empty one
+    results: slice  # the places of the additive mask and the summary
+
+
 class _Record(NamedTuple):
-    masks: list[tuple[int, Tensor]]  # the inputs to summarize, each with an empty query
-    buffers: list[
-        tuple[Any, ...]
-    ]  # the shape, strides and dtype of each that results lie in, and of the working memory
-    groups: list[tuple[Bind, Callable[[list[int]], Any]]]  # with what picks their addresses
+    buffers: list[tuple[Any, ...]]  # the layout of each that results lie in, and of the working memory
+    gap: list[int]  # a 0 for each tensor that the masks will give
+    groups: list[tuple[Bind, Callable[[list[int]], Any], _Mask | None]]  # with what picks their addresses
     views: list[tuple[Any, ...]]  # each has a tensor's place, and a shape, strides and an offset in it
     constants: list[Any]  # the results that are sizes or None
     results: list[int]  # their places among the tensors, which the views and the constants follow
@@ -122,16 +129,18 @@ setattr(select_algorithm.extern_kernels, f"{NAMESPACE}_repeating", repeating)
 
 def _repeat(record: _Record, values: list[Any], addresses: list[int]) -> tuple[Any, ...]:
     """`values` begins with the tensors among the inputs."""
-    masks, buffers, groups, views, constants, results, device = record
+    buffers, gap, groups, views, constants, results, device = record
     torch.cuda.set_device(device)  # a new thread has no context yet
-    made: list[Any] = [each for place, q in masks for each in with_summary(q, values[place], None)]
-    made += [new_strided[True](*each) for each in buffers]
-    addresses += map(Tensor.data_ptr, made)
+    made = [new_strided[True](*each) for each in buffers]
+    values += *gap, *made
+    addresses += *gap, *map(Tensor.data_ptr, made)
     stream = current_stream(device)
-    for bind, pick in groups:
+    for bind, pick, mask in groups:
+        if mask:
+            values[mask.results] = with_summary(mask.q, values[mask.place], None)
+            addresses[mask.results] = map(Tensor.data_ptr, values[mask.results])
         for start in remembered(bind, stream, *pick(addresses)):
             start()
-    values += made
     values += [reinterpret(values[place], *view) for place, *view in views]
     values += constants
     return tuple([values[place] for place in results])
@@ -144,7 +153,7 @@ class _Recorder:
         self.args, self.is_backward, self.device, self.is_whole = args, is_backward, current_device(), True
         self.memories: dict[int, _Memory | None] = {}  # by a storage's address. None if several inputs share it
         self.steps: list[tuple[Bind, list[tuple[_Memory, int]]]] = []
-        self.masks: list[tuple[int, Tensor]] = []
+        self.masks: dict[int, _Mask] = {}  # by the step that needs each
         self.given: list[Tensor] = []
         for x in args:
             if isinstance(x, Tensor):
@@ -196,14 +205,14 @@ class _Recorder:
         self._note(bind, [arguments[slot] for slot in slots], ())
 
     def _attend(self, attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-        """The graphs of one step share a mask's summary, so a record asks for that first, and takes it as an input."""
+        """The graphs of one step share a mask's summary, so a record asks for that, and takes it as an input."""
         mask, summary = rest[:2]
         if mask is None or summary is not None:
             return attend(q, k, v, *rest)
         memory, places = self._memory_of(mask), [place for place, x in enumerate(self.given) if x is mask]
         additive, summary = with_summary(q, mask, None)
         if places and memory and not memory.steps and additive is not None and summary is not None:
-            self.masks.append((places[0], q.new_empty(0)))
+            self.masks[len(self.steps)] = _Mask(places[0], q.new_empty(0), slice(len(self.given), len(self.given) + 2))
             self._give(additive)
             self._give(summary)
         else:  # the graph has made it, or may have written to it
@@ -233,9 +242,10 @@ class _Recorder:
         buffers.append(((size,), (1,), torch.uint8))
         constants = {id(x): x for x in results if id(x) not in tensors}
         places |= {key: place for place, key in enumerate([*viewing, *constants], len(self.given) + len(buffers))}
-        groups = [_group(self.steps[first : first + GROUP]) for first in range(0, len(self.steps), GROUP)]
-        order = [places[id(x)] for x in results]
-        return _Record(self.masks, buffers, groups, [*viewing.values()], [*constants.values()], order, self.device)
+        cuts = itertools.pairwise(sorted({*range(0, len(self.steps), GROUP), *self.masks, len(self.steps)}))
+        groups = [(*_group(self.steps[first:end]), self.masks.get(first)) for first, end in cuts]
+        order, gap = [places[id(x)] for x in results], [0, 0] * len(self.masks)
+        return _Record(buffers, gap, groups, [*viewing.values()], [*constants.values()], order, self.device)
 
 
 def _is_too_much(size: int, tensors: list[Tensor]) -> bool:

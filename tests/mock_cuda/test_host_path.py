@@ -19,8 +19,7 @@ ADDRESS = 2**44  # no size is as large
 
 
 def without_addresses(launches):
-    """In any order, since a record asks for the mask's summary first."""
-    return sorted((name, [min(each, ADDRESS) for each in numbers]) for name, numbers in launches)
+    return [(name, [min(each, ADDRESS) for each in numbers]) for name, numbers in launches]
 
 
 def a_record_does_not_serve_the_same_sizes_with_other_strides():
@@ -61,6 +60,19 @@ def a_record_asks_for_what_the_generated_code_does():
     assert without_addresses(calls[-1]) == without_addresses(calls[3])
     assert readers(calls[-1]) == readers(calls[3])
     assert sum("layers" in weight for *_, weight in readers(calls[-1])) == 18
+
+
+def a_head_is_normed_and_rotated_in_one_kernel():
+    from support import compiled
+
+    def attend(q, weight, cos, sin):
+        q = (weight * (q.float() * (q.float().pow(2).mean(-1, True) + 1e-6).rsqrt()).to(q.dtype)).transpose(1, 2)
+        return F.scaled_dot_product_attention(q * cos + torch.cat([-q[..., 32:], q[..., :32]], -1) * sin, k, k)
+
+    shapes = (3, 8, 40, 64), (3, 40, 8, 64), (64,), (3, 1, 40, 64), (3, 1, 40, 64)
+    (k, *operands), graph = (torch.zeros(shape).bfloat16().cuda() for shape in shapes), compiled(attend)
+    graph(*operands)
+    assert sum(name.startswith("triton_") for name, _ in launches_of(lambda: graph(*operands))) == 1
 
 
 def a_record_of_a_training_graph_returns_the_same_layouts():
@@ -173,6 +185,7 @@ if __name__ == "__main__":
     with torch.no_grad():
         a_record_asks_for_what_the_generated_code_does()
         a_record_does_not_serve_the_same_sizes_with_other_strides()
+        a_head_is_normed_and_rotated_in_one_kernel()
         a_record_of_a_training_graph_returns_the_same_layouts()
         a_record_of_a_backward_graph_asks_for_the_same_and_checks_its_saved_tensors()
         a_large_backward_graph_never_keeps_its_saved_tensors()

@@ -105,12 +105,13 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
         may_reach_a_graph = settings.compiles or settings.step  # `generate` makes the masks for a static cache
         if skips and (may_reach_a_graph or _would_differ_without(settings.owner, _SKIPS[0] in skips)):
             kwargs |= dict.fromkeys(skips, False)
-        is_exact = _compares_integers(make) and _compares_integers(kwargs.get("mask_function"))
+        is_plain = _is_plainly_causal(make, args, kwargs)
+        is_exact = is_plain or (_compares_integers(make) and _compares_integers(kwargs.get("mask_function")))
         with contextlib.ExitStack() as stack:
             if is_exact:  # a GPU is idle until the first block
                 stack.enter_context(state.suspended())
                 stack.enter_context(eager.without_function_modes(Marking))
-            mask = _causal_mask(**kwargs) if _is_plainly_causal(make, args, kwargs) else make(*args, **kwargs)
+            mask = _causal_mask(**kwargs) if is_plain else make(*args, **kwargs)
         if mask is None or not (may_reach_a_graph and mask.is_cuda and mask.is_inference()):
             return mask
         with torch.inference_mode(False):  # so that it counts the writes to it, and its summary can be shared

@@ -118,6 +118,11 @@ def compiling_backward_at_once() -> Iterator[None]:
         yield
 
 
+def without_marks_for_the_profiler() -> contextlib.AbstractContextManager[Any]:
+    """They only name the time before a graph, to which they add."""
+    return config.patch({name: False for name in ["record_runtime_overhead"] if hasattr(config, name)})
+
+
 def note_fixed_sizes(found: dict[str, int]) -> None:
     """At the end of this trace: the sizes of inputs that began as symbols and became constants, by name."""
     output = InstructionTranslator.current_tx().output
