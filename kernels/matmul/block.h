@@ -109,31 +109,41 @@ class Accumulator {
     }
   }
 
-  // Sums `depth` terms for all rows, and follows a vector of columns to its end before it takes the next.
+  // Sums `depth` terms for all rows, and follows VECTORS of columns from `c` on to their end.
+  template <int VECTORS, class S>
+  INLINE void stream_columns(const Block& block, const Scalars<T>& rows, int64_t k, int64_t depth, int64_t c) {
+    Vector<T> chains[VECTORS][FEW_ROWS] = {};
+    auto add = [&](int64_t at, Vector<T>(&columns)[N], int64_t terms, int64_t v) ALWAYS {
+      for (int64_t r = 0; r < block.rows; r++) {
+        const T* row = rows.data + r * rows.row_stride + at;
+        auto chain = chains[v][r];
+        if (terms >= N) {
+          UNROLL for (int i = 0; i < N; i++) chain = fused(splat(row[i]), columns[i], chain);
+        } else {
+          UNROLL for (int i = 0; i < N; i++) {
+            if (i < terms) chain = fused(splat(row[i]), columns[i], chain);
+          }
+        }
+        chains[v][r] = chain;
+      }
+    };
+    const S* from = p.b.at<S>(0, block.batch, k, block.column + c);
+    for_each_transposed<T, VECTORS>(from, p.b.stride[3], block.columns - c, depth, add);
+    for (int v = 0; v < VECTORS; v++) {
+      for (int64_t r = 0; r < block.rows; r++) store(sums_of(r) + c + v * N, chains[v][r]);
+    }
+  }
+
+  // One chain of narrow vectors would wait for its own multiply-adds, and take bfloat16 no faster than float32.
   template <class S>
   void streamed_step(const Block& block, int64_t k, int64_t depth) {
-    const Tensor &a = p.a, &b = p.b;
-    const S* from = a.at<S>(0, block.batch, block.row, k);
-    auto rows = as_scalars(spare.data, from, a.stride[2], a.stride[3], block.rows, depth);
-    for (int64_t c = 0; c < block.columns; c += N) {
-      Vector<T> chains[FEW_ROWS] = {};
-      auto add = [&](int64_t at, Vector<T>(&columns)[N], int64_t terms) ALWAYS {
-        for (int64_t r = 0; r < block.rows; r++) {
-          const T* row = rows.data + r * rows.row_stride + at;
-          auto chain = chains[r];
-          if (terms >= N) {
-            UNROLL for (int i = 0; i < N; i++) chain = fused(splat(row[i]), columns[i], chain);
-          } else {
-            UNROLL for (int i = 0; i < N; i++) {
-              if (i < terms) chain = fused(splat(row[i]), columns[i], chain);
-            }
-          }
-          chains[r] = chain;
-        }
-      };
-      for_each_transposed<T>(b.at<S>(0, block.batch, k, block.column + c), b.stride[3], block.columns - c, depth, add);
-      for (int64_t r = 0; r < block.rows; r++) store(sums_of(r) + c, chains[r]);
+    const S* from = p.a.at<S>(0, block.batch, block.row, k);
+    auto rows = as_scalars(spare.data, from, p.a.stride[2], p.a.stride[3], block.rows, depth);
+    int64_t c = 0;
+    if constexpr (std::is_same_v<S, BFloat16> && N == 8) {
+      for (; block.rows <= 2 && c + 2 * N <= block.columns; c += 2 * N) stream_columns<2, S>(block, rows, k, depth, c);
     }
+    for (; c < block.columns; c += N) stream_columns<1, S>(block, rows, k, depth, c);
   }
 
   // Sums the terms from `first` to `end`, and calls done(row, rows) for the rows that have them all.

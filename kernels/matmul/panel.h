@@ -35,7 +35,7 @@ void pack_panel(T* panel, const S* from, int64_t k_stride, int64_t column_stride
   bool is_transposed = k_stride == 1 && column_stride != 1;
   int64_t done = 0;
   for (; is_transposed && done < std::min(width, columns); done += N) {
-    auto write = [&](int64_t k, Vector<T>(&block)[N], int64_t terms) ALWAYS {
+    auto write = [&](int64_t k, Vector<T>(&block)[N], int64_t terms, int64_t) ALWAYS {
       T* to = panel + k * width + done;
       UNROLL for (int i = 0; i < N; i++, to += width) {
         if (i < terms) store(to, block[i]);

@@ -102,27 +102,38 @@ INLINE bool any(Mask set) {
   return found;
 }
 
-// Lanes of a and b in turn, starting at lane FROM of each.
-template <int FROM, class V, int... I>
+// Runs of RUN lanes of a and b in turn, starting at lane FROM of each. Each SPAN lanes are treated as a vector.
+template <int FROM, int SPAN = 64, int RUN = 1, class V, int... I>
 INLINE V interleave(V a, V b, std::integer_sequence<int, I...>) {
   constexpr int N = sizeof...(I);
+  constexpr int SOURCES[] = {(I / SPAN * SPAN + FROM + I % SPAN / (2 * RUN) * RUN + I % RUN + I / RUN % 2 * N)...};
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (FROM + I / 2 + I % 2 * N)...);
+  return __builtin_shufflevector(a, b, SOURCES[I]...);
 #else
-  return __builtin_shuffle(a, b, decltype(a < b){(FROM + I / 2 + I % 2 * N)...});
+  return __builtin_shuffle(a, b, decltype(a < b){SOURCES[I]...});
 #endif
 }
 
 template <class T>
 INLINE void transpose(Vector<T> (&rows)[LANES<T>]) {
-  constexpr int N = LANES<T>;
-  UNROLL for (int round = 0; round < __builtin_ctz(N); round++) {
+  // AVX2 needs two instructions to interleave across the halves of a register, so each half is transposed first.
+  constexpr int N = LANES<T>, SPAN = sizeof(Vector<T>) == 32 && N == 8 ? N / 2 : N;
+  constexpr auto lanes = std::make_integer_sequence<int, N>();
+  UNROLL for (int round = 0; round < __builtin_ctz(SPAN); round++) {
     Vector<T> next[N];
-    UNROLL for (int i = 0; i < N / 2; i++) {
-      next[2 * i] = interleave<0>(rows[i], rows[i + N / 2], std::make_integer_sequence<int, N>());
-      next[2 * i + 1] = interleave<N / 2>(rows[i], rows[i + N / 2], std::make_integer_sequence<int, N>());
+    UNROLL for (int i = 0; i < N; i += 2) {
+      const auto *first = rows + i / SPAN * SPAN + i % SPAN / 2, *second = first + SPAN / 2;
+      next[i] = interleave<0, SPAN>(*first, *second, lanes);
+      next[i + 1] = interleave<SPAN / 2, SPAN>(*first, *second, lanes);
     }
     UNROLL for (int i = 0; i < N; i++) rows[i] = next[i];
+  }
+  if constexpr (SPAN < N) {
+    UNROLL for (int i = 0; i < SPAN; i++) {
+      const auto first = rows[i], second = rows[i + SPAN];
+      rows[i] = interleave<0, N, SPAN>(first, second, lanes);
+      rows[i + SPAN] = interleave<SPAN, N, SPAN>(first, second, lanes);
+    }
   }
 }
 

@@ -199,3 +199,12 @@ def test_a_cpu_gives_bfloat16_terms_the_bits_of_float32_ones(scale, M, N, K):
     a, b = a.bfloat16(), b.bfloat16().T
     product = functools.partial(torch.ops.bi_compile.matmul, bias=None, out_dtype=torch.float32, tf32=False)
     assert_same_bits(product(a, b), product(a.float(), b.float()))
+
+
+@pytest.mark.parametrize("K", [5, 16, 37])
+@pytest.mark.parametrize("N", [15, 16, 45, 300])
+def test_one_or_two_rows_on_a_cpu_have_the_bits_of_many_whatever_columns_are_left_over(N, K):
+    a, weight = (mixed(rows, K, dtype=torch.bfloat16, device="cpu") for rows in (9, N))
+    want = matmul(a, weight.T, None, torch.float32, False)
+    for M in (1, 2, 3):
+        assert_same_bits(matmul(a[:M], weight.T, None, torch.float32, False), want[:M], f"{M} rows")
