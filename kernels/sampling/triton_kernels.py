@@ -3,7 +3,7 @@
 The vocabulary is cut into groups of WIDTH tokens, and the cut is bracketed between two ranks. For top-k, the groups'
 top ranks give the bracket. For top-p it is estimated from a sample of the tokens, and checked later: a wrong estimate
 costs only time. Tokens above the bracket add to their group's kept weight, and those inside it are gathered.
-Histograms narrow these candidates down, and the cut is found among the last few by bisection.
+Histograms narrow these candidates down, and the cut is found among the last few by bisection or by comparing all pairs.
 The token is then found in two steps: its group by the groups' kept weights, and its place in that group.
 """
 
@@ -15,9 +15,12 @@ from bi_compile.kernels.sampling import triton_search as search
 from bi_compile.kernels.sampling import triton_steps as steps
 
 NO_CUT = tl.constexpr(-(2**63))
+NO_BOUND = tl.constexpr(steps.ABSENT.value + 1)  # the low end of a bracket that holds every token
 WEIGHTLESS = tl.constexpr(27.0)  # a token this far below the maximum has no weight
-# A row's notes: its top rank, its bracket, the weight that top-p still needs, and how many groups and candidates.
-BEST, LOW, HIGH, NEEDED, LISTED, GATHERED, NOTES = (tl.constexpr(place) for place in range(7))
+TOO_HEAVY = tl.constexpr(2**62)  # for any token
+# A row's notes: its top rank, its bracket and the weight that top-p still needs. Then come the numbers of its listed
+# groups, of its candidates, of those that are left after sifting, and of the programs that have sifted.
+BEST, LOW, HIGH, NEEDED, LISTED, GATHERED, LEFT, ARRIVED, NOTES = (tl.constexpr(place) for place in range(9))
 
 
 @triton.jit
@@ -108,7 +111,7 @@ def list_groups(  # type: ignore[no-untyped-def]
     best, count = tl.max(maxima), 0
     top_k, top_p, _ = steps.filters_of(settings, size, best)
     if (top_k > 0) | (top_p < 1):
-        low, high = tl.full((), steps.ABSENT + 1, tl.int64), best
+        low, high = tl.full((), NO_BOUND, tl.int64), best
         if top_k == 0:
             total = tl.sum(tl.load(masses + groups, groups * WIDTH < size, 0))
             needed = steps.share_of(total, top_p)
@@ -122,7 +125,8 @@ def list_groups(  # type: ignore[no-untyped-def]
         tl.store(bins + tl.arange(0, BINS), 0)
         tl.store(notes + LOW, low)
         tl.store(notes + HIGH, high)
-        tl.store(notes + GATHERED, 0)
+        for counter in tl.static_range(GATHERED, NOTES):
+            tl.store(notes + counter, 0)
     tl.store(notes + BEST, best)
     tl.store(notes + LISTED, count)
 
@@ -134,7 +138,9 @@ def _collect(candidates, gathered, bins, line, indices, inside, best, low, high,
     RUNS: tl.constexpr = indices.numel // RUN
     ones, starts = tl.reshape(inside, (RUNS, RUN)).to(tl.int32), tl.min(tl.reshape(indices, (RUNS, RUN)), 1)
     both = tl.sum(ones * ((1 << tl.arange(0, RUN)) + 0x10000)[None, :], 1)
-    marks, counts = both & 0xFFFF, both >> 16
+    # A reshape that may reorder makes Triton move the runs between threads here, and not in every turn.
+    runs = tl.reshape(starts.to(tl.int64) << 32 | both, (RUNS,), can_reorder=True)
+    starts, marks, counts = (runs >> 32).to(tl.int32), runs.to(tl.int32) & 0xFFFF, runs.to(tl.int32) >> 16
     candidates += tl.atomic_add(gathered, tl.sum(counts).to(tl.int64), sem="relaxed") + tl.cumsum(counts) - counts
     for turn in range(tl.max(counts)):
         places = ((marks & -marks).to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
@@ -150,7 +156,7 @@ def gather(  # type: ignore[no-untyped-def]
     candidates, notes, masses, bins, listed, logits, row_stride, stride, size, settings,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, PART: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """The ranks in the bracket, in any order. For top-p, it also bins them, and weighs the tokens above."""
+    """The ranks whose scores are in the bracket, in any order. For top-p, it bins them and weighs the tokens above."""
     let_next_start(EARLY)
     wait_for_operands(EARLY)
     row, places = tl.program_id(0).to(tl.int64), tl.program_id(1) * PART + tl.arange(0, PART)
@@ -164,7 +170,7 @@ def gather(  # type: ignore[no-untyped-def]
     line, indices = steps.row_of(logits, row_stride, stride, size, settings), steps.indices_in(groups, WIDTH)
     scores = steps.scores_at(line, indices)
     above = scores > steps.score_of(high)
-    inside = (steps.ranks_of(scores, indices) >= low) & ~above & (indices < size)
+    inside = (scores >= tl.where(low == NO_BOUND, -steps.INF, steps.score_of(low))) & ~above & (indices < size)
     _collect(candidates, notes + GATHERED, bins, line, indices, inside, best, low, high, top_k == 0, BINS)
     if high < best:
         weights = steps.weights_at(tl.where(above, steps.depths_of(scores, best), steps.INF))
@@ -198,67 +204,124 @@ def _narrow(candidates, count, masses, best, low, high, least, WIDTH: tl.constex
 
 
 @triton.jit
-def _close_in(  # type: ignore[no-untyped-def]
-    candidates, count, masses, bins, line, best, low, high, needed, top_p, least,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
+def _sift(  # type: ignore[no-untyped-def]
+    survivors, left, candidates, count, masses, bins, best, low, high, needed, least,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, FEW: tl.constexpr, SHARE: tl.constexpr,
 ):  # fmt: skip
-    """Narrows the bracket of top-p to FIRST candidates. If the cut is not in it, the whole row takes its place."""
-    is_binned = (needed > 0) & (needed <= tl.sum(tl.load(bins + tl.arange(0, BINS))))
-    if not is_binned:
-        low, high, count, weights = tl.full((), steps.ABSENT + 1, tl.int64), best, 0, tl.zeros((MORE,), tl.int64)
+    """Whether the cut is in the bracket. If it is among many candidates, the bracket shrinks to the bin that reaches.
+
+    Of this program's share of them, those above the bin are kept tokens, and those in it survive while there is room.
+    """
+    first, step = tl.program_id(1) * SHARE, tl.num_programs(1) * SHARE
+    sums, coming = tl.load(bins + tl.arange(0, BINS)), search.ranks_from(candidates, first, count, SHARE)
+    holds = (needed > 0) & (needed <= tl.sum(sums))
+    if holds & (count > FEW):
+        low, high, needed = search.bin_that_reaches(sums, low, high, needed)
+        for start in range(first, count, step):
+            ranks, coming = coming, search.ranks_from(candidates, start + step, count, SHARE)
+            inside = (ranks >= low) & (ranks <= high)
+            places = tl.atomic_add(left + tl.zeros((SHARE,), tl.int32), 1, inside, sem="relaxed")
+            _add_to_groups(masses, ranks, best, high + 1, least, WIDTH)
+            tl.store(survivors + places, ranks, inside & (places < GROUPS))
+    return holds, low, high, needed
+
+
+@triton.jit
+def _others_remain(arrived, programs):  # type: ignore[no-untyped-def]
+    """False in the last of these programs to ask, which then sees what all their threads have written."""
+    tl.debug_barrier()
+    if programs > 1:
+        programs -= tl.atomic_add(arrived, 1, sem="acq_rel").to(tl.int32)
+    return programs > 1
+
+
+@triton.jit
+def _close_in(  # type: ignore[no-untyped-def]
+    survivors, left, candidates, count, masses, bins, line, best, holds, low, high, needed, top_p, least,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
+    FEW: tl.constexpr,
+):  # fmt: skip
+    """The cut of top-p, once all is sifted. If it is not in the bracket, the whole row takes the bracket's place."""
+    if not holds:
+        low, high, count, weights = tl.full((), NO_BOUND, tl.int64), best, 0, tl.zeros((MORE,), tl.int64)
         for start in range(0, line[2], MORE):
             ranks = steps.ranks_at(line, start + tl.arange(0, MORE))
             own = steps.weights_of(ranks, best)
             count, weights = count + search.pack(candidates + count, ranks, own > 0), weights + own
         needed = steps.share_of(tl.sum(weights), top_p)
         tl.store(masses + tl.arange(0, GROUPS), 0)
+        tl.debug_barrier()
+    elif count > FEW:
+        survived = tl.load(left, volatile=True).to(tl.int32)
+        if survived <= GROUPS:
+            candidates, count = survivors, survived
+    is_sifted = holds
     while count > FIRST:
-        if not is_binned:
+        if not is_sifted:
             tl.store(bins + tl.arange(0, BINS), 0)
             tl.debug_barrier()
             for start in range(0, count, MORE):
                 search.add_to_bins(bins, search.ranks_from(candidates, start, count, MORE), best, low, high, BINS)
             tl.debug_barrier()
-        low, high, needed = search.bin_that_reaches(bins, low, high, needed, BINS)
-        count, low, high = _narrow(candidates, count, masses, best, low, high, least, WIDTH, MORE)
-        is_binned = False
+            sums = tl.load(bins + tl.arange(0, BINS), volatile=True)
+            low, high, needed = search.bin_that_reaches(sums, low, high, needed)
+        lightest = tl.where(is_sifted, TOO_HEAVY, least)  # Sifting has added the tokens above its bin already.
+        count, low, high = _narrow(candidates, count, masses, best, low, high, lightest, WIDTH, MORE)
+        is_sifted = False
         tl.debug_barrier()
-    tl.debug_barrier()
-    return count, low, high, needed
+    last = search.ranks_from(candidates, 0, count, FIRST)
+    if count <= FEW:
+        cut = search.rank_that_reaches(search.ranks_from(candidates, 0, count, FEW), best, needed)
+    else:
+        cut = search.bisect(last, None, best, low, high, needed, 0, True, MORE)
+    _add_to_groups(masses, last, best, cut, least, WIDTH)
+    return cut
 
 
-@triton.jit
+# Aligned candidates would be loaded in vectors, and then moved between threads for every atomic addition.
+@triton.jit(do_not_specialize_on_alignment=["candidates", "survivors"])
 def pick(  # type: ignore[no-untyped-def]
-    tokens, cuts, candidates, notes, masses, bins, logits, row_stride, stride, size, settings, WIDTH: tl.constexpr,
-    GROUPS: tl.constexpr, BINS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr, EARLY: tl.constexpr,
+    tokens, cuts, candidates, notes, masses, bins, survivors, logits, row_stride, stride, size, settings,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, BINS: tl.constexpr, FIRST: tl.constexpr, MORE: tl.constexpr,
+    FEW: tl.constexpr, SHARE: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
+    """A row's programs share the sifting of top-p's candidates, and the last to finish goes on alone."""
     wait_for_operands(EARLY)
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, GROUPS)
     candidates, notes, masses = candidates + row * size, notes + row * NOTES, masses + row * GROUPS
+    bins, survivors = bins + row * BINS, survivors + row * GROUPS
     line, best = steps.row_of(logits, row_stride, stride, size, settings), tl.load(notes + BEST)
+    low, high, needed = tl.load(notes + LOW), tl.load(notes + HIGH), tl.load(notes + NEEDED)
+    count, uniform = tl.load(notes + GATHERED).to(tl.int32), steps.uniform_of(settings)
     top_k, top_p, least = steps.filters_of(settings, size, best)
+    sharing = tl.minimum(tl.cdiv(tl.where((top_k == 0) & (top_p < 1), count, 0), SHARE), tl.num_programs(1))
+    if tl.program_id(1) >= tl.maximum(sharing, 1):
+        return
     cut = tl.full((), NO_CUT, tl.int64)
-    if (top_k > 0) | (top_p < 1):
-        cut, high, needed = tl.load(notes + LOW), tl.load(notes + HIGH), tl.load(notes + NEEDED)
-        count = tl.load(notes + GATHERED).to(tl.int32)
-        if top_k == 0:
-            count, cut, high, needed = _close_in(
-                candidates, count, masses, bins + row * BINS, line, best, cut, high, needed, top_p, least,
-                WIDTH, GROUPS, BINS, FIRST, MORE,
-            )  # fmt: skip
+    if top_k > 0:
         first, rest = search.ranks_from(candidates, 0, count, FIRST), (candidates + FIRST, count - FIRST)
-        if top_k > 0:
-            cut = search.bisect(first, rest, best, cut, high, top_k, 0, False, MORE)
-            needed = steps.share_of(search.tally(first, rest, best, cut, True, MORE)[0], top_p)
+        cut = search.bisect(first, rest, best, low, high, top_k, 0, False, MORE)
         if top_p < 1:
+            needed = steps.share_of(search.tally(first, rest, best, cut, True, MORE)[0], top_p)
             cut = search.bisect(first, rest, best, cut, high, needed, 0, True, MORE)
         _add_to_groups(masses, first, best, cut, least, WIDTH)
         for start in range(FIRST, count, MORE):
             _add_to_groups(masses, search.ranks_from(candidates, start, count, MORE), best, cut, least, WIDTH)
-        tl.debug_barrier()
+    elif top_p < 1:
+        holds, low, high, needed = _sift(
+            survivors, notes + LEFT, candidates, count, masses, bins, best, low, high, needed, least,
+            WIDTH, GROUPS, BINS, FEW, SHARE,
+        )  # fmt: skip
+        if _others_remain(notes + ARRIVED, sharing):
+            return
+        cut = _close_in(
+            survivors, notes + LEFT, candidates, count, masses, bins, line, best, holds, low, high, needed, top_p,
+            least, WIDTH, GROUPS, BINS, FIRST, MORE, FEW,
+        )  # fmt: skip
+    tl.debug_barrier()
 
     sums = tl.load(masses + groups, groups * WIDTH < size, 0, volatile=True)
-    target = steps.target_in(settings, tl.sum(sums))
+    target = steps.target_in(tl.sum(sums), uniform)
     before = tl.cumsum(sums) <= target
     start = tl.sum(before.to(tl.int32)) * WIDTH
     ranks = steps.ranks_at(line, start + tl.arange(0, WIDTH))

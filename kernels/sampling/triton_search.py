@@ -70,10 +70,16 @@ def add_to_bins(bins, ranks, best, low, high, BINS: tl.constexpr):  # type: igno
 
 
 @triton.jit
-def bin_that_reaches(bins, low, high, needed, BINS: tl.constexpr):  # type: ignore[no-untyped-def]
+def bin_that_reaches(sums, low, high, needed):  # type: ignore[no-untyped-def]
     """Its lowest and highest rank, and what is still needed from it."""
-    sums, shift = tl.load(bins + tl.arange(0, BINS), volatile=True), _bin_shift(low, high, BINS)
-    before = tl.cumsum(sums) < needed
+    before, shift = tl.cumsum(sums) < needed, _bin_shift(low, high, sums.shape[0])
     place = tl.sum(before.to(tl.int32)).to(tl.int64)
     lowest = tl.maximum(high + 1 - (place + 1 << shift), low)
     return lowest, high - (place << shift), needed - tl.sum(tl.where(before, sums, 0))
+
+
+@triton.jit
+def rank_that_reaches(ranks, best, needed):  # type: ignore[no-untyped-def]
+    """The highest of a few ranks from which the weight is at least `needed`. Each is compared with all the others."""
+    amounts = tl.sum(tl.where(ranks[None, :] >= ranks[:, None], steps.weights_of(ranks, best)[None, :], 0), 1)
+    return tl.max(tl.where(amounts >= needed, ranks, steps.ABSENT))

@@ -121,9 +121,13 @@ def share_of(total, top_p):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def target_in(settings, total):  # type: ignore[no-untyped-def]
+def uniform_of(settings):  # type: ignore[no-untyped-def]
     seed, position = tl.load(settings[SEED] + tl.program_id(0)), tl.load(settings[POSITION] + tl.program_id(0))
     zero = tl.zeros((), tl.uint32)
     high, low, _, _ = tl.philox(seed, position.to(tl.uint32), (position >> 32).to(tl.uint32), zero, zero)
-    uniform = (high.to(tl.int64) << 21 | low.to(tl.int64) >> 11).to(tl.float64) * tl.full((), 2.0**-53, tl.float64)
+    return (high.to(tl.int64) << 21 | low.to(tl.int64) >> 11).to(tl.float64) * tl.full((), 2.0**-53, tl.float64)
+
+
+@triton.jit
+def target_in(total, uniform):  # type: ignore[no-untyped-def]
     return tl.minimum((uniform * total.to(tl.float64)).to(tl.int64), total - 1)

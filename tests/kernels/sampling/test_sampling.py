@@ -120,8 +120,36 @@ def test_top_p_gathers_few_tokens_of_a_flat_or_a_peaked_row(triton_device):
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_wrong_estimate_for_top_p_changes_no_token(triton_device, monkeypatch):
     monkeypatch.setattr("bi_compile.kernels.sampling.gpu.DEVIATIONS", 0.0)
+    monkeypatch.setattr("bi_compile.kernels.sampling.gpu.CANDIDATES_IN_A_SHARE", 8)  # so that several programs see it
     sides, _ = top_p_brackets(torch.randn(8, 2100).to(triton_device), 0.7)
     assert {-1, 1} <= set(sides)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(("programs", "registers"), [(1, 256), (3, 64)])
+def test_programs_share_the_candidates_of_top_p(triton_device, monkeypatch, programs, registers):
+    """The rows leave few survivors, many, and more than there is room for. The last has too few candidates to sift."""
+    from bi_compile.kernels.sampling.triton_kernels import ARRIVED, GATHERED, LEFT
+
+    monkeypatch.setattr("bi_compile.kernels.sampling.gpu.CANDIDATES_IN_A_SHARE", 64)
+    monkeypatch.setattr("bi_compile.kernels.sampling.gpu.MOST_PROGRAMS_FOR_A_ROW", programs)
+    monkeypatch.setattr("bi_compile.kernels.sampling.gpu.CANDIDATES_IN_REGISTERS", registers)
+    flat = torch.randn(2000) * 0.3 + 90
+    logits = torch.stack([flat, flat.mul(16).round() / 16, flat.round(), -torch.arange(2000.0)]).repeat(2, 1)
+    settings = settings_for(logits, seed=range(8), top_p=0.6, min_p=[0] * 4 + [0.35] * 4)
+    notes = assert_kernels_follow_the_definition(logits.to(triton_device), settings)[1]
+    gathered, left, arrived = (notes[:4, place.value].tolist() for place in (GATHERED, LEFT, ARRIVED))
+    assert min(gathered[:3]) > 64 * programs and arrived == [programs * (programs > 1)] * 3 + [0]
+    assert 0 == left[3] < left[0] <= 32 and 64 < left[1] <= 256 < left[2]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_top_k_cuts_through_equal_scores(triton_device):
+    logits = torch.stack([torch.zeros(700), torch.randint(-2, 1, (700,)).float(), torch.full((700,), -math.inf)])
+    logits[0, ::2], logits[2, 300:303] = -0.0, 1
+    for top_p in (1.0, 0.6):
+        settings = settings_for(logits, seed=range(3), top_k=9, top_p=top_p)
+        assert_kernels_follow_the_definition(logits.to(triton_device), settings)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
