@@ -11,6 +11,7 @@ FORMATS = {
     "mxfp4": (Format("e2m1", 1, 32), torch.uint8, None),
     "int4": (Format("uint4", 1, 128), torch.bfloat16, None),
     "int4, zero points": (Format("uint4", 1, 32), torch.float16, torch.int32),
+    "int4, signed": (Format("int4", 1, 128), torch.bfloat16, torch.bfloat16),
     "int4, tiled": (Format("tiled4", 1, 64), torch.bfloat16, torch.bfloat16),
     "uint8, zero points": (Format("uint8", 1, 128), torch.bfloat16, torch.int32),
     "int8, zero points": (Format("int8", 1, 96), torch.float32, torch.int8),
@@ -51,7 +52,7 @@ def case(name, *shape, device="cpu"):
             values = codes.double()
         else:
             drawn = torch.randint(2**code.bits, shape)
-            codes = tiled(drawn) if form.code == "tiled4" else packed(drawn, code.bits, code.is_high_first)
+            codes = tiled(drawn) if form.code == "tiled4" else packed(drawn ^ code.flip, code.bits, code.is_high_first)
             if code.levels:
                 values = torch.tensor(code.levels).double()[drawn]
             else:

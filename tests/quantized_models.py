@@ -61,6 +61,24 @@ def by_torchao(name, folder, **settings):
     return while_loading(transformers.TorchAoConfig(config), folder)
 
 
+def in_plain_int4(folder):
+    """torchao loads its default packing alone, but takes the two functions that make it from MSLK, which PyPI lacks."""
+
+    def quantize(weight, group):
+        groups = weight.float().unflatten(1, (-1, group))
+        steps = (groups.amax(2) - groups.amin(2)) / 15
+        shifts = groups.amin(2) + 8 * steps
+        codes = ((groups - shifts[..., None]) / steps[..., None]).round().flatten(1)
+        return codes.to(torch.int8), steps.T.contiguous(), shifts.T.contiguous()
+
+    home = pytest.importorskip("torchao.quantization.quantize_.workflows.int4.int4_tensor")
+    config = importlib.import_module("torchao.quantization").Int4WeightOnlyConfig(set_inductor_config=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(home, "int4_row_quantize_zp", quantize)
+        patch.setattr(home, "pack_int4", lambda codes: codes[:, ::2] & 15 | codes[:, 1::2] << 4)
+        return while_loading(transformers.TorchAoConfig(config), folder)
+
+
 def by_compressed_tensors(preset, folder, weights=(), rows=(), **loading):
     """Each scale is that of its weights' extremes, as the library's own functions work it out."""
     pytest.importorskip("compressed_tensors")
@@ -154,6 +172,7 @@ QUANTIZED = {
     "torchao int8 groups": partial(by_torchao, "Int8WeightOnlyConfig", granularity=("PerGroup", 64)),
     "torchao int8 rows": partial(by_torchao, "Int8DynamicActivationInt8WeightConfig"),
     "torchao int4": partial(by_torchao, "Int4WeightOnlyConfig", int4_packing_format="tile_packed_to_4d"),
+    "torchao plain int4": in_plain_int4,
     "torchao intx": partial(by_torchao, "IntxWeightOnlyConfig", weight_dtype=torch.int4, granularity=("PerGroup", 32)),
     "torchao fp8 weights": partial(by_torchao, "Float8WeightOnlyConfig"),
     "torchao fp8 rows": partial(by_torchao, "Float8DynamicActivationFloat8WeightConfig", granularity=("PerRow",)),

@@ -34,6 +34,11 @@ def current() -> Settings | None:
     return dispatcher.stashed() if dispatcher.is_included(LOWER) else everywhere
 
 
+def is_switched_off() -> bool:
+    """Whether this thread has asked for stock PyTorch, and has not merely left the mode alone."""
+    return dispatcher.is_excluded(LOWER)
+
+
 def portability() -> str | None:
     """If results have to be portable, what is done with a call that is not: "error" or "warn"."""
     settings = current()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bi_compile.kernels.matmul.op import matmul
 from bi_compile.kernels.matmul.routed_op import gather_matmul, grouped_matmul
-from bi_compile.kernels.quantized.op import can_take_8_bits, dequantize, quantized_matmul, rows_of
+from bi_compile.kernels.quantized.op import can_take_8_bits, dequantize, quantized_matmul, rows_of, without_a_copy
 from bi_compile.kernels.quantized.weight import PART, WHOLE, Format, Weight
 from bi_compile.passes.rules.precision import uses_tf32
 
@@ -21,13 +21,17 @@ def linear(
     routes: Tensor | None = None, route: str = "",
 ) -> Tensor:  # fmt: skip
     """If `x` is quantized too, `codes` are its rows' codes and scales. Its gradient passes straight through."""
-    operands: Any = rows_of(x, weight, form), bias, *(codes or (None, None)), routes, route, *form
-    if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        out = _Linear.apply(*operands, *[each if each is None else each.detach() for each in weight])
-    else:
-        with torch.no_grad():
-            out = _product(*operands, *weight)
-    return torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], out.shape[1]))
+
+    def product(x: Tensor) -> Tensor:
+        operands: Any = rows_of(x, weight, form), bias, *(codes or (None, None)), routes, route, *form
+        if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            out = _Linear.apply(*operands, *[each if each is None else each.detach() for each in weight])
+        else:
+            with torch.no_grad():
+                out = _product(*operands, *weight)
+        return torch.ops.aten._unsafe_view.default(out, (*x.shape[:-1], out.shape[1]))
+
+    return without_a_copy(product, x) if codes is None and routes is None else product(x)
 
 
 def with_quantized_rows(

@@ -1,4 +1,4 @@
-"""In the mode, transformers loads gpt-oss with packed experts. Elsewhere it decodes them, or fetches Hub kernels."""
+"""Keeps the experts of gpt-oss packed as transformers loads them, unless it is asked to decode them."""
 
 from typing import Any
 
@@ -9,9 +9,9 @@ def connect(auto: Any) -> None:
     stock = auto.AUTO_QUANTIZER_MAPPING["mxfp4"]
 
     def choose(config: Any, **settings: Any) -> Any:
-        if state.current() is None or config.dequantize or not settings.get("pre_quantized", True):
+        if state.is_switched_off() or config.dequantize or not settings.get("pre_quantized", True):
             return stock(config, **settings)
-        from bi_compile.quantization.mxfp4_experts import Loader  # which imports transformers' models
+        from bi_compile.quantization.mxfp4_loader import Loader  # which imports transformers' models
 
         return Loader(config, **settings)
 

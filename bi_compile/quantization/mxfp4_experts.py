@@ -5,13 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-from transformers.quantizers.base import HfQuantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from bi_compile.kernels.quantized.weight import Format, Weight
 from bi_compile.quantization import layers
 
 MXFP4 = Format("e2m1", 1, 32)
+PROJECTIONS = "gate_up_proj", "down_proj"
+
+
+def project(x: Tensor, blocks: Tensor, scales: Tensor, ends: Tensor) -> Tensor:
+    """`ends` are those of each expert's rows."""
+    return layers.linear(x, Weight(blocks.flatten(2), scales), MXFP4, routes=ends, route="grouped")
 
 
 class PackedExperts(nn.Module):
@@ -20,7 +24,7 @@ class PackedExperts(nn.Module):
     def __init__(self, stock: Any) -> None:
         super().__init__()
         self.alpha, self.limit, self.num_experts = stock.alpha, stock.limit, stock.num_experts
-        for name in ("gate_up_proj", "down_proj"):
+        for name in PROJECTIONS:
             experts, K, N = (dense := getattr(stock, name)).shape
             blocks = dense.new_empty(experts, N, K // MXFP4.group, MXFP4.group // 2, dtype=torch.uint8)
             setattr(self, f"{name}_blocks", nn.Parameter(blocks, requires_grad=False))
@@ -37,28 +41,5 @@ class PackedExperts(nn.Module):
         return (outputs[places].view(tokens, chosen, -1) * routing_weights[..., None]).sum(1).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
-        weight = Weight(getattr(self, f"{name}_blocks").flatten(2), getattr(self, f"{name}_scales"))
-        bias = getattr(self, f"{name}_bias")[experts].to(x.dtype)
-        return layers.linear(x, weight, MXFP4, routes=ends, route="grouped") + bias
-
-
-class Loader(HfQuantizer):
-    quantization_config: Any
-
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        for name, module in [*model.named_modules()]:
-            if type(module) is GptOssExperts and should_convert_module(
-                name, self.quantization_config.modules_to_not_convert
-            ):
-                model.set_submodule(name, PackedExperts(module))
-
-    def is_serializable(self) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
+        blocks, scales, bias = (getattr(self, f"{name}_{part}") for part in ("blocks", "scales", "bias"))
+        return project(x, blocks, scales, ends) + bias[experts].to(x.dtype)

@@ -98,13 +98,8 @@ def _stretches(weight: Weight, form: Format) -> Iterator[tuple[slice, list[Tenso
 def _decode_into(out: Tensor, codes: Tensor, factors: list[Tensor], form: Format, in_steps: bool) -> None:
     code, (scales, zeros) = CODES[form.code], (*factors, None)[:2]
     packing = "tiled" if form.code == "tiled4" else "bytes" if code.bits == 8 else _PACKINGS[1 + code.is_high_first]
-    tensors = (
-        out,
-        codes.view(torch.uint8),
-        _levels(form.code),
-        scales,
-        *[zeros, None][:: -1 if packing == "tiled" else 1],
-    )
+    points, shifts = (None, zeros) if code.has_shifts else (zeros, None)
+    tensors = out, codes.view(torch.uint8), _levels(form.code), scales, points, shifts
     settings = ctypes.c_int64(form.group), ctypes.c_int64(_PACKINGS.index(packing)), ctypes.c_bool(in_steps)
     cpp.call("quantized/cpu", tensors, *settings)
 
@@ -114,4 +109,4 @@ def _levels(name: str) -> Tensor:
     code = CODES[name]
     if code.levels is not None:
         return torch.tensor(code.levels, dtype=torch.float32, device="cpu")
-    return torch.arange(256, dtype=torch.uint8, device="cpu").view(code.dtype).float() - code.middle
+    return (torch.arange(256, dtype=torch.uint8, device="cpu") ^ code.flip).view(code.dtype).float() - code.middle

@@ -94,7 +94,7 @@ def _looked_up(words, table, thread, PAIRS: gl.constexpr):  # type: ignore[no-un
 @gluon.jit
 def held_zero(zero, SCHEME: gl.constexpr, DTYPE: gl.constexpr):  # type: ignore[no-untyped-def]
     """A 4-bit code is written into the low bits of the number whose last bit is worth 1. This takes that away too."""
-    if SCHEME.bits == 4 and not SCHEME.is_tiled:
+    if SCHEME.bits == 4 and not SCHEME.has_shifts:
         zero = -(zero + ((128 if gl.bfloat16 == DTYPE else 1024) + SCHEME.middle))
     return zero
 
@@ -108,9 +108,9 @@ def _counted(words, zeros, thread, PAIRS: gl.constexpr, SCHEME: gl.constexpr, DT
         codes = gl.convert_layout(codes.reshape([words.shape[0], RUNS, 4]), PAIRS)
     else:
         codes = _bytes_of(_for_each_thread(words, PAIRS), 0, thread + 0x4440) * 0x1001
-    BASE: gl.constexpr = 0x43004300 if gl.bfloat16 == DTYPE else 0x64006400
-    pairs = gl.inline_asm_elementwise("lop3.b32 $0, $1, 0xf000f, $2, 0xea;", "=r,r,r", [codes, BASE], gl.int32, True, 1)
-    if zeros is None or SCHEME.is_tiled:
+    BASE: gl.constexpr = ((0x4300 if gl.bfloat16 == DTYPE else 0x6400) + SCHEME.flip) * 0x10001
+    pairs = gl.inline_asm_elementwise("lop3.b32 $0, $1, 0xf000f, $2, 0x6a;", "=r,r,r", [codes, BASE], gl.int32, True, 1)
+    if zeros is None or SCHEME.has_shifts:
         return _with_both(pairs, "+", gl.cast((-128.0 if gl.bfloat16 == DTYPE else -1024.0) - SCHEME.middle, DTYPE))
     else:
         return _with_both(pairs, "+", zeros)
@@ -154,6 +154,6 @@ def decoded(words, scales, zeros, table, SCHEME: gl.constexpr, CODES: gl.constex
         pairs = _with_both(_counted(codes, zero, thread, PAIRS, SCHEME, DTYPE), "*", scale)
     else:
         pairs = _with_both(_looked_up(codes, table, thread, PAIRS), "*", scale)
-    if zero is not None and SCHEME.is_tiled:
+    if zero is not None and SCHEME.has_shifts:
         pairs = _with_both(pairs, "+", zero)
     return unpaired(pairs, DTYPE).reshape([LINES, PART])

@@ -36,7 +36,7 @@ def operand(out: Tensor, layer: Layer) -> Operand:
 
 def _scheme(form: Format) -> Scheme:
     code = CODES[form.code]
-    return Scheme(code.bits, code.levels, code.middle, code.is_high_first, form.code == "tiled4", *form[1:])
+    return Scheme._make([code.bits, *code[2:], form.code == "tiled4", *form[1:]])
 
 
 def decoding(out: Tensor, weight: Weight, form: Format, in_steps: bool) -> Launch:

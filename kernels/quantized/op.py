@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.matmul.segments import segment_of
+from bi_compile.kernels.quantized.schedule import MOST_FUSED_ROWS
 from bi_compile.kernels.quantized.weight import CODE_OF, CODES, FLOATS, PART, Format, Weight, check_weight
 from bi_compile.kernels.runtime.checks import INDICES, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
@@ -39,6 +40,13 @@ def rows_of(x: Tensor, weight: Weight, form: Format) -> Tensor:
     if x.shape[-1] != (K := weight.depth(form.code)):
         raise RuntimeError(f"A quantized weight has rows of {K} terms, but its input has the shape {[*x.shape]}")
     return x.reshape(math.prod(x.shape[:-1]), K)
+
+
+def without_a_copy(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For many rows, a GPU decodes the weight first. So a large decode step, [batch, 1, K], is taken in parts."""
+    if x.is_cuda and x.ndim == 3 and (x.shape[1] == 1) & (x.shape[0] > MOST_FUSED_ROWS):  # one guard, seldom true
+        return torch.cat([product(each) for each in x.split(MOST_FUSED_ROWS)])
+    return product(x)
 
 
 def first_half(rows: Rows, N: int) -> int | None:

@@ -10,7 +10,7 @@ from bi_compile.kernels.quantized import weight
 # The kernels' forms of a layer and of a format. A Grid is a tensor of up to three dimensions, with its strides.
 Grid = namedtuple("Grid", "data matrix row column")
 Operand = namedtuple("Operand", "out bias N codes scales zeros table outer offset")
-Scheme = namedtuple("Scheme", "bits levels middle is_high_first is_tiled height group")
+Scheme = namedtuple("Scheme", "bits levels middle is_high_first flip has_shifts is_tiled height group")
 
 PART = tl.constexpr(weight.PART)
 NESTED_GROUP = tl.constexpr(weight.NESTED_GROUP)
@@ -97,15 +97,15 @@ def weights_at(  # type: ignore[no-untyped-def]
     STEP: tl.constexpr = STEPS_IN if SCHEME.bits == 4 else tl.float32
     codes, k = _codes(w, matrix, n, start, K, SCHEME, DEPTH), start + SPAN * tl.arange(0, DEPTH // SPAN)[None, :]
     if SCHEME.levels is None:
-        values = codes.to(tl.float32) - SCHEME.middle
+        values = (codes ^ SCHEME.flip if SCHEME.flip else codes).to(tl.float32) - SCHEME.middle
     else:
         table = level_of(tl.arange(0, 16), SCHEME).to(STEP).to(tl.float32)
         values = tl.gather(table, codes.reshape(codes.numel), 0)
     values = values.reshape(n.shape[0], DEPTH // SPAN, SPAN)
-    if w.zeros is not None and not SCHEME.is_tiled:
+    if w.zeros is not None and not SCHEME.has_shifts:
         values -= zeros_at(w, matrix, n, k, K, SCHEME)[:, :, None]
     values *= scales_at(w, matrix, n, k, K, SCHEME).to(STEP).to(tl.float32)[:, :, None]
-    if w.zeros is not None and SCHEME.is_tiled:
+    if w.zeros is not None and SCHEME.has_shifts:
         shifts = zeros_at(w, matrix, n, k, K, SCHEME).to(STEP).to(tl.float32)
         values = values.to(STEP).to(tl.float32) + shifts[:, :, None]
     return values.reshape(n.shape[0], DEPTH)

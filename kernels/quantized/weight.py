@@ -23,6 +23,8 @@ class Code(NamedTuple):
     levels: tuple[float, ...] | None = None  # for a code that is no number
     middle: int = 0  # the unsigned code of 0
     is_high_first: bool = False  # which half of a byte is the earlier weight
+    flip: int = 0  # the bit that makes a code of 4 bits in two's complement an unsigned one
+    has_shifts: bool = False  # in the place of zero points
 
 
 def _signed(*magnitudes: float) -> tuple[float, ...]:
@@ -39,7 +41,8 @@ CODES = {
     "fp4": Code(4, levels=_signed(*(each / 12 for each in (0, 0.0625, 8, 12, 4, 6, 2, 3))), is_high_first=True),
     "e2m1": Code(4, levels=_signed(0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)),
     "uint4": Code(4, middle=8),
-    "tiled4": Code(4, middle=8),  # in the order of aten._convert_weight_to_int4pack on CUDA
+    "int4": Code(4, middle=8, flip=8, has_shifts=True),
+    "tiled4": Code(4, middle=8, has_shifts=True),  # in the order of aten._convert_weight_to_int4pack on CUDA
     "uint8": Code(8, middle=128),
     "int8": Code(8, torch.int8),
     "e4m3": Code(8, torch.float8_e4m3fn),
@@ -94,7 +97,7 @@ def check_weight(weight: Weight, form: Format) -> None:
     typed("scales", scales, (*FLOATS, torch.uint8, torch.float8_e8m0fnu))
     if zeros is not None:
         require(code.levels is None and not code.dtype.is_floating_point, "no zero points for this code")
-        typed("zeros", zeros, FLOATS if form.code == "tiled4" else (torch.int8, torch.int32))
+        typed("zeros", zeros, FLOATS if code.has_shifts else (torch.int8, torch.int32))
         shaped("zeros", zeros, *stack, -(-blocks * code.bits // 32) if zeros.dtype == torch.int32 else blocks, groups)
     if any(x is not None for x in (table, outer, offset)):
         require(not stack and scales.dtype == torch.uint8, "nested scales to be bytes, of one matrix")

@@ -15,7 +15,10 @@ _ADVICE = {
         ("bitsandbytes.quantize_4bit", "bitsandbytes.quantize_blockwise"),
         "Its blocks reach from one row into the next. If this is a weight, load the model outside the mode.",
     ),
-    "mslk.bf16i4bf16_rowwise": 'Quantize with Int4WeightOnlyConfig(int4_packing_format="tile_packed_to_4d").',
+    **dict.fromkeys(
+        ("mslk.bf16i4bf16_rowwise", "mslk.bf16i4bf16_shuffled", "mslk.f8i4bf16_rowwise", "mslk.f8i4bf16_shuffled"),
+        "Quantize with Int4WeightOnlyConfig(), in groups of a multiple of 32.",
+    ),
     "quantization.dynamic_scale_for_a_whole_tensor": (
         "The largest value of the whole batch sets each row's rounding. Give each row a scale of its own, with "
         'granularity=PerRow() in torchao, or with strategy="token" in compressed-tensors.'

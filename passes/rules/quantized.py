@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import ScalingType
 
 from bi_compile.kernels.matmul.op import matmul
-from bi_compile.kernels.quantized.op import dequantize, quantized_matmul, rows_of
+from bi_compile.kernels.quantized.op import dequantize, quantized_matmul, rows_of, without_a_copy
 from bi_compile.kernels.quantized.weight import CODE_OF, NARROWEST_GROUP, NESTED_GROUP, PART, WHOLE, Format, Weight
 from bi_compile.kernels.runtime.checks import require, same_device, shaped, typed
 from bi_compile.passes.registry import rewrites
@@ -49,7 +49,7 @@ def gemm_4bit(
             scales = dequantize_blockwise(scales, absmax, nested[0], NESTED_GROUP, torch.float32) + nested[2]
         return linear(x, dequantize_4bit(codes, scales, blocksize, quant_type, shape, x.dtype), bias)
     weight = Weight(codes.view(N, -1), scales.view(N, -1), None, *nested)
-    return _product(x, weight, Format(quant_type, 1, blocksize), bias)
+    return without_a_copy(lambda rows: _product(rows, weight, Format(quant_type, 1, blocksize), bias), x)
 
 
 @rewrites("bitsandbytes::dequantize_4bit")

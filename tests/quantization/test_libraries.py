@@ -13,7 +13,6 @@ from quantized_models import (
     by_bitsandbytes,
     by_compressed_tensors,
     by_torchao,
-    in_mxfp4,
     load,
     save_mxfp4,
 )
@@ -51,6 +50,10 @@ def dequantized(name, layer):
         return functional.dequantize_4bit(layer.weight.data, state)
     if name == "torchao int4":  # which has no `dequantize`
         return torch.nn.functional.linear(torch.eye(layer.in_features, device=DEVICE).bfloat16(), layer.weight).T
+    if name == "torchao plain int4":  # which has none either
+        codes, scales, shifts = layer.weight.qdata, layer.weight.scale.T.double(), layer.weight.zero_point.T.double()
+        groups = torch.stack([codes << 4 >> 4, codes >> 4], 2).view(*scales.shape, -1)
+        return (groups * scales[..., None] + shifts[..., None]).flatten(1)
     if name.startswith("torchao"):
         return layer.weight.dequantize()
     if name.startswith("compressed"):
@@ -324,12 +327,19 @@ def test_a_wrapped_model_is_copied_and_saved_packed(name, tmp_path):
     assert sizes[0] == pytest.approx(sizes[1], rel=0.01)
 
 
-def test_mxfp4_is_loaded_as_before_outside_the_mode_or_if_asked_for(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.quantizers.quantizer_mxfp4.is_kernels_available", lambda: False)
-    assert "gate_up_proj_blocks" in dict(in_mxfp4(tmp_path).model.layers[0].mlp.experts.named_parameters())
-    with set_batch_invariant_mode():
-        asked = load(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
-    assert all(each.model.layers[0].mlp.experts.gate_up_proj.is_floating_point() for each in (asked, load(tmp_path)))
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("name", ["bitsandbytes nf4", "compressed W4A16", "torchao int4", "torchao plain int4"])
+def test_a_decode_step_of_any_size_makes_no_copy_of_a_weight(name, compiles, tmp_path, monkeypatch):
+    from bi_compile.kernels.quantized import gpu
+
+    copies, decode = [], gpu.decode_into
+    monkeypatch.setattr(gpu, "decode_into", lambda out, *rest, **named: copies.append(decode(out, *rest, **named)))
+    layer, x = QUANTIZED[name](tmp_path).model.layers[0].self_attn.k_proj, mixed(1100, 1, 256, dtype=torch.bfloat16)
+    got = bi_compile.wrap(layer, compile=compiles)(x)
+    assert not copies
+    assert_same_bits(got.transpose(0, 1), layer(x.transpose(0, 1)))
+    assert copies
 
 
 def test_fp8_experts_have_one_result_on_both_routes(tmp_path):

@@ -20,6 +20,7 @@ is_view = Tensor._is_view
 is_all_true = torch._is_all_true
 next_node_number = torch.autograd._get_sequence_nr
 running_node = torch._C._current_autograd_node
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
 def version_of(x: Tensor) -> int:

@@ -178,6 +178,7 @@ def each_kernel(chip):
     yield product(chip, 1024, 2048, 256, form="column")
     yield quantized_product(chip, "nf4, nested", 1)
     yield quantized_product(chip, "int4", 16, K=3200)
+    yield quantized_product(chip, "int4, signed", 16)
     yield quantized_product(chip, "int8", 16, in_8_bits=True)
     yield quantized_product(chip, "int8", 1024, in_8_bits=True)
     yield forward(chip, 64)
