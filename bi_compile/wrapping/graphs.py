@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from bi_compile.diagnostics import executors
 from bi_compile.diagnostics.foreign_code import ExportWatch, warn_of_foreign_code
@@ -16,19 +16,18 @@ from bi_compile.eager import state
 from bi_compile.eager.backward import Marking, spare_compiled_nodes
 from bi_compile.errors import UncoveredOpError
 from bi_compile.kernels.runtime.private import dynamo, eager
-from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.kernels.runtime.waits import waiting
+from bi_compile.wrapping import single_rows
 from bi_compile.wrapping.budget import Budget, Price
 from bi_compile.wrapping.capture import as_before_any_capture
 from bi_compile.wrapping.forms import Forms
 from bi_compile.wrapping.hugging_face.decoding import are_known
-from bi_compile.wrapping.hugging_face.paged import PagedMask
-from bi_compile.wrapping.regions import MISS, Call, Region, Trace
+from bi_compile.wrapping.regions import MISS, Region, Trace
 from bi_compile.wrapping.resuming import setting
+from bi_compile.wrapping.single_rows import Call
 
 _FOREIGN_CODE = re.compile(r"(?i)third-party C/C\+\+|numpy|data_?ptr|ctypes")  # in Dynamo's reason for a break
 _MODES = Marking, ExportWatch  # which Dynamo would trace
-_POSITIONS = "position_embeddings", "position_ids"
 Prepared = contextlib.AbstractContextManager[Call]  # it gives a call as a graph should see it
 _log = logging.getLogger(__name__)
 
@@ -41,6 +40,7 @@ class Site(NamedTuple):
     price: Price
     may_compile: bool
     is_rare: bool  # its graph would serve no other call, and is made only if the eager executor may give other bits
+    has_positions: bool  # whether the model was given some for each row
 
 
 class Graphs:
@@ -101,14 +101,13 @@ class Graphs:
         return result
 
     def _compile_and_run(self, site: Site, owner: object, call: Call) -> Any:
-        """One block's trace speaks for the others of its kind only if none of them holds the user's code."""
         region = site.region
         trace = Trace(
             must_agree=not self.insists,
-            only_asks=site.is_rare and isinstance(owner, nn.Module) and are_known([*owner.modules()]),
+            only_asks=site.is_rare,
             for_size_one=region.dynamic is not False,
-            single_batch=_single_batch(call),
-            shared_by_rows=_POSITIONS if _has_no_mask(call) else (),
+            single_batch=single_rows.single_batch(call),
+            shared_by_rows=single_rows.shared_by_rows(call, site.has_positions),
         )
         with waiting(f"Compiling {region.name}"):
             try:
@@ -116,6 +115,8 @@ class Graphs:
             except Exception as error:
                 if trace.is_needless:
                     self.agreeing.add(site.form)
+                    # With the user's code, this block does not speak for the others, whose graphs must now agree too.
+                    self.insists &= isinstance(owner, nn.Module) and are_known([*owner.modules()])
                     return MISS
                 if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
                     raise
@@ -131,25 +132,10 @@ class Graphs:
 
     def _give_up(self, site: Site, owner: object, reason: str, is_expected: bool) -> None:
         if site.region.disagreement and not self.insists:
-            reason, is_expected = f"{site.region.disagreement}, and so a graph may give other bits.", True
+            reason, is_expected = f"{site.region.disagreement}, and so a graph may give other bits.", not self.agreeing
         self.forms.give_up(site.form, reason, is_expected)
         if _FOREIGN_CODE.search(reason.partition("from user code")[0]):
             warn_of_foreign_code(reason, owner)
-
-
-def _single_batch(call: Call) -> int | None:
-    """A packed step always has one row, and its tokens are its batch. A single tile has a graph of its own."""
-    leaves = tree_leaves(call)
-    sizes = next((x.shape for x in leaves if isinstance(x, Tensor) and x.ndim), ())
-    paged = next((each for each in leaves if isinstance(each, PagedMask)), None)
-    batch, has_tiles = (0, False) if paged is None else (1, paged.tiles is not None)
-    return batch if sizes[batch : batch + 1] == (1,) and not has_tiles else None
-
-
-def _has_no_mask(call: Call) -> bool:
-    """Then transformers gives all rows the same positions. A block's call may lie inside the one that prepares it."""
-    _, args, kwargs = call
-    return any(each.get("attention_mask", ...) is None for each in (kwargs, *args[-1:]) if isinstance(each, dict))
 
 
 def _may_be_a_check(error: Exception) -> bool:

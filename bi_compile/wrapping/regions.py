@@ -11,18 +11,14 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from bi_compile.kernels.runtime.private import dispatcher, dynamo, size_one
-from bi_compile.passes.rules.attention import scaled_dot_product_attention
+from bi_compile.kernels.runtime.private import dynamo, size_one
+from bi_compile.wrapping import single_rows
 from bi_compile.wrapping.hugging_face.blocks import LAYER_NUMBERS
 from bi_compile.wrapping.hugging_face.windows import traced_engine
 from bi_compile.wrapping.resuming import setting
 from bi_compile.wrapping.traced_code import traced_code
 
-aten = torch.ops.aten
-Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
 MISS = object()  # in the place of a result, where no graph serves the call
 _ASKS_FOR_THE_EXECUTOR = {"is_compiling", "is_dynamo_compiling", "is_torchdynamo_compiling"}
 # Where their code asks, it computes the same under both executors. That is not so for all of transformers' models.
@@ -38,7 +34,7 @@ class Trace:
     only_asks: bool = False  # whether it would agree. If so, no graph is made
     for_size_one: bool = False
     single_batch: int | None = None  # the dimension of the batch, if its size is 1
-    shared_by_rows: tuple[str, ...] = ()  # the keywords whose size would be 1 in a larger batch too
+    shared_by_rows: tuple[str | int, ...] = ()  # the keywords and places whose size would be 1 in a larger batch too
     has_run: bool = False
     is_needless: bool = False
     fixed_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
@@ -89,14 +85,11 @@ def region_of(kind: type, options: dict[str, Any], dynamic: bool | None, is_bloc
 @functools.cache
 def _backend() -> Callable[..., Any]:
     from bi_compile.backend import batch_invariant  # which imports Inductor
-    from bi_compile.passes.inductor.driver import intercepting
 
     @functools.wraps(batch_invariant)
     def backend(*args: Any, **kwargs: Any) -> Any:
-        with dynamo.compiling_backward_at_once(), contextlib.ExitStack() as stack:
-            if _tracing.get()[1].for_size_one:
-                stack.enter_context(size_one.without_guards())
-                stack.enter_context(intercepting(_RESHAPE))
+        sizes = single_rows.served(by_dynamo=False) if _tracing.get()[1].for_size_one else contextlib.nullcontext()
+        with dynamo.compiling_backward_at_once(), sizes:
             return batch_invariant(*args, **kwargs)
 
     return backend
@@ -120,53 +113,10 @@ def _begin_trace() -> None:
     dynamo.trace_for_any_shape()
     dynamo.note_fixed_sizes(trace.fixed_sizes)
     if trace.for_size_one:
-        from bi_compile.passes.inductor.driver import intercepting
-
         size_one.let_symbols_be_one(trace.single_batch, trace.shared_by_rows)
-        dynamo.for_this_trace(size_one.without_guards())
-        dynamo.for_this_trace(intercepting(_FOR_SIZE_ONE))
+        dynamo.for_this_trace(single_rows.served(by_dynamo=True))
     if region.is_block:
         dynamo.trace_as_symbols(LAYER_NUMBERS)
-
-
-def _attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """For Dynamo's fake call, laid out as in the eager executor. PyTorch's would guard on sizes, to choose a kernel."""
-    out = scaled_dot_product_attention(q, *args, **kwargs)
-    has_dense_rows = q.ndim < 3 or statically_known_true(q.stride(-2) == q.shape[-1])
-    return out.clone(memory_format=torch.contiguous_format) if has_dense_rows else out
-
-
-def _squeeze(operator: Any, x: Tensor, dim: Any = None) -> Tensor:
-    """Its general path keeps a dimension, and so is wrong for a size of 1. This comparison adds the guard."""
-    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
-    ones = {each % x.ndim for each in dims if x.ndim and x.shape[each] == 1}
-    sizes, strides = ([each[place] for place in range(x.ndim) if place not in ones] for each in (x.shape, x.stride()))
-    return operator(x, sizes, strides)
-
-
-def _reshape(x: Tensor, shape: Any) -> Tensor:
-    """PyTorch's asks a tensor that is not contiguous for its sizes of 1, even if its shape is to stay."""
-    changed = [new for new, old in zip(shape, x.shape, strict=False) if not statically_known_true(new == old)]
-    stays = not changed or (len(changed) == 1 and statically_known_true((changed[0] == -1) & (x.numel() > 0)))
-    if len(shape) == x.ndim and stays and x.layout is torch.strided:
-        return aten.alias.default(x)
-    return dispatcher.composite_kernel(aten.reshape.default)(None, x, shape)
-
-
-_RESHAPE: dict[Any, Callable[..., Tensor]] = {aten.reshape.default: _reshape}
-_FOR_SIZE_ONE = (
-    _RESHAPE
-    | {aten.scaled_dot_product_attention.default: _attention}
-    | {
-        getattr(packet, overload): functools.partial(_squeeze, strided)
-        for packet, strided in (
-            (aten.squeeze, Tensor.as_strided),
-            (aten.squeeze_, Tensor.as_strided_),
-            (aten.squeeze_copy, torch.as_strided_copy),
-        )
-        for overload in ("default", "dim", "dims")
-    }
-)
 
 
 @torch.compiler.assume_constant_result

@@ -19,8 +19,8 @@ from bi_compile.wrapping.forms import with_usual_strides
 from bi_compile.wrapping.graphs import Graphs, Site
 from bi_compile.wrapping.hugging_face import blocks as layers
 from bi_compile.wrapping.hugging_face import preallocated
-from bi_compile.wrapping.regions import Call
 from bi_compile.wrapping.resuming import setting
+from bi_compile.wrapping.single_rows import Call
 
 MOST_GRAPHS = 4  # for the blocks of one kind in one step, as for full and sliding attention, with and without RoPE
 SiteFor = Callable[[type], Site | None]

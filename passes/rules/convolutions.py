@@ -36,7 +36,7 @@ def convolution(
         return NotImplemented
     require(x.ndim == weight.ndim and groups > 0 and min(padding) >= 0, "one rank, groups, and no negative padding")
     require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups), "the weight's input channels")
-    rank, memory_format = x.ndim - 2, _memory_format(x, weight)
+    rank, memory_format = x.ndim - 2, memory_format_of(x, weight)
     stride, dilation = _three(stride, rank, 1), _three(dilation, rank, 1)
     padding, output_padding = _three(padding, rank, 0), _three(output_padding, rank, 0)
     if transposed:
@@ -99,7 +99,7 @@ def stored_channels_last(x: Tensor) -> Tensor:
     return torch.ops.prims.inductor_force_stride_order(x, [first, channels, *positions])
 
 
-def _memory_format(x: Tensor, weight: Tensor) -> torch.memory_format:
+def memory_format_of(x: Tensor, weight: Tensor) -> torch.memory_format:
     """That of eager's result, on which the program may rely."""
     formats = [each for each in map(suggest_memory_format, (x, weight)) if each != torch.contiguous_format]
     return formats[0] if formats else torch.contiguous_format

@@ -150,13 +150,26 @@ def test_a_small_first_call_without_a_mask_costs_no_graph(with_our_pointwise, fi
     assert graphs() == 1
 
 
-def test_a_first_call_of_one_token_is_compiled_if_a_graph_may_compute_something_else(only_dynamo):
-    model = llama(num_hidden_layers=2)
-    model.model.layers[1].mlp.register_forward_hook(lambda _, __, x: x + torch.compiler.is_compiling())
-    ids, model = prompt(3)[None], wrap(model, compile=True)
-    first = model(ids[:, :1]).logits
+def test_a_first_call_of_one_token_costs_no_graph_beside_hooks(only_dynamo):
+    model, ids = llama(num_hidden_layers=2), prompt(3)[None]
+    for layer in model.model.layers:
+        layer.mlp.register_forward_hook(lambda _, __, x: 2 * x)
+    wrap(model, compile=True)(ids[:, :1])
+    assert graphs() == 0
     model(ids)
-    assert_same_bits(model(ids[:, :1]).logits, first)
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_first_call_of_one_token_has_the_executor_of_later_ones_if_that_shows(with_our_pointwise, layer, recwarn):
+    """The first block is traced, and compiled for its hook. After its eager call, the second must stay eager too."""
+    model, ids = llama(num_hidden_layers=2), prompt(3)[None]
+    model.model.layers[layer].mlp.register_forward_hook(lambda _, __, x: x + torch.compiler.is_compiling())
+    twin, model = eager_twin(model), wrap(model, compile=True)
+    first = model(ids[:, :1]).logits
+    assert_same_bits([model(ids).logits[:, :1], model(ids[:, :1]).logits], [first, first])
+    assert torch.equal(first, twin(ids[:, :1]).logits) == (layer == 1)
+    assert sum("asks whether it is being compiled" in str(each.message) for each in recwarn) == layer
 
 
 def test_a_second_model_uses_the_graphs_of_the_first_at_once(only_dynamo, monkeypatch):
@@ -167,6 +180,61 @@ def test_a_second_model_uses_the_graphs_of_the_first_at_once(only_dynamo, monkey
     model(mixed(1, 8))
     model(mixed(2, 3, 8))
     assert (ran_eagerly, graphs()) == ([0, 5], 1)
+
+
+def tokens(rows):
+    return padded([prompt(9 + row) for row in range(rows)], "right")
+
+
+def images(rows):
+    return {"pixel_values": mixed(rows, 3, 32, 32)}
+
+
+def encoder(kind, **changes):
+    return lambda: build(kind, auto=transformers.AutoModel, **changes)
+
+
+PAIR = TEXT | {"num_hidden_layers": 2}
+STAGE = {"hidden_sizes": [16], "depths": [2], "num_stages": 1}
+OTHER_KINDS = {
+    "convolutions": (encoder("convnext", **STAGE), images),
+    "expanded masks": (encoder("swin", image_size=32, embed_dim=16, depths=[2], num_heads=[2], window_size=4), images),
+    "shared distances": (encoder("deberta-v2", **PAIR, relative_attention=True, pos_att_type=["c2p"]), tokens),
+    "shared positions": (encoder("modernbert", **PAIR, cls_token_id=1, sep_token_id=2), tokens),
+    "a shared bias": (lambda: build("t5", auto=transformers.AutoModelForTextEncoding, d_model=8, num_layers=3), tokens),
+    "positions by place": (lambda: build("gpt2", vocab_size=500, n_embd=64, n_layer=2, n_head=4), tokens),
+    "a chunked scan": (lambda: build("mamba2", **PAIR, num_heads=8, head_dim=32, n_groups=1, chunk_size=8), tokens),
+    "a memory format": (lambda: build("qwen3_5_text", **PAIR, full_attention_interval=2), tokens),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("rows", [(1, 20, 3), slow((3, 1, 20))])
+@pytest.mark.parametrize("kind", [kind if kind == "convolutions" else slow(kind) for kind in OTHER_KINDS])
+def test_other_kinds_of_layer_need_no_graph_for_another_batch(with_our_pointwise, kind, rows):
+    make, inputs_of = OTHER_KINDS[kind]
+    twin, counts = eager_twin(model := make()), []
+    wrap(model, compile=True)
+    for inputs in map(inputs_of, rows):
+        assert_same_bits(model(**inputs)[0], twin(**inputs)[0])
+        counts.append(graphs())
+    assert counts == counts[:1] * 3 and counts[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(1, 20), (5, 1)])
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_one_graph_from_inductor_convolves_one_row_and_several(rows, memory_format):
+    def convolve(block, x):
+        wide = x[:1].expand(len(x), -1, -1, -1).reshape(-1, 6, 8).view_as(x)
+        return block.convolution(x + wide).to(torch.float32, memory_format=memory_format)
+
+    model = stack(2, convolve)
+    for block in model.blocks:
+        block.convolution = nn.Conv2d(4, 4, 3, padding=1, device=DEVICE).to(memory_format=memory_format)
+    twin, model = eager_twin(model), wrap(model, compile=True)
+    for x in (mixed(count, 4, 6, 8).contiguous(memory_format=memory_format).requires_grad_() for count in rows):
+        assert_same_bits(*(gradients(each, lambda: each(x)) for each in (model, twin)))  # noqa: B023
+    assert graphs() == 1
 
 
 @pytest.mark.parametrize("rows", [(1, 5), (5, 1)])

@@ -23,6 +23,7 @@ from bi_compile.wrapping.other_libraries import home
 _STOCK_SDPA = "transformers.integrations.sdpa_attention"
 _STOCK_MASKS, _DEPRECATION = "transformers.masking_utils", "transformers.utils.deprecation"
 _SKIPS = "allow_is_causal_skip", "allow_is_bidirectional_skip"
+_RECURRENT = "create_recurrent_attention_mask"  # which has no table: each model imports it
 _LOSSES = "ForCausalLM", "ForConditionalGeneration", "ForMaskedLM"  # which read the logits of a whole vocabulary
 
 
@@ -36,6 +37,9 @@ def register() -> None:
         attentions.register("sdpa", _with_our_caches(attentions["sdpa"]))
     if hasattr(attentions, "get_interface") and not _is_ours(attentions.get_interface):
         attentions.get_interface = _with_pages_for_eager(attentions.get_interface)
+    for module in [each for name, each in sys.modules.copy().items() if name.startswith("transformers.models.")]:
+        if _RECURRENT in vars(module) and not _is_ours(make := getattr(module, _RECURRENT)):
+            setattr(module, _RECURRENT, _keeping_recurrent_masks(make))
     losses = getattr(sys.modules.get("transformers.loss.loss_utils"), "LOSS_MAPPING", {})
     for name in _LOSSES:
         if name in losses and not _is_ours(losses[name]):
@@ -116,6 +120,21 @@ def _keeping_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor |
             return mask
         with torch.inference_mode(False):  # so that it counts the writes to it, and its summary can be shared
             return mask.clone()
+
+    return make_mask
+
+
+def _keeping_recurrent_masks(make: Callable[..., Tensor | None]) -> Callable[..., Tensor | None]:
+    """As transformers does in a trace. A recurrent layer only multiplies by it."""
+
+    @functools.wraps(make)
+    def make_mask(*args: Any, **kwargs: Any) -> Tensor | None:
+        if (made := make(*args, **kwargs)) is not None or torch.compiler.is_compiling():
+            return made
+        mask, x, settings = kwargs.get("attention_mask"), kwargs.get("inputs_embeds"), state.current()
+        if settings and settings.step and type(mask) is Tensor and mask.ndim == 2 and x is not None and x.shape[1] > 1:
+            return mask[:, -x.shape[1] :].contiguous()
+        return None
 
     return make_mask
 

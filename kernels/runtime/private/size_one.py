@@ -5,7 +5,7 @@ that the caller vouches for. Any other program that branches on a size still get
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -20,10 +20,12 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from bi_compile.kernels.runtime.private.core import Hook, patched
 
 _SOME_ROWS = 13  # which few other sizes equal
+_ARGUMENTS = "L['args']"
+_TRIED = 1, 2, 3, 1009
 config: Any = _config
 
 
-def let_symbols_be_one(single_batch: int | None, shared: Sequence[str]) -> None:
+def let_symbols_be_one(single_batch: int | None, shared: Sequence[str | int]) -> None:
     """In the trace that is running. A size that is 1 now stays fixed, unless it is the batch.
 
     `single_batch` is that dimension, if its size is 1. It is traced as if it were larger, or Inductor would take B * L
@@ -40,7 +42,7 @@ def let_symbols_be_one(single_batch: int | None, shared: Sequence[str]) -> None:
     def describe_tensor(sizes: Any, *args: Any, **kwargs: Any) -> Any:
         kinds: Any = getattr(kwargs.get("symbolic_context"), "dynamic_sizes", ())
         is_single = single_batch is not None and len(kinds) > 1 and sizes[single_batch] == 1
-        is_shared = any(repr(key) in args[3].name for key in shared)
+        is_shared = any(f"{'' if isinstance(key, str) else _ARGUMENTS}[{key!r}]" in args[3].name for key in shared)
         if is_single and not is_shared and kinds[single_batch] is not symbolic_shapes.DimDynamic.STATIC:
             kwargs["hint_overrides"] = {single_batch: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
         return describe(sizes, *args, **kwargs)
@@ -58,7 +60,10 @@ def without_guards() -> Iterator[None]:
     from torch._inductor.sizevars import SizeVarAllocator
 
     stock_strides: Any = fake_impls._compute_stride
-    stock_overlap = torch._debug_has_internal_overlap
+    stock_overlap, stock_copying = (
+        torch._debug_has_internal_overlap,
+        fake_impls.run_and_return_new_tensor_of_input_device,
+    )
 
     def strides_of_view(*layouts: Any, size_oblivious: bool = False) -> Any:
         """Inductor asks without regard to the setting."""
@@ -77,12 +82,35 @@ def without_guards() -> Iterator[None]:
         with shapes.suppress_guards() if shapes else contextlib.nullcontext():
             return stock_overlap(x)
 
+    def copying(mode: Any, operator: Any, args: Any, kwargs: Any) -> Any:
+        """C++ asks the same of its target, which remembers the answer."""
+        if operator is torch.ops.aten.copy.default:
+            overlaps_itself(args[0])
+        return stock_copying(mode, operator, args, kwargs)
+
     hooks: list[Hook] = [(fake_impls, "_compute_stride", strides_of_view), (symbolic_shapes, "_guard_or", guard_or)]
     hooks += [(SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False))]
     hooks += [(SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True))]
     hooks += [(torch, "_debug_has_internal_overlap", overlaps_itself)]
+    hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying)]
     with config.patch(backed_size_oblivious=True), patched(hooks):
         yield
+
+
+def laying_out_convolutions(memory_format: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
+    """By their input and weight. PyTorch would guard on the batch, to choose a kernel of its own and ask that."""
+    choice: Hook = torch._C, "_select_conv_backend", lambda *_, **__: None
+    return patched([choice, (torch._C, "_conv_determine_backend_memory_format", lambda x, w, _: memory_format(x, w))])
+
+
+def reshape(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
+    """With the steps that PyTorch's takes for sizes above 1."""
+    if torch._prims_common.is_contiguous_or_false(x):
+        return x.view(shape)
+    shape = torch._prims_common.infer_size(tuple(shape), x.numel())
+    if fake_impls._compute_stride(x.shape, x.stride(), shape, size_oblivious=True) is not None:
+        return x.view(shape)
+    return torch.ops.aten._unsafe_view.default(x.clone(memory_format=torch.contiguous_format), shape)
 
 
 def branching_as_for_several(functions: Mapping[str, str]) -> contextlib.AbstractContextManager[None]:
@@ -105,7 +133,7 @@ def _answer(shapes: Any, question: Any, default: bool) -> bool:
     question = sympy.sympify(question)
     if (known := shapes._maybe_evaluate_static(question)) is not None:
         return bool(known)
-    if _answer_from_two(shapes, question) is not None:
+    if _answer_from_two(shapes, question) is not None or _seems_to_single_out_one(shapes, question):
         return default
     return bool(shapes.evaluate_expr(question, fallback_value=default))
 
@@ -115,6 +143,19 @@ def _answer_from_two(shapes: Any, question: Any) -> Any:
     ranges = [(each, shapes.var_to_range[each]) for each in question.free_symbols if each in shapes.var_to_range]
     from_two = tuple((each, ValueRanges(2, r.upper) if r.lower == 1 and r.upper > 1 else r) for each, r in ranges)
     return shapes._maybe_evaluate_static(question, var_to_range=from_two)
+
+
+def _seems_to_single_out_one(shapes: Any, question: Any) -> bool:
+    """By some values of each symbol, where ranges prove nothing, as for n < B * n. A wrong guess costs only speed."""
+    sizes = {each: shapes.backed_var_to_val.get(each) for each in question.free_symbols}
+    if None in sizes.values():
+        return False
+    for symbol in (each for each in sizes if shapes.var_to_range[each].lower == 1):
+        with contextlib.suppress(ZeroDivisionError):
+            for_one, *others = (question.xreplace(sizes | {symbol: sympy.Integer(size)}) for size in _TRIED)
+            if {*others, question.xreplace(sizes)} == {sympy.Not(for_one)}:
+                return True
+    return False
 
 
 def is_served() -> bool:

@@ -1,0 +1,105 @@
+"""Lets one graph serve a single row and several: which sizes are the batch, and what is traced for PyTorch's code."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from bi_compile.kernels.runtime.private import dispatcher, size_one
+from bi_compile.kernels.runtime.private.core import schema, suggest_memory_format, tree_leaves
+from bi_compile.passes.rules.attention import scaled_dot_product_attention
+from bi_compile.passes.rules.convolutions import memory_format_of
+from bi_compile.wrapping.hugging_face.paged import PagedMask
+
+aten = torch.ops.aten
+Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
+_POSITIONS = "position_embeddings", "position_ids"
+_DISTANCES = "position_bias", "relative_pos", "relative_position_embeddings"
+
+
+def single_batch(call: Call) -> int | None:
+    """A packed step always has one row, and its tokens are its batch. A single tile has a graph of its own."""
+    leaves = tree_leaves(call)
+    sizes = next((x.shape for x in leaves if isinstance(x, Tensor) and x.ndim), ())
+    paged = next((each for each in leaves if isinstance(each, PagedMask)), None)
+    batch, has_tiles = (0, False) if paged is None else (1, paged.tiles is not None)
+    return batch if sizes[batch : batch + 1] == (1,) and not has_tiles else None
+
+
+def shared_by_rows(call: Call, has_positions: bool) -> tuple[str | int, ...]:
+    """A decoder that has a mask may work out positions for each row. A block's call may lie inside another."""
+    function, args, kwargs = call
+    keywords = args[-1] if args and isinstance(args[-1], dict) else kwargs
+    has_own = has_positions or ("past_key_values" in keywords and keywords.get("attention_mask", ...) is not None)
+    places: list[int] = []
+    with contextlib.suppress(ValueError):  # a builtin has no signature
+        places = [place for place, name in enumerate(inspect.signature(function).parameters) if name in _DISTANCES]
+    return *_DISTANCES, *places, *(() if has_own else _POSITIONS)
+
+
+@contextlib.contextmanager
+def served(by_dynamo: bool) -> Iterator[None]:
+    """For Dynamo's trace, or for the backend's."""
+    from bi_compile.passes.inductor.driver import intercepting  # which imports Inductor
+
+    rules = _FOR_DYNAMO if by_dynamo else _ALWAYS
+    with size_one.without_guards(), size_one.laying_out_convolutions(memory_format_of), intercepting(rules):
+        yield
+
+
+def _attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For Dynamo's fake call, laid out as in the eager executor. PyTorch's would guard on sizes, to choose a kernel."""
+    out = scaled_dot_product_attention(q, *args, **kwargs)
+    has_dense_rows = q.ndim < 3 or statically_known_true(q.stride(-2) == q.shape[-1])
+    return out.clone(memory_format=torch.contiguous_format) if has_dense_rows else out
+
+
+def _squeeze(operator: Any, x: Tensor, dim: Any = None) -> Tensor:
+    """Its general path keeps a dimension, and so is wrong for a size of 1. This comparison adds the guard."""
+    dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    ones = {each % x.ndim for each in dims if x.ndim and x.shape[each] == 1}
+    sizes, strides = ([each[place] for place in range(x.ndim) if place not in ones] for each in (x.shape, x.stride()))
+    return operator(x, sizes, strides)
+
+
+def _reshape(x: Tensor, shape: Any) -> Tensor:
+    """PyTorch's asks a tensor that is not contiguous for its sizes of 1, even if its shape is to stay."""
+    changed = [new for new, old in zip(shape, x.shape, strict=False) if not statically_known_true(new == old)]
+    stays = not changed or (len(changed) == 1 and statically_known_true((changed[0] == -1) & (x.numel() > 0)))
+    if len(shape) == x.ndim and stays and x.layout is torch.strided:
+        return aten.alias.default(x)
+    if x.layout is torch.strided and not x.is_nested and any(isinstance(each, torch.SymInt) for each in x.shape):
+        return size_one.reshape(x, shape)
+    return dispatcher.composite_kernel(aten.reshape.default)(None, x, shape)
+
+
+def _to(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's asks for the sizes of 1, to learn whether `x` has the memory format already."""
+    named = dict(zip((each.name for each in schema(operator).arguments), args, strict=False)) | kwargs
+    x, memory_format = named.pop("self"), named.pop("memory_format", None)
+    converted = dispatcher.composite_kernel(operator)(None, x, **named)
+    if memory_format in (None, torch.preserve_format) or (converted is x and suggest_memory_format(x) == memory_format):
+        return converted
+    return converted.clone(memory_format=memory_format)
+
+
+_ALWAYS: dict[Any, Callable[..., Tensor]] = {aten.reshape.default: _reshape}
+_ALWAYS |= {each: functools.partial(_to, each) for each in (aten.to.dtype, aten.to.device, aten.to.dtype_layout)}
+_FOR_DYNAMO = (
+    _ALWAYS
+    | {aten.scaled_dot_product_attention.default: _attention}
+    | {
+        getattr(packet, overload): functools.partial(_squeeze, strided)
+        for packet, strided in (
+            (aten.squeeze, Tensor.as_strided),
+            (aten.squeeze_, Tensor.as_strided_),
+            (aten.squeeze_copy, torch.as_strided_copy),
+        )
+        for overload in ("default", "dim", "dims")
+    }
+)
