@@ -7,7 +7,7 @@ model for good, which leaves just what transformers would have made.
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -40,6 +40,10 @@ class Deferred(nn.Parameter):
     owner: "weakref.ref[nn.Module]"
     family: "list[weakref.ref[Deferred]]"  # those of its model. Decoded together, the layers keep sharing a graph
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """accelerate gives new values the class of the weight that they replace."""
+        return nn.Parameter(*args, **kwargs)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_property = function.__name__ in ("__get__", "__set__")
@@ -66,13 +70,16 @@ class DeferredExperts(GptOssExperts):
     config: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if is_ours() and not torch.is_grad_enabled() and self.config._experts_implementation != "eager":
+        is_served = is_ours() and not torch.is_grad_enabled() and self.config._experts_implementation != "eager"
+        if _traced_stays_packed(is_served) if torch.compiler.is_dynamo_compiling() else _stays_packed(self, is_served):
             return moe.grouped_mm_experts_forward(_WithPackedWeights(self), *args, **kwargs)  # type: ignore[arg-type]
-        if torch.compiler.is_dynamo_compiling():
-            _decode_traced_experts()
-        else:
-            _decode_with(self)
         return GptOssExperts.forward(self, *args, **kwargs)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """`torch.export` lists the buffers before it reads a weight, and expects to find them later."""
+        if not torch.compiler.is_dynamo_compiling() and dynamo.has_begun_an_export():
+            _decode_with(self)
+        return GptOssExperts.named_modules(self, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         weights = _deferred_in(self)
@@ -108,10 +115,9 @@ class _WithPackedWeights:
 
     def __init__(self, experts: Any) -> None:
         self.experts = experts
-        for name in PROJECTIONS:
-            if hasattr(experts, f"{name}_blocks"):
-                blocks, scales, bias = (getattr(experts, f"{name}_{part}") for part in (*_PARTS, "bias"))
-                setattr(self, name, _Packed(blocks, scales, bias.dtype))
+        for name in _packed_in(experts):
+            blocks, scales, bias = (getattr(experts, f"{name}_{part}") for part in (*_PARTS, "bias"))
+            setattr(self, name, _Packed(blocks, scales, bias.dtype))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.experts, name)
@@ -140,7 +146,7 @@ def _can_stay(empty: Tensor, *packed: Tensor) -> bool:
 
 
 def _defer(model: nn.Module, experts: nn.Module, shape: torch.Size, like: Tensor, packed: dict[str, Tensor]) -> Tensor:
-    weight = Deferred(_placeholder(like.detach(), shape))
+    weight: Any = nn.Parameter.__new__(Deferred, _placeholder(like.detach(), shape))
     weight.family = next((x.family for x in model.parameters() if type(x) is Deferred), [])
     weight.family.append(weakref.ref(weight))
     weight.packed, weight.owner, experts.__class__ = packed, weakref.ref(experts), DeferredExperts
@@ -171,20 +177,41 @@ def _decode(family: "list[weakref.ref[Deferred]]") -> None:
 
 
 def _drop_buffers(experts: nn.Module, names: Iterable[str]) -> None:
+    """A class that PyTorch has derived from ours, as for a parametrization, has to stay."""
     for name in names:
-        delattr(experts, name)
-    if not _deferred_in(experts):
-        experts.__class__ = GptOssExperts
+        if hasattr(experts, name):
+            delattr(experts, name)
+    if not _packed_in(experts) and type(experts) is DeferredExperts:
+        experts.__class__ = GptOssExperts  # type: ignore[assignment]
 
 
 def _decode_with(experts: nn.Module) -> None:
     for family in [x.family for x in _deferred_in(experts).values()]:
         _decode(family)
+    with _decoding:  # the buffers that are left belong to weights that have been replaced
+        _drop_buffers(experts, (f"{name}_{part}" for name in PROJECTIONS for part in _PARTS))
+
+
+def _stays_packed(experts: nn.Module, is_served: bool) -> bool:
+    """Else it is decoded now. The buffers do not stand for a weight that has been replaced."""
+    weights, names = _deferred_in(experts), _packed_in(experts)
+    dtypes = {name: x.dtype for name, x in weights.items() if x.owner() is experts}
+    if is_served and names and dtypes == {name: getattr(experts, f"{name}_bias").dtype for name in names}:
+        return True
+    _decode_with(experts)
+    return False
 
 
 @torch.compiler.assume_constant_result
-def _decode_traced_experts() -> None:
-    _decode_with(dynamo.traced_module("self"))
+def _traced_stays_packed(is_served: bool) -> bool:
+    experts = dynamo.traced_module("self")
+    if stays := _stays_packed(experts, is_served):
+        dynamo.guard_parameter_types("self", _packed_in(experts))
+    return stays
+
+
+def _packed_in(experts: nn.Module) -> list[str]:
+    return [name for name in PROJECTIONS if hasattr(experts, f"{name}_blocks")]
 
 
 def _deferred_in(experts: nn.Module) -> dict[str, Deferred]:

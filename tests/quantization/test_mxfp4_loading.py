@@ -12,7 +12,8 @@ import torch
 import transformers
 from quantized_models import load, save_mxfp4
 from support import DEVICE, assert_same_bits, compiled, slow
-from tiny_models import padded, prompt
+from tiny_models import graphs, padded, prompt
+from torch.nn.utils.parametrize import register_parametrization
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
@@ -118,6 +119,7 @@ IDS = torch.arange(3, 12, device=DEVICE)[None]
 USES = {
     "a stock call": lambda model: model(IDS).logits,
     "stock compile": lambda model: torch.compile(model, backend="eager", fullgraph=True)(IDS, use_cache=False).logits,
+    "an export": lambda model: torch.export.export(model, (IDS,), {"use_cache": False}).state_dict,
     "a read": lambda model: model.model.layers[1].mlp.experts.down_proj[1].clone(),
     "a read of data": lambda model: model.model.layers[1].mlp.experts.down_proj.data,
     "a write": lambda model: model.model.layers[0].mlp.experts.gate_up_proj.mul_(2),
@@ -135,6 +137,56 @@ def test_any_other_use_finds_the_model_that_transformers_makes(folder, use):
     assert is_packed(model)
     assert_same_bits(USES[use](model), USES[use](want))
     assert_same_model(model, want)
+
+
+def doubled(experts):
+    return {name: 2 * x for name, x in experts.state_dict().items()}
+
+
+def by_accelerate(experts, values):
+    pytest.importorskip("accelerate").utils.set_module_tensor_to_device(
+        experts, "down_proj", DEVICE, values["down_proj"]
+    )
+
+
+def with_wider_biases(experts, _):
+    for bias in experts.down_proj_bias, experts.gate_up_proj_bias:
+        bias.data = bias.data.float()
+
+
+CHANGES = {
+    "assignment": lambda experts, values: setattr(experts, "down_proj", torch.nn.Parameter(values["down_proj"])),
+    "assigned state": lambda experts, values: experts.load_state_dict(values, assign=True),
+    "accelerate": by_accelerate,
+    "a parametrization": lambda experts, _: register_parametrization(experts, "down_proj", torch.nn.ReLU()),
+    "wider biases": with_wider_biases,
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "compiles"), [*((each, False) for each in CHANGES), slow("assignment", True), slow("accelerate", True)]
+)
+def test_a_weight_that_is_replaced_without_being_read_is_used(folder, change, compiles, request):
+    if DEVICE == "cpu" and compiles:
+        request.getfixturevalue("with_our_pointwise")
+    model, want = bi_compile.wrap(load(folder), compile=compiles), bi_compile.wrap(as_without_us(folder), compile=False)
+    before = graphs()
+    model(IDS)
+    assert is_packed(model) and (graphs() > before) == compiles
+    values = doubled(want.model.layers[1].mlp.experts)
+    for each in model, want:
+        CHANGES[change](each.model.layers[1].mlp.experts, values)
+    assert_same_bits(model(IDS).logits, want(IDS).logits)
+    assert not [*model.model.layers[1].mlp.experts.buffers()]
+
+
+def test_a_functional_call_uses_its_weights_and_leaves_those_of_the_model(folder):
+    models = [bi_compile.wrap(make(folder), compile=False) for make in (load, as_without_us)]
+    values = doubled(models[1].model.layers[0].mlp.experts)
+    values = {f"model.layers.0.mlp.experts.{name}": x for name, x in values.items()}
+    assert_same_bits(*(torch.func.functional_call(each, values, IDS).logits for each in models))
+    assert_same_bits(*(each(IDS).logits for each in models))
+    assert_same_model(*models)
 
 
 def test_a_pickle_needs_nothing_of_ours(folder):

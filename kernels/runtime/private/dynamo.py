@@ -14,8 +14,9 @@ from torch._dynamo import config, convert_frame, eval_frame, graph_break, reset_
 from torch._dynamo.convert_frame import register_bytecode_hook
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch._dynamo.exc import BackendCompilerFailed, TorchDynamoException, Unsupported
-from torch._dynamo.guards import GuardBuilder
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import GraphCompileReason
+from torch._dynamo.source import AttrSource, DictGetItemSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import guard_failures
 from torch._dynamo.variables import torch as torch_variables
@@ -59,7 +60,23 @@ def tell_compiling_from_exporting() -> None:
 
 def traced_module(name: str) -> Any:
     """For a function that Dynamo runs as it traces: a local module of its caller. torch 2.11 would not pass it on."""
-    return InstructionTranslator.current_tx().output.current_tx.symbolic_locals[name].realize().value  # type: ignore[attr-defined]
+    return _traced_local(name).value
+
+
+def guard_parameter_types(module: str, names: Iterable[str]) -> None:
+    """Those of `traced_module(module)`. Traced code that asked for a type would make the parameter a graph's input."""
+    parameters = AttrSource(_traced_local(module).source, "_parameters")
+    for name in names:
+        install_guard(DictGetItemSource(parameters, name).make_guard(GuardBuilder.TYPE_MATCH))
+
+
+def _traced_local(name: str) -> Any:
+    return InstructionTranslator.current_tx().output.current_tx.symbolic_locals[name].realize()
+
+
+def has_begun_an_export() -> bool:
+    """`torch.compiler.is_exporting` says so only after the weights have been read."""
+    return getattr(sys.modules.get("torch.export._trace"), "_EXPORT_MODULE_HIERARCHY", None) is not None
 
 
 def calls_another_backend(compiled: types.CodeType) -> bool:
