@@ -19,7 +19,7 @@ from bi_compile.wrapping.hugging_face.paged import PagedMask
 aten = torch.ops.aten
 Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
 _POSITIONS = "position_embeddings", "position_ids"
-_DISTANCES = "position_bias", "relative_pos", "relative_position_embeddings"
+_DISTANCES = "position_bias", "encoder_decoder_position_bias", "relative_pos", "relative_position_embeddings"
 
 
 def single_batch(call: Call) -> int | None:
@@ -48,7 +48,8 @@ def served(by_dynamo: bool) -> Iterator[None]:
     from bi_compile.passes.inductor.driver import intercepting  # which imports Inductor
 
     rules = _FOR_DYNAMO if by_dynamo else _ALWAYS
-    with size_one.without_guards(), size_one.laying_out_convolutions(memory_format_of), intercepting(rules):
+    convolutions = size_one.laying_out_convolutions(memory_format_of)
+    with size_one.without_guards(), size_one.without_logging_errors(), convolutions, intercepting(rules):
         yield
 
 

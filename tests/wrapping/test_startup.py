@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import logging
 import warnings
 
 import pytest
@@ -186,6 +187,10 @@ def tokens(rows):
     return padded([prompt(9 + row) for row in range(rows)], "right")
 
 
+def with_answers(inputs):
+    return inputs | {"decoder_input_ids": inputs["input_ids"][:, :5]}
+
+
 def images(rows):
     return {"pixel_values": mixed(rows, 3, 32, 32)}
 
@@ -202,6 +207,7 @@ OTHER_KINDS = {
     "shared distances": (encoder("deberta-v2", **PAIR, relative_attention=True, pos_att_type=["c2p"]), tokens),
     "shared positions": (encoder("modernbert", **PAIR, cls_token_id=1, sep_token_id=2), tokens),
     "a shared bias": (lambda: build("t5", auto=transformers.AutoModelForTextEncoding, d_model=8, num_layers=3), tokens),
+    "two shared biases": (encoder("t5", d_model=8, num_layers=3), lambda rows: with_answers(tokens(rows))),
     "positions by place": (lambda: build("gpt2", vocab_size=500, n_embd=64, n_layer=2, n_head=4), tokens),
     "a chunked scan": (lambda: build("mamba2", **PAIR, num_heads=8, head_dim=32, n_groups=1, chunk_size=8), tokens),
     "a memory format": (lambda: build("qwen3_5_text", **PAIR, full_attention_interval=2), tokens),
@@ -235,6 +241,15 @@ def test_one_graph_from_inductor_convolves_one_row_and_several(rows, memory_form
     for x in (mixed(count, 4, 6, 8).contiguous(memory_format=memory_format).requires_grad_() for count in rows):
         assert_same_bits(*(gradients(each, lambda: each(x)) for each in (model, twin)))  # noqa: B023
     assert graphs() == 1
+
+
+@pytest.mark.slow
+def test_a_trace_for_one_row_that_has_to_be_repeated_prints_no_error(only_dynamo, monkeypatch):
+    """BLOOM's bias has a row for each head of each sample, and so does not fit the larger batch that is traced."""
+    printed = []
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handle", printed.append)
+    wrap(build("bloom", vocab_size=500, hidden_size=64, n_layer=2, n_head=4), compile=True)(**tokens(1))
+    assert (printed, graphs()) == ([], 1)
 
 
 @pytest.mark.parametrize("rows", [(1, 5), (5, 1)])

@@ -12,7 +12,7 @@ import sympy
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import SymNodeVariable, TensorVariable
-from torch._subclasses import fake_impls
+from torch._subclasses import fake_impls, fake_tensor
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -95,6 +95,11 @@ def without_guards() -> Iterator[None]:
     hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying)]
     with config.patch(backed_size_oblivious=True), patched(hooks):
         yield
+
+
+def without_logging_errors() -> contextlib.AbstractContextManager[None]:
+    """A trace that fails is repeated in the usual way, which logs an error that is the program's own."""
+    return patched([(fake_tensor.log, "exception", lambda *_, **__: None)])
 
 
 def laying_out_convolutions(memory_format: Callable[[Any, Any], Any]) -> contextlib.AbstractContextManager[None]:
