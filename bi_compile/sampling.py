@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from bi_compile.kernels.runtime.library import is_capturing
+from bi_compile.kernels.runtime.private.fallbacks import is_recording
 from bi_compile.kernels.sampling.op import INDEX_BITS, Settings, draw
 
 Integers = int | Sequence[int] | Tensor
@@ -27,6 +29,8 @@ _RANGES = {
     "top_p": Range(torch.float32, 1, "a number from 0 to 1 (off)"),
     "min_p": Range(torch.float32, 1, "a number from 0 (off) to 1"),
 }
+_OFF, _KEPT_ROWS = {"top_k": 0, "temperature": 1, "top_p": 1, "min_p": 0}, 1024
+_kept: dict[tuple[str, torch.device], Tensor] = {}
 
 
 def sample(
@@ -65,7 +69,20 @@ def settings_for(
     if logits.ndim != 2 or not 0 < logits.shape[1] <= 2**INDEX_BITS:
         raise ValueError(f"logits must be [batch, vocabulary], with 1 to 2**24 tokens, not {list(logits.shape)}")
     given = zip(Settings._fields, (seed, position, top_k, temperature, top_p, min_p), strict=True)
-    return Settings(*(for_each_row(name, value, logits.shape[0], logits.device) for name, value in given))
+    return Settings(*(_setting(name, value, logits) for name, value in given))
+
+
+def _setting(name: str, value: Any, logits: Tensor) -> Tensor:
+    """A filter that is off costs a GPU no launch. Its tensor is kept for good, since a CUDA graph may read it."""
+    rows, device = logits.shape[0], logits.device
+    if not torch.compiler.is_compiling() and type(logits) is Tensor and logits.is_cuda and rows <= _KEPT_ROWS:
+        is_off = type(value) in (int, float) and _checked(name, value) == _OFF.get(name)
+        if is_off and ((name, device) in _kept or not (is_capturing() or is_recording())):
+            if (name, device) not in _kept:  # a copy is done when it returns, whichever stream reads it
+                row = for_each_row(name, value, _KEPT_ROWS, torch.device("cpu"))
+                _kept.setdefault((name, device), row.to(device))
+            return _kept[name, device][:rows]
+    return for_each_row(name, value, rows, device)
 
 
 def for_each_row(name: str, value: Any, rows: int, device: torch.device) -> Tensor:

@@ -35,6 +35,7 @@ def suits(a: Tensor, matrices: list[Tensor], biases: list[Any], activation: Acti
         shapes = (side, depth), (side, side), (count, side, depth), (count, side), (count, side, side)
         left, got, rights, rows, products = noise(a, *shapes)
         left, own = left / 32, [None] * count if biases[0] is None else [*rows]
+        left[:2] *= 2**10  # beyond the usual values of a table
         launches = plan(chip._replace(processors=3), got, left, *rights.mT, *own, activation)
         for product, right, row in zip(products, rights.mT, own, strict=True):
             launches.append(gpu.plan(product, left, right, row, "ieee", reference_tile(2), chip))
@@ -54,21 +55,19 @@ def launcher(chip: Chip, *operands: Any) -> list[Launch]:
 
 
 def plan(chip: Chip, out: Tensor, a: Tensor, *rest: Any) -> list[Launch]:
-    """`rest` holds the matrices, their biases and the activation.
-
-    In bfloat16, the values that occur have so few exponents that their entries of a table stay in the L1 cache.
-    """
-    from bi_compile.kernels.matmul.gluon_activated import ENTRIES, multiply_and_activate, tabulate
+    """`rest` holds the matrices, their biases and the activation."""
+    from bi_compile.kernels.matmul.gluon_activated import multiply_and_activate
+    from bi_compile.kernels.matmul.gluon_table import ENTRIES, tabulate
     from bi_compile.kernels.runtime.gluon import descriptor
 
     (M, K), N, (rows, columns, depth, warps, stages, _) = a.shape, out.shape[1], ACTIVATED
     count, activation = len(rest) // 2, rest[-1]
     matrices = [descriptor(b, (N, K), b.stride()[::-1], [columns // count, depth]) for b in rest[:count]]
     common, launches = ROUNDING | {"launch_pdl": True, "num_warps": warps}, []
-    table, options = None, {"KEY": 0, "HEIGHT": 64, "maxnreg": 96}
+    table, options = None, {"KEY": 0, "HEIGHT": 64, "maxnreg": 128}
     if a.dtype == torch.bfloat16 and (parts := activation.for_a_table()):
         key, costly, activation = parts
-        table, options = scratch(a, (VALUES,), a.dtype), {"KEY": key, "HEIGHT": 64 // count, "maxnreg": 168}
+        table, options = scratch(a, (VALUES,), a.dtype), {"KEY": key, "HEIGHT": 128 // count, "maxnreg": 168}
         function = {"FUNCTION": pointwise.function(*costly)}
         launches.append(Launch(tabulate, (VALUES // ENTRIES.value,), (table,), common | function))
     options |= {"STAGES": stages, "ACTIVATION": pointwise.function(*activation)}

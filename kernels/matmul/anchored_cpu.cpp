@@ -71,8 +71,8 @@ void realign(Accumulator<float>& accumulator, const Product& p, Block block) {
 
 }  // namespace
 
-// The tensors are out, a, b and bias, and none is float64. Returns false if memory ran out.
-extern "C" bool run(const Tensor* t, int64_t threads, int64_t segment) {
+// The tensors are out, a, b and bias, of one product, and none is float64. Returns false if memory ran out.
+extern "C" bool run(const Tensor* t, int64_t threads, int64_t segment, int64_t) {
   Product p(t, segment);
   int64_t height = p.out.size[2], width = p.out.size[3];
   int64_t row_blocks = ceil_div(height, BLOCK_ROWS), panels = ceil_div(width, W);

@@ -10,6 +10,8 @@ namespace {
 
 // A product that is half a step deep has room for twice the columns.
 constexpr int64_t BLOCK_ROWS = 171 * GROUP_ROWS, BLOCK_COLUMNS = 128, MOST_COLUMNS = 2 * BLOCK_COLUMNS;
+// Columns that are not packed need not fill a panel, and so are shared out more evenly.
+constexpr int64_t LEAST_STREAMED = 16;
 constexpr int64_t WORK_PER_THREAD = 1 << 16;
 
 template <class T, class O>
@@ -41,33 +43,50 @@ void for_each_block(int64_t M, int64_t N, int64_t block_columns, int64_t at, int
 }
 
 template <class T>
-bool multiply(const Product& p, int64_t team) {
-  int64_t batches = p.out.size[1], M = p.out.size[2], N = p.out.size[3], outputs = batches * M * N;
-  int64_t threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * p.a.size[3] / WORK_PER_THREAD, 1, team);
-  int64_t columns = p.a.size[3] <= STEP_DEPTH / 2 ? MOST_COLUMNS : BLOCK_COLUMNS;
+bool multiply_some(const Product& p, int64_t columns, int64_t at, int64_t end) {
+  int64_t M = p.out.size[2], N = p.out.size[3];
+  Accumulator<T> accumulator(p, std::min(M, BLOCK_ROWS), columns);
+  if (!accumulator.has_memory()) return false;
+  for_each_block(M, N, columns, at, end, [&](const Block& block) {
+    Vector<T> addends[MOST_COLUMNS / LANES<T>];
+    read_addends<T>(addends, p.bias, block, block.row);
+    accumulator.accumulate(block, p.segment, [&](const T* sums, const Block& part) {
+      auto write = [&](auto result) { finish<T, decltype(result)>(sums, columns, addends, p, part); };
+      with_storage<T>(p.out.dtype, write);
+    });
+  });
+  return true;
+}
+
+// The threads share out the outputs of all products, which have one `a`.
+template <class T>
+bool multiply(const Tensor* tensors, int64_t count, int64_t segment, int64_t team) {
+  int64_t batches = tensors->size[1], M = tensors->size[2], N = 0, K = tensors[1].size[3], least = LEAST_STREAMED;
+  for (const Tensor* each = tensors; each < tensors + 4 * count; each += 4) {
+    N += each->size[3];
+    if (!Product(each, segment).streams() || WIDTH<T> < least) least = WIDTH<T>;
+  }
+  int64_t threads = std::clamp<int64_t>(batches * std::max<int64_t>(M, 8) * N * K / WORK_PER_THREAD, 1, team);
+  int64_t columns = K <= STEP_DEPTH / 2 ? MOST_COLUMNS : BLOCK_COLUMNS;
   // Threads that share a block each pack its columns, which only many rows repay.
-  while (columns > WIDTH<T> && batches * ceil_div(M, 2 * GROUP_ROWS) * ceil_div(N, columns) < 4 * threads) columns /= 2;
+  while (columns > least && batches * ceil_div(M, 2 * GROUP_ROWS) * ceil_div(N, columns) < 4 * threads) columns /= 2;
 
   bool done = true;
 #pragma omp parallel for num_threads(team_for(threads, team)) if (threads > 1) reduction(&& : done) schedule(static)
   for (int64_t thread = 0; thread < threads; thread++) {
-    Accumulator<T> accumulator(p, std::min(M, BLOCK_ROWS), columns);
-    if (!(done = done && accumulator.has_memory())) continue;
-    for_each_block(M, N, columns, outputs * thread / threads, outputs * (thread + 1) / threads, [&](const Block& block) {
-      Vector<T> addends[MOST_COLUMNS / LANES<T>];
-      read_addends<T>(addends, p.bias, block, block.row);
-      accumulator.accumulate(block, p.segment, [&](const T* sums, const Block& part) {
-        auto write = [&](auto result) { finish<T, decltype(result)>(sums, columns, addends, p, part); };
-        with_storage<T>(p.out.dtype, write);
-      });
-    });
+    int64_t at = batches * M * N * thread / threads, end = batches * M * N * (thread + 1) / threads;
+    for (const Tensor* each = tensors; each < tensors + 4 * count; each += 4) {
+      int64_t outputs = batches * M * each->size[3], first = std::max<int64_t>(at, 0), last = std::min(end, outputs);
+      if (first < last) done = done && multiply_some<T>(Product(each, segment), columns, first, last);
+      at -= outputs, end -= outputs;
+    }
   }
   return done;
 }
 
 }  // namespace
 
-// The tensors are out, a, b and bias. Returns false if memory ran out.
-extern "C" bool run(const Tensor* tensors, int64_t threads, int64_t segment) {
-  return multiply<Wide>(Product(tensors, segment), threads);
+// The tensors are out, a, b and bias, for each of `count` products. Returns false if memory ran out.
+extern "C" bool run(const Tensor* tensors, int64_t threads, int64_t segment, int64_t count) {
+  return multiply<Wide>(tensors, count, segment, threads);
 }

@@ -1,6 +1,6 @@
 """`tma_matmul` with the same arithmetic, and then an activation, scheduled by hand for Hopper.
 
-One warp fetches the operands. Two warp groups multiply them, and leave each rounded tile in shared memory. Other warps
+Two warp groups fetch the operands, multiply them, and leave each rounded tile in shared memory. The other warps
 work out its activation while the tensor cores are on the next tile. With two matrices, a tile has a half from each.
 """
 
@@ -11,35 +11,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from bi_compile.kernels.matmul.gluon_table import looked_up, usual_entries
 from bi_compile.kernels.matmul.triton_kernels import tile_origin, with_bias
 from bi_compile.kernels.runtime.gluon import (
     Ring,
     await_full,
-    claim,
     load_block,
-    multiply_in_turn,
     new_ring,
     reinterpret,
     release,
     thread_barrier,
 )
-from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
+from bi_compile.kernels.runtime.launch import wait_for_operands
 
 PIECE = gl.constexpr(64)  # columns, which fill one line of shared memory. A tile lies there piece after piece
-ENTRIES = gl.constexpr(512)  # of a table, that one program works out
 
 Work = namedtuple("Work", "tiles M N steps")
 Buffers = namedtuple("Buffers", "a b result operand_ring result_ring")
-
-
-@gluon.jit
-def tabulate(table, FUNCTION: gl.constexpr):  # type: ignore[no-untyped-def]
-    """Its result for each value of bfloat16."""
-    let_next_start(True)
-    bits = gl.program_id(0) * ENTRIES + gl.arange(0, ENTRIES, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
-    results = FUNCTION((bits << 16).to(gl.float32, bitcast=True))
-    wait_for_operands(True)
-    gl.store(table + bits, results.to(gl.bfloat16))
 
 
 @gluon.jit
@@ -51,34 +39,56 @@ def _corner(work, buffers, tile, MATRICES: gl.constexpr):  # type: ignore[no-unt
 
 
 @gluon.jit
-def _fetch(work, buffers, a, matrices):  # type: ignore[no-untyped-def]
+def _fetch(buffers, a, matrices, corner, step, count, wanted):  # type: ignore[no-untyped-def]
+    """`count` is the number of this step among all of the program's."""
     COUNT: gl.constexpr = len(matrices)
     SHAPE: gl.constexpr = [buffers.b.shape[0] * COUNT, buffers.b.shape[1] // COUNT, buffers.b.shape[2]]
-    shares, count = reinterpret(buffers.b, a.dtype, SHAPE, buffers.b.layout), 0
-    for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        row, column = _corner(work, buffers, tile, COUNT)
-        for step in range(work.steps):
-            stage, full = claim(
-                buffers.operand_ring, count, a.block_type.nbytes + COUNT * matrices[0].block_type.nbytes
-            )
-            load_block(a, [row, step * a.block_shape[1]], full, buffers.a.index(stage))
-            for place in gl.static_range(COUNT):
-                load_block(
-                    matrices[place], [column, step * a.block_shape[1]], full, shares.index(stage * COUNT + place)
-                )
-            count += 1
+    shares, stage = reinterpret(buffers.b, a.dtype, SHAPE, buffers.b.layout), count % buffers.a.shape[0]
+    full, k = buffers.operand_ring.full.index(stage), step * a.block_shape[1]
+    mbarrier.expect(full, a.block_type.nbytes + COUNT * matrices[0].block_type.nbytes, wanted)
+    load_block(a, [corner[0], k], full, buffers.a.index(stage), wanted)
+    for place in gl.static_range(COUNT):
+        load_block(matrices[place], [corner[1], k], full, shares.index(stage * COUNT + place), wanted)
 
 
 @gluon.jit
-def _multiply(work, buffers, bias, bias_2, MATRICES: gl.constexpr, WIDTH: gl.constexpr):  # type: ignore[no-untyped-def]
-    """WIDTH is that of an instruction."""
+def _refill(work, buffers, a, matrices, tiles, step, count, wanted):  # type: ignore[no-untyped-def]
+    """The stage of `step`. `tiles` has the corners of this tile and the next, and whether there is a next."""
+    corner, later, has_later = tiles
+    step, count = step + buffers.a.shape[0], count + step + buffers.a.shape[0]
+    is_own = step < work.steps
+    corner = gl.where(is_own, corner[0], later[0]), gl.where(is_own, corner[1], later[1])
+    thread_barrier()
+    step = gl.where(is_own, step, step - work.steps)
+    _fetch(buffers, a, matrices, corner, step, count, wanted & (is_own | has_later))
+
+
+@gluon.jit
+def _multiply(work, buffers, a, matrices, bias, bias_2, WIDTH: gl.constexpr):  # type: ignore[no-untyped-def]
+    """WIDTH is that of an instruction. A tile has no fewer steps than there are stages."""
+    MATRICES: gl.constexpr = len(matrices)
     COLUMNS: gl.constexpr = buffers.result.shape[1] // MATRICES
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, WIDTH, 16])
     own = gl.arange(0, buffers.result.shape[1], gl.SliceLayout(0, SUMS))[None, :]
+    nothing = gl.full((8,), 0, gl.float32, gl.SliceLayout(0, SUMS))  # a wait needs an operand
+    STAGES: gl.constexpr = buffers.a.shape[0]
+    later, count = _corner(work, buffers, gl.program_id(0), MATRICES), 0
+    for first in gl.static_range(STAGES):
+        _fetch(buffers, a, matrices, later, first, first, True)
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
-        sums, count = gl.full(buffers.result.shape, 0, gl.float32, SUMS), tile // gl.num_programs(0) * work.steps
-        sums = multiply_in_turn(sums, buffers.a, buffers.b, buffers.operand_ring, count, work.steps)
-        n = _corner(work, buffers, tile, MATRICES)[1] + own % COLUMNS
+        corner, has_later = later, tile + gl.num_programs(0) < work.tiles
+        later = _corner(work, buffers, gl.where(has_later, tile + gl.num_programs(0), tile), MATRICES)
+        pending = hopper.warpgroup_mma_init(gl.full(buffers.result.shape, 0, gl.float32, SUMS))
+        for step in range(work.steps):
+            stage = await_full(buffers.operand_ring, count + step)
+            right = buffers.b.index(stage).permute((1, 0))
+            pending = hopper.warpgroup_mma(buffers.a.index(stage), right, pending, is_async=True)
+            hopper.warpgroup_mma_wait(1, [nothing])
+            _refill(work, buffers, a, matrices, (corner, later, has_later), step - 1, count, step > 0)
+        sums = hopper.warpgroup_mma_wait(0, [pending])
+        _refill(work, buffers, a, matrices, (corner, later, has_later), work.steps - 1, count, True)
+        count += work.steps
+        n = corner[1] + own % COLUMNS
         result = with_bias(sums, bias, 0, 1, 0, n, work.M, work.N, True)
         if bias_2 is not None:
             result = gl.where(own < COLUMNS, result, with_bias(sums, bias_2, 0, 1, 0, n, work.M, work.N, True))
@@ -100,6 +110,7 @@ def _activate(  # type: ignore[no-untyped-def]
     parts = reinterpret(buffers.result, buffers.result.dtype, [MATRICES * PARTS, HEIGHT, PIECE], buffers.result.layout)
     rows = gl.arange(0, HEIGHT, gl.SliceLayout(1, LAYOUT))[:, None]
     columns = gl.arange(0, PIECE, gl.SliceLayout(0, LAYOUT))[None, :]
+    usual = None if table is None or MATRICES == 2 else usual_entries(table)  # two have half as many to look up
     for tile in range(gl.program_id(0), work.tiles, gl.num_programs(0)):
         row, column = _corner(work, buffers, tile, MATRICES)
         await_full(buffers.result_ring, tile // gl.num_programs(0))
@@ -109,8 +120,7 @@ def _activate(  # type: ignore[no-untyped-def]
             for place in gl.static_range(MATRICES):
                 operands += (parts.index(place * PARTS + part).load(LAYOUT).to(gl.float32),)
             if table is not None:
-                entries = (operands[KEY].to(gl.uint32, bitcast=True) >> 16).to(gl.int32)
-                operands += (gl.load(table + entries).to(gl.float32),)
+                operands += (looked_up(parts.index(KEY * PARTS + part).load(LAYOUT), table, usual).to(gl.float32),)
             x = ACTIVATION(*operands)
             gl.store(out + m.to(gl.int64) * work.N + n, x.to(out.dtype.element_ty), (m < work.M) & (n < work.N))
         release(buffers.result_ring, 0)
@@ -123,8 +133,8 @@ def multiply_and_activate(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     """`a` and each `b` are descriptors of [M, K] and [N, K].
 
-    ACTIVATION takes the products and, if there is a `table`, its entry for the product KEY. Two warps then suffice for
-    it. Otherwise it takes eight, and five warp groups cannot start with the registers for the widest instruction.
+    ACTIVATION takes the products and, if there is a `table`, its entry for the product KEY. Four warps then suffice for
+    it. Otherwise it takes eight, and four warp groups cannot start with the registers for the widest instruction.
     """
     MATRICES: gl.constexpr = 1 if b_2 is None else 2
     ROWS: gl.constexpr = a.block_shape[0]
@@ -136,12 +146,12 @@ def multiply_and_activate(  # type: ignore[no-untyped-def]
     hopper.fence_async_shared()
     work = Work(gl.cdiv(M, ROWS) * gl.cdiv(N, b.block_shape[0]), M, N, steps)
     wait_for_operands(True)
+    WIDTH: gl.constexpr = COLUMNS // 2 if table is None else COLUMNS
     gl.warp_specialize(
         [
-            (_multiply, (work, buffers, bias, bias_2, MATRICES, COLUMNS // 2 if table is None else COLUMNS)),
+            (_multiply, (work, buffers, a, (b, b_2)[:MATRICES], bias, bias_2, WIDTH)),
             (_activate, (work, buffers, out, table, MATRICES, ACTIVATION, KEY, HEIGHT)),
-            (_fetch, (work, buffers, a, (b, b_2)[:MATRICES])),
         ],
-        [8 if table is None else 2, 1],
-        [56 if table is None else 136, 24 if table is None else 136],
+        [8 if table is None else 4],
+        [72 if table is None else 136],
     )

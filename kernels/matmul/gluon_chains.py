@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
+from bi_compile.kernels.matmul.thirds import widened
 from bi_compile.kernels.matmul.triton_kernels import tile_origin, with_bias
 from bi_compile.kernels.runtime.gluon import load_lines, thread_barrier
 from bi_compile.kernels.runtime.launch import let_next_start, wait_for_operands
@@ -33,17 +34,6 @@ def _fetch(buffers, sources, step, K, PARTS: gl.constexpr):  # type: ignore[no-u
             start = (step * PARTS + part) * buffers[0].shape[2]
             load_lines(buffers[side].index(first + part), pointers + start, k < K - start)
     async_copy.commit_group()
-
-
-@gluon.jit
-def _widened(x):  # type: ignore[no-untyped-def]
-    """Triton takes three instructions for a pair of bfloat16."""
-    if x.dtype == gl.bfloat16:
-        return gl.inline_asm_elementwise(
-            "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;", "=&r,=r,r", [x], gl.float32, True, 2
-        )
-    else:
-        return x.to(gl.float32)
 
 
 @gluon.jit
@@ -103,7 +93,7 @@ def chain_siblings(  # type: ignore[no-untyped-def]
         for part in gl.static_range(PARTS):
             left = lefts.index(step % STAGES * PARTS + part).load(gl.SliceLayout(1, TERMS))
             right = rights.index(step % STAGES * PARTS + part).load(gl.SliceLayout(0, TERMS))
-            acc = _add_terms(acc, _widened(left), _widened(right))
+            acc = _add_terms(acc, widened(left), widened(right))
     async_copy.wait_group(0)
 
     m = (row_tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SUMS))).to(gl.int64)[:, None]

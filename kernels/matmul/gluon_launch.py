@@ -46,4 +46,6 @@ def _streaming(stream: Stream, a: Tensor, products: list[Product], settled: bool
     each = [(out, parts(b, b.shape[1], b.stride(1), stream.columns), bias, b.shape[1]) for out, b, bias in products]
     arguments = (*_three(each), parts(a, M, a.stride(0), stream.rows), M, ceil_div(K, stream.depth), int(settled))
     grid = (stream.programs(widths),)
-    return Launch(stream_siblings, grid, arguments, {"STAGES": stream.stages, "launch_pdl": True})
+    warps = 4 if stream.is_tall or stream.rows > 16 else 2
+    options = {"STAGES": stream.stages, "IS_TALL": stream.is_tall, "num_warps": warps, "launch_pdl": True}
+    return Launch(stream_siblings, grid, arguments, options)

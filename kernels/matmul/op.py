@@ -79,8 +79,10 @@ def multiply(
     return out
 
 
-def on_cpu(source: str, out: Tensor, a: Tensor, b: Tensor, bias: Tensor | None) -> None:
-    cpp.call(source, (out, a, b, bias), ctypes.c_int64(SEGMENT[a.itemsize]))
+def on_cpu(source: str, out: Tensor, a: Tensor, *rest: Tensor | None) -> None:
+    """`rest` is `b` and the bias, and then all four operands of each sibling."""
+    tensors = out, a, *rest
+    cpp.call(source, tensors, ctypes.c_int64(SEGMENT[a.itemsize]), ctypes.c_int64(len(tensors) // 4))
 
 
 def _empty_products(a: Tensor, matrices: list[Tensor], *_: object) -> list[Tensor]:
@@ -105,9 +107,13 @@ def multiply_siblings(
     a: Tensor, matrices: list[Tensor], biases: list[Tensor], tf32: bool, settled: bool, portable: bool
 ) -> list[Tensor]:
     outs = _empty_products(a, matrices)
-    if on_gpu(a) and not segment_of(a) and all(map(Tensor.numel, outs)):
+    if not all(map(Tensor.numel, outs)) or (on_gpu(a) and segment_of(a)):
+        return [multiply(a, b, bias, a.dtype, tf32, portable) for b, bias in itertools.zip_longest(matrices, biases)]
+    if on_gpu(a):
         from bi_compile.kernels.matmul import gpu
 
         gpu.siblings_into(outs, a, matrices, biases, dot_precision(a.dtype, tf32, portable), settled)
-        return outs
-    return [multiply(a, b, bias, a.dtype, tf32, portable) for b, bias in itertools.zip_longest(matrices, biases)]
+    else:
+        products = itertools.zip_longest(outs, [a] * len(outs), matrices, biases)
+        on_cpu("matmul/cpu", *itertools.chain.from_iterable(products))
+    return outs

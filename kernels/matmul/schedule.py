@@ -91,6 +91,7 @@ class Stream(NamedTuple):
     columns: int
     depth: int
     stages: int
+    is_tall: bool = True  # whether it takes Hopper's instruction, and not Ampere's
 
     def programs(self, widths: list[int]) -> int:
         return sum(ceil_div(N, self.columns) for N in widths)
@@ -105,9 +106,9 @@ STREAMS = {
     16: [Stream(16, 32, 512, 4), Stream(16, 64, 256, 5), Stream(16, 64, 128, 4)],
     32: [Stream(32, 32, 256, 5), Stream(32, 64, 256, 4), Stream(32, 64, 128, 4)],
 }
-# A narrower stream needs a view of shared memory that spans two parts. Triton 3.8 has no way to make one.
+# For that instruction, a narrower stream needs a view of shared memory that spans two parts. Triton 3.8 has none.
 VIEWS_MAY_GROW = TRITON == (3, 6)
-HAS_NARROW_STREAMS = VIEWS_MAY_GROW or TRITON >= (3, 9)
+NARROW_CAN_BE_TALL = VIEWS_MAY_GROW or TRITON >= (3, 9)
 
 
 class Chains(NamedTuple):
@@ -142,8 +143,9 @@ def choose_by_hand(
         return small if waves < 0.5 else middle if waves < 4 else large
     if precision == CHAIN or not (chip.runs_gluon and itemsize == 2 and M <= FEW and K % PART == 0):
         return None
-    ladder = next(each for rows, each in STREAMS.items() if rows >= M)[0 if HAS_NARROW_STREAMS else 1 :]
-    return next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
+    ladder = next(each for rows, each in STREAMS.items() if rows >= M)
+    choice = next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
+    return choice if choice.columns == TALL or NARROW_CAN_BE_TALL else choice._replace(is_tall=False)
 
 
 def reference_tile(itemsize: int) -> Tile:

@@ -11,11 +11,21 @@ def _conversion(use):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
+def widened(x):  # type: ignore[no-untyped-def]
+    """To float32. Triton takes three instructions for a pair of bfloat16."""
+    if x.dtype == tl.bfloat16:
+        PAIR: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return tl.inline_asm_elementwise(PAIR, "=&r,=r,r", [x], tl.float32, True, 2)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
 def _third(x, PLACE: tl.constexpr, USE: tl.constexpr):  # type: ignore[no-untyped-def]
     """Places 0, 1 and 2 are the high, the middle and the low one. Triton takes those of each USE for other values."""
     third = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
     for _ in tl.static_range(PLACE):
-        x -= third.to(tl.float32)
+        x -= widened(third)
         third = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
     return third
 

@@ -1,4 +1,4 @@
-"""Merges the GPU products of one input into one launch."""
+"""Merges the products of one input into one launch."""
 
 import operator
 from collections.abc import Hashable, Sequence
@@ -28,13 +28,13 @@ def group_sibling_products(graph: Graph) -> None:
         a, b, bias, dtype, tf32 = arguments(node, "a", "b", "bias", "out_dtype", "tf32")
         rows = value(a)
         has_many_rows = statically_known_true(rows.shape[0] > FEW)
-        fits = rows.is_cuda and rows.ndim == 2 and rows.dtype == dtype and not has_many_rows
+        fits = rows.ndim == 2 and rows.dtype == dtype and not has_many_rows
         if fits and _views_of_an_input(b) and (bias is None or _is_row(bias, value(b))):
             families.setdefault((identity(a), bias is None, tf32), []).append(node)
     order = {node: place for place, node in enumerate(graph.nodes)}
     for group in _in_threes(families):
         first, matrices = group[0], [named(node).b for node in group]
-        is_settled = settled.issuperset(matrices)
+        is_settled = value(first).is_cuda and settled.issuperset(matrices)
         if len(group) == 1 and not is_settled:
             continue
         biases = [named(node).bias for node in group if named(node).bias is not None]

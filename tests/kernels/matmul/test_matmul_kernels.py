@@ -117,6 +117,36 @@ def test_siblings_have_the_bits_of_single_products(triton_device, widths, biased
         assert_same_bits(out, want)
 
 
+@dtypes()
+@pytest.mark.parametrize("rows", [1, 7, 50])
+def test_siblings_on_a_cpu_have_the_bits_of_single_products_on_any_threads(dtype, rows, monkeypatch):
+    """The last matrix has another layout, and a thread's share of the outputs may span all three."""
+    a, *weights = (mixed(*shape, dtype=dtype, device="cpu") for shape in [(rows, 500), (200, 500), (3, 500), (500, 77)])
+    for matrices in ([weights[0].T, weights[1].T], [weights[0].T, weights[1].T, weights[2]]):
+        biases = [mixed(b.shape[1], dtype=dtype, device="cpu") for b in matrices]
+        want = [product(a, *each) for each in zip(matrices, biases, strict=True)]
+        for threads in (1, 3, 16):
+            monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+            assert_same_bits(sibling_matmul(a, matrices, biases, False, False), want, threads)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_tall", [True, False])
+@pytest.mark.parametrize("rows", [1, 16, 32])
+def test_a_narrow_stream_passes_its_check_with_either_instruction(rows, is_tall, monkeypatch):
+    from bi_compile.kernels.matmul import gpu, schedule
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    a, b = mixed(64, 4160, dtype=torch.bfloat16), mixed(1000, 4160, dtype=torch.bfloat16).T
+    if not chip_of(a.device).runs_gluon or is_tall > schedule.NARROW_CAN_BE_TALL:
+        pytest.skip("this GPU or this Triton has no such kernel")
+    monkeypatch.setattr(schedule, "NARROW_CAN_BE_TALL", is_tall)
+    (launch,) = gpu._one.plan(chip_of(a.device), out := a.new_empty(rows, 1000), a[:rows], b, None, "ieee")
+    launch.run(a.device)
+    assert launch.options["IS_TALL"] == is_tall
+    assert_same_bits(out, product(a, b)[:rows])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype, rows, widths, depth, biased", [
     (torch.bfloat16, 1, (144, 40, 49), 4160, True), (torch.bfloat16, 8, (33,), 192, False),

@@ -101,3 +101,21 @@ def test_one_kernel_has_the_bits_of_two(dtype, biased):
         code_with_the_eager_bits(feed_forward(FUSED[name]), (*inputs, bias if biased else None))
     kernels = {plan.launches[-1].kernel.hash for plan in launcher.known.values()}
     assert len(kernels) == len(names) * chip_of(bias.device).runs_gluon
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_each_finite_value_of_bfloat16_finds_its_entry(is_shuffled):
+    """In order, a thread's values are all usual or all not. The product with the identity leaves them as they are."""
+    from bi_compile.kernels.matmul.activated_gpu import launcher
+    from bi_compile.kernels.pointwise.program import Step, program_of
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    bits = (torch.randperm if is_shuffled else torch.arange)(2**16, device="cuda")
+    x = bits.to(torch.uint16).view(torch.bfloat16).nan_to_num(0, 0, 0).view(128, 512)
+    if not chip_of(x.device).runs_gluon:
+        pytest.skip("this GPU has no such kernel")
+    steps = Step("input", (0,)), Step("sin", (0,)), Step("to_bfloat16", (1,))
+    sine, identity = Activation.of(program_of(steps, (2,), torch.float32), []), torch.eye(512).to(x).T
+    launcher((got := torch.empty_like(x), x, identity, None), sine)
+    assert_same_bits(got, sine(torch.ops.bi_compile.matmul(x, identity, None, x.dtype, False)))

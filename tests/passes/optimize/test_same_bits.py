@@ -52,7 +52,7 @@ def test_without_them_the_code_differs_and_the_bits_do_not(monkeypatch, dtype, t
     assert kernels(optimized) != kernels(plain)
     assert "bi_compile.exact_sum.default(" not in optimized[0]
     merged = ["bi_compile_sibling_matmul(" in code[0] for code in (optimized, plain)]
-    assert merged == [DEVICE == "cuda", False]
+    assert merged == [True, False]
 
 
 @pytest.mark.gpu
