@@ -19,7 +19,7 @@ from bi_compile.eager import state
 from bi_compile.kernels.runtime.private import dynamo, eager
 from bi_compile.kernels.runtime.private.core import tree_leaves
 from bi_compile.quantization.mxfp4_experts import MXFP4, PROJECTIONS, project
-from bi_compile.switches import is_ours
+from bi_compile.switches import is_ours, switch_over
 
 _EXACT = torch.bfloat16, torch.float32  # which hold each weight
 _NO_NUMBER = 255  # as a scale
@@ -70,7 +70,8 @@ class DeferredExperts(GptOssExperts):
     config: Any
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        is_served = is_ours() and not torch.is_grad_enabled() and self.config._experts_implementation != "eager"
+        is_grouped = getattr(self.config, "_experts_implementation", None) != "eager"
+        is_served = is_ours() and not torch.is_grad_enabled() and is_grouped
         if _traced_stays_packed(is_served) if torch.compiler.is_dynamo_compiling() else _stays_packed(self, is_served):
             return moe.grouped_mm_experts_forward(_WithPackedWeights(self), *args, **kwargs)  # type: ignore[arg-type]
         return GptOssExperts.forward(self, *args, **kwargs)
@@ -226,14 +227,10 @@ def _placeholder(like: Tensor, shape: torch.Size) -> Tensor:
     return like.new_full((), torch.nan).expand(shape)
 
 
-def _taking_packed_weights(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(stock)
-    def grouped_mm(input: Tensor, weight: Any, offs: Tensor) -> Tensor:
-        if isinstance(weight, _Packed):
-            return project(input.to(weight.dtype), weight.blocks, weight.scales, offs)
-        return stock(input, weight, offs=offs)
-
-    return grouped_mm
+def _grouped_mm(stock: Callable[..., Tensor], input: Tensor, weight: Any, offs: Tensor) -> Tensor:
+    if isinstance(weight, _Packed):
+        return project(input.to(weight.dtype), weight.blocks, weight.scales, offs)
+    return stock(input, weight, offs=offs)
 
 
-moe._grouped_mm = _taking_packed_weights(moe._grouped_mm)
+switch_over(moe, "_grouped_mm", _grouped_mm)

@@ -27,6 +27,7 @@ from bi_compile.wrapping.graphs import Graphs, Site
 from bi_compile.wrapping.hugging_face import inputs, registries
 from bi_compile.wrapping.regions import region_of
 from bi_compile.wrapping.resuming import resumed
+from bi_compile.wrapping.single_rows import Call, single_batch
 from bi_compile.wrapping.steps import Plan, Step
 
 _FIXED = {"backend": "batch_invariant", "fullgraph": True, "disable": False}
@@ -119,15 +120,15 @@ class Compiler:
         if executors.is_eager_asked_for():
             return eagerly(uncovered="error")
         _refuse_any_tracer()
-        options, form = self._options_for(cuda_graphs), form_of(function, args, kwargs)
+        options, form, call = self._options_for(cuda_graphs), form_of(function, args, kwargs), (function, args, kwargs)
         if not plan.blocks or options.get(_CUDA_GRAPHS):  # which must hold the whole call
-            site = self._site(plan.module, plan.price, form, options, kwargs, is_block=False)
+            site = self._site(plan.module, plan.price, form, options, call, is_block=False)
             whole = function.method if plan.is_block else function  # type: ignore[attr-defined]
             prepared = contextlib.nullcontext((whole, *with_usual_strides(args, kwargs)))
             in_blocks = functools.partial(self.run, plan, function, args, kwargs, cuda_graphs=False)
             return self.graphs.run(site, self.owner, prepared, in_blocks if plan.blocks else eagerly)
         sites = {
-            kind: self._site(kind.example, kind.price, hash((form, key)), options, kwargs, is_block=True)
+            kind: self._site(kind.example, kind.price, hash((form, key)), options, call, is_block=True)
             for key, kind in plan.kinds.items()
         }
         if not any(map(self.graphs.could_serve, sites.values())):
@@ -174,11 +175,12 @@ class Compiler:
         return any(each.requires_grad for each in itertools.chain(given, weights))
 
     def _site(
-        self, module: nn.Module, price: Price, form: Any, options: dict[str, Any], kwargs: Any, is_block: bool
+        self, module: nn.Module, price: Price, form: Any, options: dict[str, Any], call: Call, is_block: bool
     ) -> Site:
-        region = region_of(type(module), options, self.dynamic, is_block)
+        region, (_, args, kwargs) = region_of(type(module), options, self.dynamic, is_block), call
         is_rare, has_positions = inputs.starts_with_one_token(kwargs), kwargs.get("position_ids") is not None
-        can_wait = not self.compile or (is_rare and not region.disagreement and region.has_graphs())
+        is_alone = region.leaves_out_one_row and single_batch(call) == 0 and not self._would_show(module, args, kwargs)
+        can_wait = not self.compile or ((is_rare or is_alone) and not region.disagreement and region.has_graphs())
         is_paid = price.is_met_by(self.graphs.budget.seconds)
         may_compile = (is_paid or not can_wait) and not is_capturing()
         return Site(region, form, price, may_compile, is_rare and not is_paid, has_positions)

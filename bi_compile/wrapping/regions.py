@@ -37,6 +37,7 @@ class Trace:
     shared_by_rows: tuple[str | int, ...] = ()  # the keywords and places whose size would be 1 in a larger batch too
     has_run: bool = False
     is_needless: bool = False
+    allows_one_row: Callable[[], bool] | None = None
     fixed_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
@@ -45,6 +46,7 @@ class Region:
 
     disagreement: str | None = None  # the traced function, if any, that may compute something else in a graph
     compilations = 0
+    leaves_out_one_row = False  # whether the guards of a graph do, as for `squeeze`
 
     def __init__(self, name: str, options: dict[str, Any], dynamic: bool | None, is_block: bool) -> None:
         self.name, self.options, self.dynamic, self.is_block = name, options, dynamic, is_block
@@ -67,7 +69,10 @@ class Region:
             self.existing = dynamo.without_compiling(frame)
         engine = setting(traced_engine, self.options["attention"])
         with setting(_tracing, (self, trace)), engine, dynamo.without_marks_for_the_profiler():
-            return dynamo.call_beside_other_threads(self.compiling, *call)
+            result = dynamo.call_beside_other_threads(self.compiling, *call)
+        if trace.allows_one_row is not None and single_rows.pages_in(call) is None:
+            self.leaves_out_one_row |= not trace.allows_one_row()
+        return result
 
     def reason_to_recompile(self) -> str:
         """Why the graph before the last did not serve the last one's call."""
@@ -112,6 +117,7 @@ def _begin_trace() -> None:
     trace.has_run, region.compilations = True, region.compilations + 1
     dynamo.trace_for_any_shape()
     dynamo.note_fixed_sizes(trace.fixed_sizes)
+    trace.allows_one_row = size_one.asking_for_one_row()
     if trace.for_size_one:
         size_one.let_symbols_be_one(trace.single_batch, trace.shared_by_rows)
         dynamo.for_this_trace(single_rows.served(by_dynamo=True))

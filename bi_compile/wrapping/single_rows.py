@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -24,11 +25,13 @@ _DISTANCES = "position_bias", "encoder_decoder_position_bias", "relative_pos", "
 
 def single_batch(call: Call) -> int | None:
     """A packed step always has one row, and its tokens are its batch. A single tile has a graph of its own."""
-    leaves = tree_leaves(call)
-    sizes = next((x.shape for x in leaves if isinstance(x, Tensor) and x.ndim), ())
-    paged = next((each for each in leaves if isinstance(each, PagedMask)), None)
-    batch, has_tiles = (0, False) if paged is None else (1, paged.tiles is not None)
+    sizes = next((x.shape for x in tree_leaves(call) if isinstance(x, Tensor) and x.ndim), ())
+    batch, has_tiles = (0, False) if (paged := pages_in(call)) is None else (1, paged.tiles is not None)
     return batch if sizes[batch : batch + 1] == (1,) and not has_tiles else None
+
+
+def pages_in(call: Any) -> PagedMask | None:
+    return next((each for each in tree_leaves(call) if isinstance(each, PagedMask)), None)
 
 
 def shared_by_rows(call: Call, has_positions: bool) -> tuple[str | int, ...]:
@@ -60,6 +63,12 @@ def _attention(q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return out.clone(memory_format=torch.contiguous_format) if has_dense_rows else out
 
 
+def _linear(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """For Dynamo's fake call too. PyTorch's would ask whether `x` is contiguous, and its result is so either way."""
+    dense = x.contiguous() if size_one.has_symbols(x) else x
+    return dispatcher.composite_kernel(aten.linear.default)(None, dense, *args, **kwargs)
+
+
 def _squeeze(operator: Any, x: Tensor, dim: Any = None) -> Tensor:
     """Its general path keeps a dimension, and so is wrong for a size of 1. This comparison adds the guard."""
     dims = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
@@ -74,9 +83,17 @@ def _reshape(x: Tensor, shape: Any) -> Tensor:
     stays = not changed or (len(changed) == 1 and statically_known_true((changed[0] == -1) & (x.numel() > 0)))
     if len(shape) == x.ndim and stays and x.layout is torch.strided:
         return aten.alias.default(x)
-    if x.layout is torch.strided and not x.is_nested and any(isinstance(each, torch.SymInt) for each in x.shape):
+    if size_one.has_symbols(x):
         return size_one.reshape(x, shape)
     return dispatcher.composite_kernel(aten.reshape.default)(None, x, shape)
+
+
+def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """PyTorch's calls its own reshape."""
+    are_dims = all(-x.ndim <= each < x.ndim for each in (start_dim, end_dim))
+    if are_dims and size_one.has_symbols(x) and (first := start_dim % x.ndim) < (last := end_dim % x.ndim):
+        return size_one.reshape(x, [*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]])
+    return dispatcher.composite_kernel(aten.flatten.using_ints)(None, x, start_dim, end_dim)
 
 
 def _to(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -89,11 +106,11 @@ def _to(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
     return converted.clone(memory_format=memory_format)
 
 
-_ALWAYS: dict[Any, Callable[..., Tensor]] = {aten.reshape.default: _reshape}
+_ALWAYS: dict[Any, Callable[..., Tensor]] = {aten.reshape.default: _reshape, aten.flatten.using_ints: _flatten}
 _ALWAYS |= {each: functools.partial(_to, each) for each in (aten.to.dtype, aten.to.device, aten.to.dtype_layout)}
 _FOR_DYNAMO = (
     _ALWAYS
-    | {aten.scaled_dot_product_attention.default: _attention}
+    | {aten.scaled_dot_product_attention.default: _attention, aten.linear.default: _linear}
     | {
         getattr(packet, overload): functools.partial(_squeeze, strided)
         for packet, strided in (

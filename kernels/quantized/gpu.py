@@ -14,7 +14,7 @@ from bi_compile.kernels.matmul.schedule import Tile, reference_tile
 from bi_compile.kernels.matmul.segments import segment_of
 from bi_compile.kernels.quantized import launches, schedule
 from bi_compile.kernels.quantized.launches import Product
-from bi_compile.kernels.quantized.op import LAYER, Rows, as_matmuls, first_half, layers_in
+from bi_compile.kernels.quantized.op import LAYER, MOST_FUSED_ROWS, Rows, as_matmuls, first_half, layers_in
 from bi_compile.kernels.quantized.stand_ins import stand_ins
 from bi_compile.kernels.quantized.weight import CODES, PART, Format, Weight, has_block_scales
 from bi_compile.kernels.runtime.chip import Chip
@@ -25,7 +25,7 @@ from bi_compile.kernels.runtime.launcher import Launcher
 
 
 def multiply_into(products: list[Product], rows: Rows, form: Format, tf32: bool, settled: bool, portable: bool) -> None:
-    has_many_rows = not rows.route and len(rows.x) > schedule.MOST_FUSED_ROWS
+    has_many_rows = not rows.route and len(rows.x) > MOST_FUSED_ROWS
     if rows.scales is not None or not (portable or has_many_rows or segment_of(rows.x)):
         tensors = [x for _, (weight, bias) in products for x in (*weight, bias)]
         return _fused((*rows[:3], *(out for out, _ in products), *tensors), rows.route, form, tf32, settled)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from bi_compile.kernels.matmul.segments import segment_of
-from bi_compile.kernels.quantized.schedule import MOST_FUSED_ROWS
 from bi_compile.kernels.quantized.weight import CODE_OF, CODES, FLOATS, PART, Format, Weight, check_weight
 from bi_compile.kernels.runtime.checks import INDICES, require, same_device, shaped, typed
 from bi_compile.kernels.runtime.library import define, on_gpu
@@ -17,6 +16,8 @@ from bi_compile.kernels.runtime.replay import replaying
 LAYER = len(Weight._fields) + 1  # tensors: those of a weight, and a bias
 MOST_INTEGER_TERMS = 2**17 - 1  # whose sum fits 32 bits
 LEAST_HALVED = 3072  # terms
+# The fast loop's largest decode step. With more, a GPU decodes a weight once, and not once for each tile of rows.
+MOST_FUSED_ROWS = 512
 _FORMAT = "str code, int height, int group"
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None]
 

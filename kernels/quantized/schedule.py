@@ -11,8 +11,6 @@ from bi_compile.kernels.quantized.weight import PART
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.launch import ceil_div, power_of_two_from
 
-# The fast loop's largest decode step. With more, a weight is decoded once, and not once for each tile of rows.
-MOST_FUSED_ROWS = 512
 MOST_ROWS_SIDE_BY_SIDE = 128  # With more, the halves of K fill the GPU if they run in turn
 IN_8_BITS = Tile(64, 64, PART, 4, 3)  # the reference. A lower tile would get another instruction, with other bits
 TABLE = 2**15  # bytes of static shared memory, for a code that has levels

@@ -15,7 +15,7 @@ from torch._dynamo.utils import counters
 
 from bi_compile import InvarianceWarning, unwrap, wrap
 from bi_compile.kernels.runtime.waits import waiting
-from bi_compile.wrapping import budget, steps
+from bi_compile.wrapping import budget, regions, steps
 from bi_compile.wrapping.blocks import repeated_blocks
 
 
@@ -199,6 +199,14 @@ def encoder(kind, **changes):
     return lambda: build(kind, auto=transformers.AutoModel, **changes)
 
 
+def moving(_, x):
+    return x.transpose(0, 1).contiguous().transpose(0, 1).contiguous() + x[:, :1].flatten().view(-1, 1, 8)
+
+
+def decoder():
+    return nn.TransformerDecoder(nn.TransformerDecoderLayer(16, 2, 32, batch_first=True, device=DEVICE), 2).eval()
+
+
 PAIR = TEXT | {"num_hidden_layers": 2}
 STAGE = {"hidden_sizes": [16], "depths": [2], "num_stages": 1}
 OTHER_KINDS = {
@@ -210,12 +218,16 @@ OTHER_KINDS = {
     "two shared biases": (encoder("t5", d_model=8, num_layers=3), lambda rows: with_answers(tokens(rows))),
     "positions by place": (lambda: build("gpt2", vocab_size=500, n_embd=64, n_layer=2, n_head=4), tokens),
     "a chunked scan": (lambda: build("mamba2", **PAIR, num_heads=8, head_dim=32, n_groups=1, chunk_size=8), tokens),
+    "rows that are moved": (lambda: stack(2, moving), lambda rows: {"x": mixed(rows, 5, 8)}),
+    "PyTorch's decoder": (decoder, lambda rows: {"tgt": mixed(rows, 7, 16), "memory": mixed(rows, 9, 16)}),
     "a memory format": (lambda: build("qwen3_5_text", **PAIR, full_attention_interval=2), tokens),
 }  # fmt: skip
 
 
 @pytest.mark.parametrize("rows", [(1, 20, 3), slow((3, 1, 20))])
-@pytest.mark.parametrize("kind", [kind if kind == "convolutions" else slow(kind) for kind in OTHER_KINDS])
+@pytest.mark.parametrize(
+    "kind", [kind if kind in ("convolutions", "rows that are moved") else slow(kind) for kind in OTHER_KINDS]
+)
 def test_other_kinds_of_layer_need_no_graph_for_another_batch(with_our_pointwise, kind, rows):
     make, inputs_of = OTHER_KINDS[kind]
     twin, counts = eager_twin(model := make()), []
@@ -232,6 +244,7 @@ def test_other_kinds_of_layer_need_no_graph_for_another_batch(with_our_pointwise
 def test_one_graph_from_inductor_convolves_one_row_and_several(rows, memory_format):
     def convolve(block, x):
         wide = x[:1].expand(len(x), -1, -1, -1).reshape(-1, 6, 8).view_as(x)
+        wide = wide.transpose(0, 1).contiguous().transpose(0, 1) + x[:, :1].flatten().view(-1, 1, 6, 8)
         return block.convolution(x + wide).to(torch.float32, memory_format=memory_format)
 
     model = stack(2, convolve)
@@ -327,7 +340,33 @@ def test_a_compiled_block_can_be_differentiated_again():
 def test_squeeze_sees_a_size_of_one(only_dynamo, squeeze, rows):
     model = wrap(Block(lambda _, x: x.new_tensor(squeeze(x).ndim)), compile=True)
     assert [int(model(mixed(count, 3, 8))) for count in rows] == [2 + (count > 1) for count in rows]
-    assert graphs() >= 2
+
+
+@pytest.mark.parametrize("then", [lambda _, x: x.squeeze().view_as(x), lambda _, x: x + 1 if len(x) == 1 else x])
+def test_a_single_row_that_needs_a_graph_of_its_own_waits_until_that_pays(with_our_pointwise, due, then):
+    twin = eager_twin(model := stack(2, then).requires_grad_(False))
+    wrap(model, compile=True)(mixed(5, 3, 8))
+    assert_same_bits(model(x := mixed(1, 3, 8)), twin(x))
+    assert graphs() == 1
+    due.append(True)
+    assert_same_bits(model(x), twin(x))
+    assert graphs() > 1
+
+
+def test_a_single_row_with_gradients_does_not_wait(only_dynamo):
+    model = wrap(stack(2, lambda _, x: x + 1 if len(x) == 1 else x), compile=True)
+    with torch.enable_grad():
+        model(mixed(5, 8).requires_grad_())
+        model(mixed(1, 8).requires_grad_())
+    assert graphs() > 1
+
+
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_decoder_leaves_out_no_single_row(with_our_pointwise, rows):
+    generate(wrap(model := llama(num_hidden_layers=2), compile=True), *[7] * rows)
+    model(**padded([prompt(7)] * rows))
+    own = [each for each in regions._regions[type(model.model.layers[0])].values() if each.has_graphs()]
+    assert own and not any(each.leaves_out_one_row for each in own)
 
 
 @pytest.mark.parametrize("shape", [lambda x: (len(x), -1, 4), lambda x: (-1, len(x), 4), lambda x: (len(x), -1)])

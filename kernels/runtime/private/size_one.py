@@ -10,9 +10,11 @@ from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.source import TensorProperty
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import SymNodeVariable, TensorVariable
 from torch._subclasses import fake_impls, fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental import _config, symbolic_shapes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
@@ -23,6 +25,25 @@ _SOME_ROWS = 13  # which few other sizes equal
 _ARGUMENTS = "L['args']"
 _TRIED = 1, 2, 3, 1009
 config: Any = _config
+
+
+def asking_for_one_row() -> Callable[[], bool]:
+    """Once the running trace is compiled: whether its guards let the first dimension of its inputs be 1."""
+    shapes: Any = InstructionTranslator.current_tx().output.shape_env
+
+    def is_allowed() -> bool:
+        rows = [each for each, sources in shapes.var_to_sources.items() if sources and _is_first_size(sources[0])]
+        sizes = shapes.backed_var_to_val | dict.fromkeys(rows, sympy.Integer(1))
+        with contextlib.suppress(ZeroDivisionError):
+            holds = all(guard.expr.xreplace(sizes) is not sympy.false for guard in shapes.guards)
+            return holds and all(shapes.var_to_range[each].lower <= 1 for each in rows)
+        return False
+
+    return is_allowed
+
+
+def _is_first_size(source: Any) -> bool:
+    return getattr(source, "prop", None) is TensorProperty.SIZE and source.idx == 0
 
 
 def let_symbols_be_one(single_batch: int | None, shared: Sequence[str | int]) -> None:
@@ -88,11 +109,18 @@ def without_guards() -> Iterator[None]:
             overlaps_itself(args[0])
         return stock_copying(mode, operator, args, kwargs)
 
+    def contiguous(x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:
+        """Python's method asks C++, before any operator is called."""
+        if memory_format is not torch.contiguous_format or not has_symbols(x):
+            return torch.Tensor.contiguous(x, memory_format=memory_format)
+        return x if torch._prims_common.is_contiguous_or_false(x) else x.clone(memory_format=memory_format)
+
     hooks: list[Hook] = [(fake_impls, "_compute_stride", strides_of_view), (symbolic_shapes, "_guard_or", guard_or)]
     hooks += [(SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False))]
     hooks += [(SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True))]
     hooks += [(torch, "_debug_has_internal_overlap", overlaps_itself)]
     hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying)]
+    hooks += [(each, "contiguous", contiguous) for each in (fake_tensor.FakeTensor, FunctionalTensor)]
     with config.patch(backed_size_oblivious=True), patched(hooks):
         yield
 
@@ -106,6 +134,10 @@ def laying_out_convolutions(memory_format: Callable[[Any, Any], Any]) -> context
     """By their input and weight. PyTorch would guard on the batch, to choose a kernel of its own and ask that."""
     choice: Hook = torch._C, "_select_conv_backend", lambda *_, **__: None
     return patched([choice, (torch._C, "_conv_determine_backend_memory_format", lambda x, w, _: memory_format(x, w))])
+
+
+def has_symbols(x: torch.Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested and any(isinstance(each, torch.SymInt) for each in x.shape)
 
 
 def reshape(x: torch.Tensor, shape: Sequence[Any]) -> torch.Tensor:
