@@ -115,8 +115,8 @@ class Graphs:
             except Exception as error:
                 if trace.is_needless:
                     self.agreeing.add(site.form)
-                    # With the user's code, this block does not speak for the others, whose graphs must now agree too.
-                    self.insists &= isinstance(owner, nn.Module) and are_known([*owner.modules()])
+                    if region.is_block:  # With the user's code it does not speak for the others, which must agree too
+                        self.insists &= isinstance(owner, nn.Module) and are_known([*owner.modules()])
                     return MISS
                 if not (trace.for_size_one and dynamo.is_from_compiling(error)) or dynamo.is_graph_break(error):
                     raise

@@ -21,11 +21,11 @@ def widened(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _third(x, PLACE: tl.constexpr, USE: tl.constexpr):  # type: ignore[no-untyped-def]
+def _third(x, PLACE: tl.constexpr, USE: tl.constexpr, IS_TALL: tl.constexpr):  # type: ignore[no-untyped-def]
     """Places 0, 1 and 2 are the high, the middle and the low one. Triton takes those of each USE for other values."""
     third = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
     for _ in tl.static_range(PLACE):
-        x -= widened(third)
+        x -= third.to(tl.float32) if IS_TALL else widened(third)  # with which Triton 3.8 slows a tall tile down
         third = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
     return third
 
@@ -34,7 +34,8 @@ def _third(x, PLACE: tl.constexpr, USE: tl.constexpr):  # type: ignore[no-untype
 def _product(a, b, acc, A: tl.constexpr, B: tl.constexpr):  # type: ignore[no-untyped-def]
     """Triton 3.8 sends an operand that has two uses through shared memory, where a tall tile's `b` must lie anyway."""
     USE: tl.constexpr = 3 * A + B
-    return tl.dot(_third(a, A, USE), _third(b, B, 0 if len(a.shape) == 2 and a.shape[0] >= 64 else USE), acc)
+    IS_TALL: tl.constexpr = len(a.shape) == 2 and a.shape[0] >= 64
+    return tl.dot(_third(a, A, USE, IS_TALL), _third(b, B, 0 if IS_TALL else USE, IS_TALL), acc)
 
 
 @triton.jit

@@ -162,8 +162,14 @@ def test_a_first_call_of_one_token_costs_no_graph_beside_hooks(only_dynamo):
 
 
 @pytest.mark.parametrize("layer", [0, 1])
-def test_a_first_call_of_one_token_has_the_executor_of_later_ones_if_that_shows(with_our_pointwise, layer, recwarn):
-    """The first block is traced, and compiled for its hook. After its eager call, the second must stay eager too."""
+def test_a_first_call_of_one_token_has_the_executor_of_later_ones_if_that_shows(
+    with_our_pointwise, layer, recwarn, monkeypatch
+):
+    """The first block is traced, and compiled for its hook. After its eager call, the second must stay eager too.
+
+    As on a GPU, the rotary embedding is traced before them, and speaks for no block.
+    """
+    monkeypatch.setattr("bi_compile.wrapping.hugging_face.rope.delays_the_gpu", lambda part: hasattr(part, "inv_freq"))
     model, ids = llama(num_hidden_layers=2), prompt(3)[None]
     model.model.layers[layer].mlp.register_forward_hook(lambda _, __, x: x + torch.compiler.is_compiling())
     twin, model = eager_twin(model), wrap(model, compile=True)
