@@ -131,3 +131,15 @@ def install_flashinfer(monkeypatch):
     with torch._inductor.config.patch(fx_graph_cache=False):
         yield lambda module: monkeypatch.setitem(sys.modules, "flashinfer", module)
     forget()
+
+
+@pytest.fixture
+def no_graphs_yet():
+    torch._dynamo.utils.counters.clear()
+
+
+@pytest.fixture
+def due(monkeypatch):
+    """Compiling pays while this list has an item."""
+    monkeypatch.setattr("bi_compile.wrapping.budget.Price.is_met_by", lambda *_: bool(switch))
+    return (switch := [])
