@@ -167,6 +167,7 @@ QUANTIZED = {
     "bitsandbytes blocks across rows": partial(
         by_bitsandbytes, sizes={"intermediate_size": 352}, bnb_4bit_use_double_quant=True
     ),
+    "bitsandbytes odd rows": partial(by_bitsandbytes, sizes={"intermediate_size": 331}),
     "bitsandbytes int8": partial(by_bitsandbytes, load_in_8bit=True, llm_int8_threshold=0.0),
     "torchao int8 weights": partial(by_torchao, "Int8WeightOnlyConfig"),
     "torchao int8 groups": partial(by_torchao, "Int8WeightOnlyConfig", granularity=("PerGroup", 64)),

@@ -106,8 +106,7 @@ class Graphs:
             must_agree=not self.insists,
             only_asks=site.is_rare,
             for_size_one=region.dynamic is not False,
-            single_batch=single_rows.single_batch(call),
-            shared_by_rows=single_rows.shared_by_rows(call, site.has_positions),
+            batch_of=single_rows.batch_dimensions(call, owner, site.has_positions),
         )
         with waiting(f"Compiling {region.name}"):
             try:

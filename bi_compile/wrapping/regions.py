@@ -33,8 +33,7 @@ class Trace:
     must_agree: bool  # with the eager call, which has run before
     only_asks: bool = False  # whether it would agree. If so, no graph is made
     for_size_one: bool = False
-    single_batch: int | None = None  # the dimension of the batch, if its size is 1
-    shared_by_rows: tuple[str | int, ...] = ()  # the keywords and places whose size would be 1 in a larger batch too
+    batch_of: size_one.BatchOf | None = None  # for a single row
     has_run: bool = False
     is_needless: bool = False
     allows_one_row: Callable[[], bool] | None = None
@@ -119,7 +118,7 @@ def _begin_trace() -> None:
     dynamo.note_fixed_sizes(trace.fixed_sizes)
     trace.allows_one_row = size_one.asking_for_one_row()
     if trace.for_size_one:
-        size_one.let_symbols_be_one(trace.single_batch, trace.shared_by_rows)
+        size_one.let_symbols_be_one(trace.batch_of)
         dynamo.for_this_trace(single_rows.served(by_dynamo=True))
     if region.is_block:
         dynamo.trace_as_symbols(LAYER_NUMBERS)

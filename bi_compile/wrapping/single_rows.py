@@ -4,11 +4,11 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from bi_compile.kernels.runtime.private import dispatcher, size_one
@@ -21,20 +21,41 @@ aten = torch.ops.aten
 Call = tuple[Callable[..., Any], Any, dict[str, Any]]  # a function, its arguments and its keywords
 _POSITIONS = "position_embeddings", "position_ids"
 _DISTANCES = "position_bias", "encoder_decoder_position_bias", "relative_pos", "relative_position_embeddings"
+_BY_HEAD = size_one.name_of("alibi")  # its first dimension counts the heads of all rows
 
 
 def single_batch(call: Call) -> int | None:
     """A packed step always has one row, and its tokens are its batch. A single tile has a graph of its own."""
-    sizes = next((x.shape for x in tree_leaves(call) if isinstance(x, Tensor) and x.ndim), ())
     batch, has_tiles = (0, False) if (paged := pages_in(call)) is None else (1, paged.tiles is not None)
-    return batch if sizes[batch : batch + 1] == (1,) and not has_tiles else None
+    return batch if _first_sizes(call)[batch : batch + 1] == (1,) and not has_tiles else None
+
+
+def _first_sizes(call: Call) -> tuple[int, ...]:
+    return next((x.shape for x in tree_leaves(call) if isinstance(x, Tensor) and x.ndim), ())
 
 
 def pages_in(call: Any) -> PagedMask | None:
     return next((each for each in tree_leaves(call) if isinstance(each, PagedMask)), None)
 
 
-def shared_by_rows(call: Call, has_positions: bool) -> tuple[str | int, ...]:
+def batch_dimensions(call: Call, model: object, has_positions: bool) -> size_one.BatchOf | None:
+    """If the call has a single row, which dimension of each input would grow with more."""
+    batch, shared = single_batch(call), [*map(size_one.name_of, _shared_by_rows(call, has_positions))]
+    if batch is None and not (_first_sizes(call)[1:-1] == (1,) and _puts_the_length_first(model)):
+        return None
+
+    def batch_of(name: str, sizes: Sequence[int]) -> int | None:
+        dim = int(len(sizes) == 3) if batch is None else batch  # PyTorch's padding masks have the batch first even so
+        return dim if (sizes[dim] == 1 or _BY_HEAD in name) and not any(each in name for each in shared) else None
+
+    return batch_of
+
+
+def _puts_the_length_first(model: object) -> bool:
+    return isinstance(model, nn.Module) and any(getattr(x, "batch_first", None) is False for x in model.modules())
+
+
+def _shared_by_rows(call: Call, has_positions: bool) -> tuple[str | int, ...]:
     """A decoder that has a mask may work out positions for each row. A block's call may lie inside another."""
     function, args, kwargs = call
     keywords = args[-1] if args and isinstance(args[-1], dict) else kwargs

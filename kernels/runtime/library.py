@@ -16,7 +16,7 @@ from bi_compile.kernels.runtime.private.core import schema as schema_of
 Function = Callable[..., Any]
 Decorator = Callable[[Function], Any]
 NAMESPACE = "bi_compile"
-ARITHMETIC = 9  # goes up with every change of a result's bits; tests/golden notices one
+ARITHMETIC = 10  # goes up with every change of a result's bits; tests/golden notices one
 _library = torch.library.Library(NAMESPACE, "DEF")
 
 KERNELS: dict[Any, Function] = {}  # each operator's, with its check

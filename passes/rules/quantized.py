@@ -16,6 +16,7 @@ from bi_compile.passes.rules.precision import uses_tf32
 from bi_compile.passes.rules.products import linear
 
 aten = torch.ops.aten
+SLICES = 8
 
 
 def _product(
@@ -37,19 +38,34 @@ def gemm_4bit(
     bias: Tensor | None = None, absmax_8bit: Tensor | None = None, absmax_code: Tensor | None = None,
     absmax_offset: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    """Blocks run on from one row into the next, unless they divide it. Such a weight is decoded first."""
+    """Blocks run on from one row into the next, unless they divide it. Their scales then go to shorter groups."""
     if absmax.ndim != 1:
         return NotImplemented
     (N, K), scales = shape, absmax
     nested: tuple[Tensor, ...] = ()
     if absmax_8bit is not None and absmax_code is not None and absmax_offset is not None:
         scales, nested = absmax_8bit, (absmax_code, absmax, absmax_offset.float())
-    if K % blocksize:
+    if (group := math.gcd(int(K), blocksize)) != blocksize:
         if nested:
             scales = dequantize_blockwise(scales, absmax, nested[0], NESTED_GROUP, torch.float32) + nested[2]
-        return linear(x, dequantize_4bit(codes, scales, blocksize, quant_type, shape, x.dtype), bias)
+        if group % NARROWEST_GROUP:
+            return _in_slices(x, codes, scales, blocksize, quant_type, shape, bias)
+        scales, nested = scales.repeat_interleave(blocksize // group)[: N * K // group], ()
     weight = Weight(codes.view(N, -1), scales.view(N, -1), None, *nested)
-    return without_a_copy(lambda rows: _product(rows, weight, Format(quant_type, 1, blocksize), bias), x)
+    return without_a_copy(lambda rows: _product(rows, weight, Format(quant_type, 1, group), bias), x)
+
+
+def _in_slices(
+    x: Tensor, codes: Tensor, scales: Tensor, blocksize: int, quant_type: str, shape: Sequence[int], bias: Tensor | None
+) -> Tensor:
+    """For rows that no kernel can read. Some of them are decoded at a time, which begin with a block."""
+    (N, K), parts = map(int, shape), []
+    height, codes = -(-N // (SLICES * blocksize)) * blocksize, codes.flatten().view(torch.uint8)
+    slices = zip(range(0, N, height), codes.split(height * K // 2), scales.split(height * K // blocksize), strict=True)
+    for top, *packed in slices:
+        decoded = dequantize_4bit(packed[0], packed[1], blocksize, quant_type, (min(height, N - top), K), x.dtype)
+        parts.append(linear(x, decoded, None if bias is None else bias[top : top + height]))
+    return torch.cat(parts, -1)
 
 
 @rewrites("bitsandbytes::dequantize_4bit")

@@ -23,6 +23,7 @@ from typer.testing import CliRunner
 import bi_compile
 from bi_compile import UncoveredOpError, set_batch_invariant_mode
 from bi_compile.command.app import app
+from bi_compile.passes.rules import quantized as rules
 from bi_compile.quantization.models import plain_parts
 
 pytestmark = pytest.mark.filterwarnings("error::bi_compile.InvarianceWarning")
@@ -156,6 +157,20 @@ def test_blocks_that_reach_across_rows_are_refused(name):
         assert_same_bits(*(quantize(each, blocksize=64)[1].absmax[:2] for each in (x, x[:1])))
         with pytest.raises(UncoveredOpError, match="from one row into the next"):
             quantize(x[:, :96].contiguous(), blocksize=64)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("N", "K", "block"), [(601, 352, 64), (520, 192, 256), (601, 331, 64), (1100, 80, 128)])
+def test_blocks_that_reach_across_rows_are_read_without_a_whole_copy(N, K, block, nested, monkeypatch):
+    functional, decoded = pytest.importorskip("bitsandbytes.functional"), [0]
+    codes, state = functional.quantize_4bit(mixed(N, K), blocksize=block, compress_statistics=nested, quant_type="nf4")
+    x, bias, weight = mixed(3, 1, K), mixed(N), functional.dequantize_4bit(codes, state).double()
+    stock = rules.dequantize
+    monkeypatch.setattr(rules, "dequantize", lambda *given: decoded.append((made := stock(*given)).numel()) or made)
+    with set_batch_invariant_mode():
+        got = pytest.importorskip("bitsandbytes").matmul_4bit(x, codes.t(), state, bias=bias)
+    assert ((got - (x.double() @ weight.T + bias)).abs() <= 2e-6 * (x.double().abs() @ weight.T.abs() + bias.abs())).all()
+    assert 0 < max(decoded) < N * K / 4 if K % 32 else decoded == [0]
 
 
 def test_the_levels_are_those_of_bitsandbytes():

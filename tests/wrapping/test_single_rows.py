@@ -77,6 +77,15 @@ def decoder():
     return nn.TransformerDecoder(nn.TransformerDecoderLayer(16, 2, 32, batch_first=True, device=DEVICE), 2).eval()
 
 
+def length_first():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, device=DEVICE)
+    return nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+
+
+def padded_columns(rows):
+    return {"src": mixed(7, rows, 16), "src_key_padding_mask": torch.arange(7, device=DEVICE).expand(rows, 7) > 4}
+
+
 PAIR = TEXT | {"num_hidden_layers": 2}
 
 
@@ -94,13 +103,16 @@ OTHER_KINDS = {
     "a chunked scan": (lambda: build("mamba2", **PAIR, num_heads=8, head_dim=32, n_groups=1, chunk_size=8), tokens),
     "rows that are moved": (lambda: stack(2, moving), lambda rows: {"x": mixed(rows, 5, 8)}),
     "PyTorch's decoder": (decoder, lambda rows: {"tgt": mixed(rows, 7, 16), "memory": mixed(rows, 9, 16)}),
+    "the length first": (length_first, padded_columns),
+    "a bias for each head": (lambda: build("bloom", vocab_size=500, hidden_size=64, n_layer=2, n_head=4), tokens),
     "a memory format": (lambda: build("qwen3_5_text", **PAIR, full_attention_interval=2), tokens),
 }  # fmt: skip
+QUICK = "convolutions", "rows that are moved", "the length first"
 
 
 @pytest.mark.parametrize("rows", [(1, 20, 3), slow((3, 1, 20))])
 @pytest.mark.parametrize(
-    "kind", [kind if kind in ("convolutions", "rows that are moved") else slow(kind) for kind in OTHER_KINDS]
+    "kind", [kind if kind in QUICK else slow(kind) for kind in OTHER_KINDS]
 )
 def test_other_kinds_of_layer_need_no_graph_for_another_batch(with_our_pointwise, kind, rows):
     make, inputs_of = OTHER_KINDS[kind]
@@ -132,10 +144,11 @@ def test_one_graph_from_inductor_convolves_one_row_and_several(rows, memory_form
 
 @pytest.mark.slow
 def test_a_trace_for_one_row_that_has_to_be_repeated_prints_no_error(only_dynamo, monkeypatch):
-    """BLOOM's bias has a row for each head of each sample, and so does not fit the larger batch that is traced."""
-    printed = []
+    """The table does not fit the larger batch that is traced."""
+    printed, model = [], Block(lambda block, x: x[:, 0] @ block.table.T @ x[:, 0])
+    model.table = nn.Parameter(mixed(1, 8))
     monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handle", printed.append)
-    wrap(build("bloom", vocab_size=500, hidden_size=64, n_layer=2, n_head=4), compile=True)(**tokens(1))
+    wrap(model, compile=True)(mixed(1, 3, 8))
     assert (printed, graphs()) == ([], 1)
 
 
@@ -154,6 +167,17 @@ def test_one_graph_from_inductor_serves_one_row_and_several(rows):
     twin, model = eager_twin(model), wrap(model, compile=True)
     for inputs in (padded([prompt(20 + row) for row in range(count)]) for count in rows):
         assert_same_bits(*(gradients(each, lambda: each(**inputs, use_cache=False).logits) for each in (model, twin)))  # noqa: B023
+    assert graphs() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(1, 5), (5, 1)])
+def test_inductor_reshapes_one_row_and_several_in_one_graph(rows):
+    twin = eager_twin(model := decoder())
+    wrap(model, compile=True)
+    for inputs in map(OTHER_KINDS["PyTorch's decoder"][1], rows):
+        with torch.enable_grad():
+            assert_same_bits(model(**inputs), twin(**inputs))
     assert graphs() == 1
 
 

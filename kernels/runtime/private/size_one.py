@@ -5,6 +5,7 @@ that the caller vouches for. Any other program that branches on a size still get
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,9 +23,9 @@ from torch.utils._sympy.value_ranges import ValueRanges
 from bi_compile.kernels.runtime.private.core import Hook, patched
 
 _SOME_ROWS = 13  # which few other sizes equal
-_ARGUMENTS = "L['args']"
 _TRIED = 1, 2, 3, 1009
 config: Any = _config
+BatchOf = Callable[[str, Sequence[int]], int | None]  # from an input's name in Dynamo and its sizes, a dimension
 
 
 def asking_for_one_row() -> Callable[[], bool]:
@@ -46,11 +47,16 @@ def _is_first_size(source: Any) -> bool:
     return getattr(source, "prop", None) is TensorProperty.SIZE and source.idx == 0
 
 
-def let_symbols_be_one(single_batch: int | None, shared: Sequence[str | int]) -> None:
+def name_of(key: str | int) -> str:
+    """What the name of an input holds that has this keyword or this place."""
+    return f"[{key!r}]" if isinstance(key, str) else f"L['args'][{key}]"
+
+
+def let_symbols_be_one(batch_of: BatchOf | None) -> None:
     """In the trace that is running. A size that is 1 now stays fixed, unless it is the batch.
 
-    `single_batch` is that dimension, if its size is 1. It is traced as if it were larger, or Inductor would take B * L
-    for L. That leaves out the tensors under the keys `shared`. The guards are checked on the real call.
+    `batch_of` is given for a single row. That is traced as if there were several, or Inductor would take B * L for L.
+    The guards are checked on the real call.
     """
     shapes: Any = InstructionTranslator.current_tx().output.shape_env
     create, describe = shapes.create_symbol, shapes._create_symbolic_sizes_strides_storage_offset
@@ -62,10 +68,9 @@ def let_symbols_be_one(single_batch: int | None, shared: Sequence[str | int]) ->
 
     def describe_tensor(sizes: Any, *args: Any, **kwargs: Any) -> Any:
         kinds: Any = getattr(kwargs.get("symbolic_context"), "dynamic_sizes", ())
-        is_single = single_batch is not None and len(kinds) > 1 and sizes[single_batch] == 1
-        is_shared = any(f"{'' if isinstance(key, str) else _ARGUMENTS}[{key!r}]" in args[3].name for key in shared)
-        if is_single and not is_shared and kinds[single_batch] is not symbolic_shapes.DimDynamic.STATIC:
-            kwargs["hint_overrides"] = {single_batch: _SOME_ROWS} | (kwargs.get("hint_overrides") or {})
+        batch = batch_of(args[3].name, sizes) if batch_of and len(kinds) > 1 else None
+        if batch is not None and kinds[batch] is not symbolic_shapes.DimDynamic.STATIC:
+            kwargs["hint_overrides"] = {batch: _SOME_ROWS * sizes[batch]} | (kwargs.get("hint_overrides") or {})
         return describe(sizes, *args, **kwargs)
 
     def default_range(do_not_specialize_zero_one: bool = False) -> Any:
@@ -78,9 +83,11 @@ def let_symbols_be_one(single_batch: int | None, shared: Sequence[str | int]) ->
 @contextlib.contextmanager
 def without_guards() -> Iterator[None]:
     """PyTorch's code takes its general path for a symbol that may be 1."""
+    from torch._inductor import ir
     from torch._inductor.sizevars import SizeVarAllocator
 
     stock_strides: Any = fake_impls._compute_stride
+    stock_check, stock_order = SizeVarAllocator.check_equals, ir.argsort
     stock_overlap, stock_copying = (
         torch._debug_has_internal_overlap,
         fake_impls.run_and_return_new_tensor_of_input_device,
@@ -96,6 +103,16 @@ def without_guards() -> Iterator[None]:
             return question
         shapes = question.node.shape_env
         return bool(question) if shapes is None else _answer(shapes, question.node.expr, default)
+
+    def check_equals(sizes: Any, left: Any, right: Any) -> Any:
+        """A reshape first tries to pair its sizes off. If that fails, it takes a path that is right for all sizes."""
+        if sympy.Eq(left, right).xreplace(sizes.shape_env.backed_var_to_val) is sympy.false:
+            raise AssertionError(f"{left} differs from {right}")
+        return stock_check(sizes, left, right)
+
+    def argsort(strides: Any) -> list[int]:
+        """A dimension of size 1 may lie anywhere in their order."""
+        return stock_order([*map(functools.cmp_to_key(lambda a, b: -_holds_for_several(a < b)), strides)])
 
     def overlaps_itself(x: Any) -> int:
         """A copy asks only so that it can raise an error."""
@@ -118,8 +135,8 @@ def without_guards() -> Iterator[None]:
     hooks: list[Hook] = [(fake_impls, "_compute_stride", strides_of_view), (symbolic_shapes, "_guard_or", guard_or)]
     hooks += [(SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False))]
     hooks += [(SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True))]
-    hooks += [(torch, "_debug_has_internal_overlap", overlaps_itself)]
-    hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying)]
+    hooks += [(SizeVarAllocator, "check_equals", check_equals), (torch, "_debug_has_internal_overlap", overlaps_itself)]
+    hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying), (ir, "argsort", argsort)]
     hooks += [(each, "contiguous", contiguous) for each in (fake_tensor.FakeTensor, FunctionalTensor)]
     with config.patch(backed_size_oblivious=True), patched(hooks):
         yield
@@ -163,6 +180,13 @@ def branching_as_for_several(functions: Mapping[str, str]) -> contextlib.Abstrac
         return stock(variable, graph) if answer is None else bool(answer)
 
     return patched([(SymNodeVariable, "evaluate_expr", evaluate_expr)])
+
+
+def _holds_for_several(question: Any) -> bool:
+    """With a guard, unless only a size of 1 leaves it open."""
+    is_open = isinstance(question, torch.SymBool)
+    answer = _answer_from_two(question.node.shape_env, question.node.expr) if is_open else None
+    return bool(question if answer is None else answer)
 
 
 def _answer(shapes: Any, question: Any, default: bool) -> bool:
