@@ -124,12 +124,12 @@ def a_record_of_a_backward_graph_asks_for_the_same_and_checks_its_saved_tensors(
 def a_large_backward_graph_never_keeps_its_saved_tensors():
     from support import compiled
 
-    from bi_compile.passes.inductor import graph_records
+    from bi_compile.passes.inductor import graph_recorder, graph_records
 
     graph, x = compiled(lambda x: x.sin().exp()), torch.zeros(2**12).cuda().requires_grad_()
-    with torch.enable_grad(), mock.patch.object(graph_records, "MEMORY_SHARE", 2.0**-30):
-        recorded, start = [], graph_records._Recorder.__init__
-        with mock.patch.object(graph_records._Recorder, "__init__", lambda *a: recorded.append(a[2]) or start(*a)):
+    with torch.enable_grad(), mock.patch.object(graph_recorder, "MEMORY_SHARE", 2.0**-30):
+        recorded, start = [], graph_records.Recorder.__init__
+        with mock.patch.object(graph_records.Recorder, "__init__", lambda *a: recorded.append(a[2]) or start(*a)):
             for _ in range(graph_records.RECORDED_CALL + 1):
                 torch.autograd.grad(graph(x), x, x)
     assert recorded == [False]

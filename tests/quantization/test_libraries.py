@@ -169,7 +169,8 @@ def test_blocks_that_reach_across_rows_are_read_without_a_whole_copy(N, K, block
     monkeypatch.setattr(rules, "dequantize", lambda *given: decoded.append((made := stock(*given)).numel()) or made)
     with set_batch_invariant_mode():
         got = pytest.importorskip("bitsandbytes").matmul_4bit(x, codes.t(), state, bias=bias)
-    assert ((got - (x.double() @ weight.T + bias)).abs() <= 2e-6 * (x.double().abs() @ weight.T.abs() + bias.abs())).all()
+    exact, scale = x.double() @ weight.T + bias, x.double().abs() @ weight.T.abs() + bias.abs()
+    assert ((got - exact).abs() <= 2e-6 * scale).all()
     assert 0 < max(decoded) < N * K / 4 if K % 32 else decoded == [0]
 
 

@@ -111,9 +111,7 @@ QUICK = "convolutions", "rows that are moved", "the length first"
 
 
 @pytest.mark.parametrize("rows", [(1, 20, 3), slow((3, 1, 20))])
-@pytest.mark.parametrize(
-    "kind", [kind if kind in QUICK else slow(kind) for kind in OTHER_KINDS]
-)
+@pytest.mark.parametrize("kind", [kind if kind in QUICK else slow(kind) for kind in OTHER_KINDS])
 def test_other_kinds_of_layer_need_no_graph_for_another_batch(with_our_pointwise, kind, rows):
     make, inputs_of = OTHER_KINDS[kind]
     twin, counts = eager_twin(model := make()), []

@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from support import DEVICE, assert_same_bits, compiled, mixed
 
 from bi_compile import set_batch_invariant_mode
-from bi_compile.passes.inductor import graph_records
+from bi_compile.passes.inductor import graph_recorder, graph_records
 from bi_compile.passes.inductor.graph_records import RECORDED_CALL
+
+LONG = 90 if DEVICE == "cpu" else 300  # within the memory that a record may take
 
 
 @pytest.fixture
@@ -45,11 +47,10 @@ def recorded(function, arguments, **settings):
     return graph
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "additive"), [(torch.bfloat16, False), (torch.float32, True)])
 def test_other_values_at_other_addresses_and_of_other_sizes(repeats, dtype, additive):
     graph = compiled(block, dynamic=True)
-    calls = [operands(length, dtype, additive) for _ in range(RECORDED_CALL + 3) for length in (20, 300)]
+    calls = [operands(length, dtype, additive) for _ in range(RECORDED_CALL + 3) for length in (20, LONG)]
     assert_same_bits([graph(*each) for each in calls], [eagerly(block, *each) for each in calls])
     assert len(repeats) == 6
 
@@ -68,7 +69,6 @@ def test_a_record_serves_another_thread_another_stream_and_a_capture(repeats):
     assert len(repeats) == 2
 
 
-@pytest.mark.gpu
 def test_a_write_to_an_input_is_repeated(repeats):
     def accumulate(total, x, weight):
         return total.add_(F.linear(x, weight)).cos()
@@ -80,14 +80,12 @@ def test_a_write_to_an_input_is_repeated(repeats):
     assert len(repeats) == 2
 
 
-@pytest.mark.gpu
-def test_an_input_that_is_not_aligned_takes_the_generated_code(repeats):
+def test_an_input_that_is_not_aligned():
     x, *rest = operands()
     graph, shifted = recorded(block, (x, *rest)), x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
     assert_same_bits(graph(shifted, *rest), eagerly(block, x, *rest))
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_forward_graph_saves_what_its_backward_graph_needs(repeats, dynamic):
     @torch.enable_grad()
@@ -102,7 +100,25 @@ def test_a_forward_graph_saves_what_its_backward_graph_needs(repeats, dynamic):
         gradients(graph, *calls[0])
     repeats.clear()
     assert_same_bits([gradients(graph, *each) for each in calls], want)
-    assert len(repeats) == 6
+    assert len(repeats) == (3 if DEVICE == "cpu" else 6)  # where the backward pass of attention makes a copy
+
+
+def test_threads_repeat_a_record_side_by_side(repeats):
+    calls = [operands() for _ in range(6)]
+    graph, want = recorded(block, calls[0]), [eagerly(block, *each) for each in calls]
+    with ThreadPoolExecutor(3) as threads:
+        assert_same_bits([*threads.map(torch.no_grad()(lambda each: graph(*each)), calls * 20)], want * 20)
+    assert len(repeats) == 120
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a GPU does not recover")
+def test_a_record_checks_indices_as_the_generated_code_does(repeats):
+    table, ids = mixed(9, 8), torch.tensor([3, 8])
+    graph = recorded(lambda ids, table: table[ids] + 1, (ids, table))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        graph(ids + 1, table)
+    assert_same_bits(graph(ids - 1, table), table[ids - 1] + 1)
+    assert len(repeats) == 2
 
 
 UNUSUAL = {
@@ -115,7 +131,6 @@ UNUSUAL = {
 }
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("function", UNUSUAL.values(), ids=UNUSUAL)
 def test_what_a_record_could_miss(function):
     graph, given = recorded(function, (mixed(32, 32), mixed(32, 32))), (mixed(32, 32), mixed(32, 32))
@@ -124,7 +139,6 @@ def test_what_a_record_could_miss(function):
     assert got[0].untyped_storage().nbytes() == first[0].untyped_storage().nbytes()  # all that the kernels write
 
 
-@pytest.mark.gpu
 def test_inputs_that_share_memory_while_it_is_recorded():
     def both(x, y):
         return x.exp() + y
@@ -143,14 +157,14 @@ def test_code_that_names_anything_else_is_left_as_it_is():
     def hidden(args):
         return lambda: args[0].zero_()
 
-    assert [graph_records.repeating(each, False) is each for each in (known, unknown, hidden)] == [False, True, True]
+    assert [graph_records.repeating(each, False, True) is each for each in (known, unknown, hidden)] == [0, 1, 1]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_temporaries_share_memory_only_if_they_share_no_step(seed):
     draw, starts = random.Random(seed).randrange, sorted(random.Random(seed).choices(range(40), k=60))
-    memories = [graph_records._Memory(0, draw(1, 5000), steps=[first, first + draw(6)]) for first in starts]
-    size = graph_records._lay_out(memories)
+    memories = [graph_recorder._Memory(0, draw(1, 5000), steps=[first, first + draw(6)]) for first in starts]
+    size = graph_recorder._lay_out(memories)
     for a, b in itertools.combinations(memories, 2):
         assert a.steps[-1] < b.steps[0] or a.offset + a.size <= b.offset or b.offset + b.size <= a.offset
     assert all(each.offset % 512 == 0 and each.offset + each.size <= size for each in memories)
