@@ -5,7 +5,7 @@
 //           each segment, counted from the query's first visible key, and the segments are added in float64. A masked
 //           key adds an exact zero. So it cannot matter where the visible keys lie.
 // Rounding: once, to the output type, after the division.
-// Free:     which queries share a panel, the vector width and the threads.
+// Free:     which queries share a panel, which columns of v share a task, the vector width and the threads.
 #include "cpu.h"
 
 #include "../pointwise/lanes.h"
@@ -13,7 +13,7 @@
 
 namespace {
 
-constexpr int64_t BLOCK_KEYS = 96;
+constexpr int64_t BLOCK_KEYS = 96, LEAST_COLUMNS = 16;
 // Keys in one running sum. After a dominant key, the rest of its segment is rounded to that key's last bit.
 template <class T>
 constexpr int64_t SEGMENT = std::is_same_v<T, double> ? int64_t(1) << 62 : 4 * BLOCK_KEYS;
@@ -27,13 +27,18 @@ struct Problem : Call {
   const int64_t* pages = nullptr;
 };
 
+// The columns of v in one task. Threads that would be idle take a share of them, and each finds the scores again.
+struct Columns {
+  int64_t first, count;
+};
+
 // The queries of one panel: consecutive (position, head) pairs among the heads that share a key head.
 template <class T, class S>
 class Queries {
   static constexpr int64_t W = WIDTH<T>, N = LANES<T>;
   const Problem& p;
-  const int64_t group = p.q.size[1] / p.k.size[1], dim = p.q.size[3], value_dim = p.v.size[3];
-  int64_t batch, key_head, rows, first = 0, end = 0;
+  const int64_t group = p.q.size[1] / p.k.size[1], dim = p.q.size[3];
+  int64_t first_column, value_dim, batch, key_head, rows, first = 0, end = 0;
   T *queries, *sums, *spare, *weights, denominators[W], row_max[W];
   double* totals;
   int64_t positions[W], heads[W];
@@ -48,6 +53,15 @@ class Queries {
   // The keys in the block that begins at `key`. They lie in one page.
   int64_t block_at(int64_t key, int64_t stop) const {
     return std::min({BLOCK_KEYS, stop - key, p.k.size[2] - key % p.k.size[2]});
+  }
+
+  // Some columns of a block of k or v. Few queries would wait for each of its lines in turn, so all are fetched at once.
+  Scalars<T> block_of(const Tensor& x, int64_t key, int64_t count, int64_t column, int64_t columns) const {
+    const S* from = row_of(x, key, column);
+    for (int64_t row = 0; rows < W && row < count; row++) {
+      for (int64_t at = 0; at < columns; at += 64 / sizeof(S)) __builtin_prefetch(from + row * x.stride[2] + at, 0, 2);
+    }
+    return as_scalars(spare, from, x.stride[2], x.stride[3], count, columns);
   }
 
   // panel[i][lane] = start(lane)[i * stride] for i < count.
@@ -114,8 +128,7 @@ class Queries {
     std::fill_n(maxima, PANEL_VECTORS, hidden);
     for (int64_t key = first, count; key < end; key += count) {
       count = block_at(key, end);
-      auto keys = as_scalars(spare, row_of(p.k, key), p.k.stride[2], p.k.stride[3], count, dim);
-      k_loop(sums, keys, queries, count, dim, false);
+      k_loop(sums, block_of(p.k, key, count, 0, dim), queries, count, dim, false);
       for (int64_t at = 0; at < count * W; at += W) {
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
           auto bias = load<T>(weights + key * W + at + v * N);
@@ -179,7 +192,7 @@ class Queries {
   void add_values(int64_t key, int64_t stop, Panel panel) {
     for (int64_t count; key < stop; key += count) {
       count = block_at(key, stop);
-      auto values = as_scalars(spare, row_of(p.v, key), p.v.stride[2], p.v.stride[3], count, value_dim);
+      auto values = block_of(p.v, key, count, first_column, value_dim);
       k_loop(sums, Scalars<T>{values.data, 1, values.row_stride}, panel(key, count), value_dim, count, true);
     }
   }
@@ -230,7 +243,7 @@ class Queries {
       Vector<T> chain = {};
       for (int64_t key = start; key < std::min(start + SEGMENT<T>, end); key++) {
         if (!sees(lane, key)) continue;
-        auto value = widen<T>(row_of(p.v, key, column), p.v.stride[3], value_dim - column);
+        auto value = widen<T>(row_of(p.v, key, first_column + column), p.v.stride[3], value_dim - column);
         chain = fused(value, splat(weights[key * W + lane]), chain);
       }
       store(sum, chain);
@@ -250,7 +263,7 @@ class Queries {
         for (int64_t i = lane; i < std::min(lane + N, rows); i++) {
           auto sum = spoiled[i - lane] ? sum_visible_values(i, column) : block[i - lane];
           auto result = denominators[i] == 0 ? Vector<T>{} : sum / denominators[i] + T(0);
-          narrow_into<T>(p.out.at<S>(batch, positions[i], heads[i], column), result, value_dim - column);
+          narrow_into<T>(p.out.at<S>(batch, positions[i], heads[i], first_column + column), result, value_dim - column);
         }
       }
     }
@@ -260,8 +273,9 @@ class Queries {
   static int64_t widest(const Problem& p) { return padded(std::max({p.q.size[3], p.v.size[3], BLOCK_KEYS})); }
   static int64_t scratch_size(const Problem& p) { return widest(p) * (4 * W + BLOCK_KEYS) + padded(p.keys) * W; }
 
-  Queries(const Problem& p, T* scratch, int64_t batch, int64_t key_head, int64_t row)
-      : p(p), batch(batch), key_head(key_head), rows(std::min(W, p.q.size[2] * group - row)) {
+  Queries(const Problem& p, T* scratch, Columns columns, int64_t batch, int64_t key_head, int64_t row)
+      : p(p), first_column(columns.first), value_dim(columns.count), batch(batch), key_head(key_head),
+        rows(std::min(W, p.q.size[2] * group - row)) {
     for (int64_t lane = 0, position = row / group, member = row % group; lane < rows; lane++) {
       positions[lane] = position, heads[lane] = key_head * group + member;
       if (++member == group) position++, member = 0;
@@ -280,17 +294,29 @@ class Queries {
     if (p.seeds.data) drop_weights();
     sum_values();
     write();
-    if (p.lse.data) write_lse();
+    if (p.lse.data && first_column == 0) write_lse();
   }
 };
+
+// Calls body(task, columns, scratch) for each share of each task.
+template <class T, class S, class Body>
+bool for_each_share(const Problem& p, int64_t tasks, int64_t threads, Body body) {
+  int64_t all = p.v.size[3], wanted = std::max<int64_t>(threads / std::max<int64_t>(tasks, 1), 1);
+  int64_t width = std::max<int64_t>(ceil_div(all, wanted * LEAST_COLUMNS), 1) * LEAST_COLUMNS;
+  int64_t shares = std::max<int64_t>(ceil_div(all, width), 1);
+  return for_each_task<T>(tasks * shares, threads, Queries<T, S>::scratch_size(p), [&](int64_t share, T* scratch) {
+    int64_t first = share % shares * width;
+    body(share / shares, Columns{first, std::min(width, all - first)}, scratch);
+  });
+}
 
 template <class T, class S>
 bool attend(const Problem& p, int64_t threads) {
   int64_t key_heads = p.k.size[1], panels = ceil_div(p.q.size[2] * (p.q.size[1] / key_heads), WIDTH<T>);
   int64_t tasks = p.q.size[0] * key_heads * panels;
-  return for_each_task<T>(tasks, threads, Queries<T, S>::scratch_size(p), [&](int64_t task, T* scratch) {
+  return for_each_share<T, S>(p, tasks, threads, [&](int64_t task, Columns columns, T* scratch) {
     int64_t pair = task / panels;
-    Queries<T, S>(p, scratch, pair / key_heads, pair % key_heads, task % panels * WIDTH<T>).attend();
+    Queries<T, S>(p, scratch, columns, pair / key_heads, pair % key_heads, task % panels * WIDTH<T>).attend();
   });
 }
 
@@ -314,7 +340,7 @@ bool attend(Problem all, Requests requests, int64_t threads) {
     ends.data[request] = panels += ceil_div(std::max<int64_t>(start(request + 1) - start(request), 0) * group, WIDTH<T>);
     all.keys = std::min(std::max(all.keys, requests.length(request)), requests.table.size[3] * all.k.size[2]);
   }
-  return for_each_task<T>(panels * key_heads, threads, Queries<T, S>::scratch_size(all), [&](int64_t task, T* scratch) {
+  return for_each_share<T, S>(all, panels * key_heads, threads, [&](int64_t task, Columns columns, T* scratch) {
     int64_t panel = task % panels, request = std::upper_bound(ends.data, ends.data + requests.size(), panel) - ends.data;
     Tensor q = all.q, out = all.out;
     q.data = reinterpret_cast<char*>(q.at<S>(0, 0, start(request)));
@@ -323,7 +349,8 @@ bool attend(Problem all, Requests requests, int64_t threads) {
     int64_t keys = std::clamp<int64_t>(requests.length(request), 0, all.keys);
     Call call = {q, all.k, all.v, all.mask, all.ranges, all.seeds, true, all.scale, all.masked, 0};
     Problem p = {call, out, all.lse, keys, keys - q.size[2], all.window, requests.table.at<int64_t>(0, 0, request)};
-    Queries<T, S>(p, scratch, 0, task / panels, (panel - (request ? ends.data[request - 1] : 0)) * WIDTH<T>).attend();
+    int64_t row = (panel - (request ? ends.data[request - 1] : 0)) * WIDTH<T>;
+    Queries<T, S>(p, scratch, columns, 0, task / panels, row).attend();
   });
 }
 

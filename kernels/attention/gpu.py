@@ -79,6 +79,8 @@ def plan(out: Tensor, lse: Tensor | None, call: Call, schedule: scheduling.Sched
     options = options_of(call) | start | blocks | {"GROUP": group, "REPEATS": repeats, "KEYS": arithmetic.keys}
     options |= {"SEGMENT": scheduling.SEGMENT, "num_warps": schedule.warps, "num_stages": schedule.stages}
     options["BY_HEAD"] = not out.is_contiguous()
+    if schedule.in_thirds:  # two warps hold 32 rows, if their registers have room for the heads
+        options |= {"PRECISION": "thirds", "num_warps": 2 if max(dim, value_dim) <= 64 else schedule.warps}
     if overlapped:
         from bi_compile.kernels.attention import gluon_launch
 

@@ -41,7 +41,7 @@ def attend(chip: Chip, out: Tensor, q: Tensor, k: Tensor, v: Tensor, table: Tens
     chunks, queries = (1, tokens - requests) if is_mixed else (requests, tokens)
     rows = ceil_div(queries * heads, key_heads * chunks)
     schedule = scheduling.choose_schedule(chip, out.itemsize, chunks * key_heads, rows, width * page)
-    schedule = schedule._replace(overlapped=False, split=schedule.split and not is_mixed)
+    schedule = schedule._replace(overlapped=False, in_thirds=False, split=schedule.split and not is_mixed)
     plain = scheduling.plain(schedule, out.itemsize)
     sound = schedule if schedule == plain or _is_sound(chip, q, k, v, schedule) else plain
     schedules = scheduling.fallbacks(chip, sound)

@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     stages: int
     split: bool  # one program for each segment
     overlapped: bool = False  # the simple tiles go to gluon_forward.py, if the operands suit it
+    in_thirds: bool = False  # float32 products go through matmul/thirds.py, which only much work repays checking
 
 
 PLAIN = Schedule(64, 4, 2, split=False)
@@ -38,7 +39,8 @@ PLAIN = Schedule(64, 4, 2, split=False)
 def schedules(chip: Chip, itemsize: int) -> list[Schedule]:
     """Every schedule that `choose_schedule` can return."""
     usual = [Schedule(*shape, split) for shape in _shapes(chip, itemsize) for split in (False, True)]
-    return usual + [PLAIN._replace(overlapped=True)] * (chip.runs_gluon and itemsize == 2)
+    quickest = {2: [PLAIN._replace(overlapped=True)], 4: [usual[0]._replace(in_thirds=True)], 8: []}[itemsize]
+    return usual + quickest * chip.runs_gluon
 
 
 def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int) -> Schedule:
@@ -47,13 +49,14 @@ def choose_schedule(chip: Chip, itemsize: int, pairs: int, rows: int, keys: int)
     filling = [shape for shape in shapes if shape[0] < 2 * rows and 2 * pairs * rows >= shape[0] * chip.processors]
     height, warps, stages = filling[-1] if filling else shapes[0]
     split = SEGMENT < keys <= SEGMENT * LARGEST_GRID[1] and pairs * ceil_div(rows, height) < chip.processors
-    plentiful = keys > SEGMENT and rows >= 128 and pairs * rows >= 128 * chip.processors
-    return Schedule(height, warps, stages, split, overlapped=plentiful and chip.runs_gluon and itemsize == 2)
+    plentiful = chip.runs_gluon and pairs * rows >= 128 * chip.processors
+    overlapped = plentiful and itemsize == 2 and keys > SEGMENT and rows >= 128
+    return Schedule(height, warps, stages, split, overlapped, in_thirds=plentiful and itemsize == 4)
 
 
 def plain(schedule: Schedule, itemsize: int) -> Schedule:
     """The one against which `schedule` is checked. It takes one tensor core instruction for every size."""
-    return schedule._replace(rows=PLAIN.rows, overlapped=False) if itemsize == 2 else schedule
+    return schedule._replace(rows=PLAIN.rows if itemsize == 2 else schedule.rows, overlapped=False, in_thirds=False)
 
 
 def fallbacks(chip: Chip, schedule: Schedule) -> list[Schedule]:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from bi_compile.kernels.attention import mask_summary
+from bi_compile.kernels.matmul.k_loop import add_product
 
 MASKED = tl.constexpr(mask_summary.MASKED)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -91,11 +92,11 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
             key_tile = tl.load(key_rows, read[None, :] & (dims[:, None] < DIM), 0.0)
         else:
             key_tile = tiled[0].load([batch, key_head, tile, 0]).reshape(KEYS, DIM_BLOCK).T
-        scores = tl.dot(queries, key_tile, input_precision=PRECISION, out_dtype=scale.dtype)
+        scores = add_product(tl.zeros((ROWS, KEYS), scale.dtype), queries, key_tile, PRECISION)
         for offset in tl.range(DIM_BLOCK, DIM, DIM_BLOCK, num_stages=1):
             more_queries = tl.load(q + offset, dims[None, :] + offset < DIM, 0.0)
             key_tile = tl.load(key_rows + offset, read[None, :] & (dims[:, None] + offset < DIM), 0.0)
-            scores = tl.dot(more_queries, key_tile, scores, input_precision=PRECISION, out_dtype=scale.dtype)
+            scores = add_product(scores, more_queries, key_tile, PRECISION)
         scores *= scale
         if mask is not None:
             scores = biased(scores, tl.load(mask[0] + keys.to(tl.int64)[None, :] * mask[1], read[None, :], -INF))
@@ -109,10 +110,10 @@ def _segment(heads, tiled, mask, start, stop, ranges, BLOCKS: tl.constexpr):  # 
             values = tl.load(v + slots[:, None] * v_key, read[:, None] & in_value, 0.0)
         else:
             values = tiled[1].load([batch, key_head, tile, 0]).reshape(KEYS, in_value.shape[1])
-        denominators = tl.dot(weights, ones, denominators * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        denominators = add_product(denominators * decay, weights, ones, PRECISION)
         if dropout is not None:
             weights = tl.where(kept(dropout[0][:, None], keys[None, :], dropout[1]), weights, 0.0).to(queries.dtype)
-        acc = tl.dot(weights, values, acc * decay, input_precision=PRECISION, out_dtype=scale.dtype)
+        acc = add_product(acc * decay, weights, values, PRECISION)
         row_max = next_max
     return row_max, tl.sum(tl.where(tl.arange(0, 16)[None, :] == 0, denominators, 0.0), 1), acc
 

@@ -37,7 +37,7 @@ def _fetch(buffers, sources, step, K, PARTS: gl.constexpr):  # type: ignore[no-u
 
 
 @gluon.jit
-def _halves(lines):  # type: ignore[no-untyped-def]
+def halves(lines):  # type: ignore[no-untyped-def]
     if lines.shape[1] == 2:
         return gl.split(lines)
     else:
@@ -52,7 +52,7 @@ def _add_terms(acc, left, right):  # type: ignore[no-untyped-def]
         right = gl.convert_layout(right, gl.SliceLayout(0, acc.type.layout), assert_trivial=True)
         return gl.fma(left[:, None], right[None, :], acc)
     else:
-        lefts, rights = _halves(left), _halves(right)
+        lefts, rights = halves(left), halves(right)
         return _add_terms(_add_terms(acc, lefts[0], rights[0]), lefts[1], rights[1])
 
 

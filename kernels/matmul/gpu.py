@@ -17,6 +17,7 @@ from bi_compile.kernels.matmul.schedule import (
     PART,
     TERM_BY_TERM,
     Problem,
+    Row,
     Tile,
     choose_by_hand,
     choose_tile,
@@ -89,8 +90,11 @@ def _by_hand(chip: Chip, a: Tensor, products: list[Product], precision: str, set
         return [gluon_launch.plan(choice, a, products, settled, chip)]
 
     def check() -> bool:
-        height, tile = max(choice.rows, 8), reference_tile(a.itemsize)
-        left, right = noise(a, (height, 17 * PART), (width := RESULTS // height, 17 * PART))
+        if isinstance(choice, Row):
+            height, width, depth = 1, 1021, 81 * PART  # over a round. In float32, another order moves most results
+        else:
+            height, width, depth = max(choice.rows, 8), RESULTS // max(choice.rows, 8), 17 * PART
+        (left, right), tile = noise(a, (height, depth), (width, depth)), reference_tile(a.itemsize)
         own = out.new_empty(height, width), right.T, None if bias is None else noise(bias, [width])[0]
         return agree(chip, own[:1], [by_hand(left, [own])], [[_plan_one(left, [own], precision, tile, chip)]])
 

@@ -131,9 +131,25 @@ FEW_CHAINS = [Chains(1, 32, 8, 2, 3, 1, (1, 1)), Chains(4, 32, 8, 2, 4, 1, (4, 1
 MANY_CHAINS = [FEW_CHAINS[-1], Chains(64, 64, 4, 1, 4, 4, (2, 2)), Chains(128, 64, 4, 1, 3, 4, (4, 1))]
 
 
-def choose_by_hand(
-    chip: Chip, precision: str, M: int, K: int, widths: list[int], itemsize: int
-) -> Stream | Chains | None:
+class Row(NamedTuple):
+    """A tile of gluon_row.py."""
+
+    columns: int
+    parts: int  # in a step
+    steps: int  # in a round
+    stages: int
+    warps: int
+
+    def programs(self, widths: list[int]) -> int:
+        return sum(ceil_div(N, self.columns) for N in widths)
+
+
+ONE_ROW = [Row(8, 16, 8, 4, 8), Row(16, 8, 16, 4, 8), Row(16, 4, 16, 4, 4)]
+SHORTEST_ROW = 2048  # terms, which fill a round of the last
+ByHand = Stream | Chains | Row
+
+
+def choose_by_hand(chip: Chip, precision: str, M: int, K: int, widths: list[int], itemsize: int) -> ByHand | None:
     """For linear layers of one input."""
     if precision == CHAIN and K % 16 == 0 and not triton.knobs.runtime.interpret:
         if M <= FEW:
@@ -141,11 +157,16 @@ def choose_by_hand(
         small, middle, large = MANY_CHAINS
         waves = middle.programs(M, widths) / chip.processors
         return small if waves < 0.5 else middle if waves < 4 else large
+    if precision == "bf16x6" and chip.runs_gluon and M == 1 and K % 16 == 0 and K >= SHORTEST_ROW:
+        return _first_in_one_wave(ONE_ROW, widths, chip)
     if precision == CHAIN or not (chip.runs_gluon and itemsize == 2 and M <= FEW and K % PART == 0):
         return None
-    ladder = next(each for rows, each in STREAMS.items() if rows >= M)
-    choice = next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
+    choice = _first_in_one_wave(next(each for rows, each in STREAMS.items() if rows >= M), widths, chip)
     return choice if choice.columns == TALL or NARROW_CAN_BE_TALL else choice._replace(is_tall=False)
+
+
+def _first_in_one_wave(ladder: list[Any], widths: list[int], chip: Chip) -> Any:
+    return next((each for each in ladder if each.programs(widths) <= chip.processors), ladder[-1])
 
 
 def reference_tile(itemsize: int) -> Tile:

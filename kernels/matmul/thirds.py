@@ -21,13 +21,13 @@ def widened(x):  # type: ignore[no-untyped-def]
 
 
 @triton.jit
-def _third(x, PLACE: tl.constexpr, USE: tl.constexpr, IS_TALL: tl.constexpr):  # type: ignore[no-untyped-def]
+def third(x, PLACE: tl.constexpr, USE: tl.constexpr, IS_TALL: tl.constexpr):  # type: ignore[no-untyped-def]
     """Places 0, 1 and 2 are the high, the middle and the low one. Triton takes those of each USE for other values."""
-    third = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
+    part = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
     for _ in tl.static_range(PLACE):
-        x -= third.to(tl.float32) if IS_TALL else widened(third)  # with which Triton 3.8 slows a tall tile down
-        third = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
-    return third
+        x -= part.to(tl.float32) if IS_TALL else widened(part)  # with which Triton 3.8 slows a tall tile down
+        part = tl.inline_asm_elementwise(_conversion(USE), "=r,f,f", [x], tl.bfloat16, True, 2)
+    return part
 
 
 @triton.jit
@@ -35,7 +35,7 @@ def _product(a, b, acc, A: tl.constexpr, B: tl.constexpr):  # type: ignore[no-un
     """Triton 3.8 sends an operand that has two uses through shared memory, where a tall tile's `b` must lie anyway."""
     USE: tl.constexpr = 3 * A + B
     IS_TALL: tl.constexpr = len(a.shape) == 2 and a.shape[0] >= 64
-    return tl.dot(_third(a, A, USE, IS_TALL), _third(b, B, 0 if IS_TALL else USE, IS_TALL), acc)
+    return tl.dot(third(a, A, USE, IS_TALL), third(b, B, 0 if IS_TALL else USE, IS_TALL), acc)
 
 
 @triton.jit

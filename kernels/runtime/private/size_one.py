@@ -112,7 +112,7 @@ def without_guards() -> Iterator[None]:
 
     def argsort(strides: Any) -> list[int]:
         """A dimension of size 1 may lie anywhere in their order."""
-        return stock_order([*map(functools.cmp_to_key(lambda a, b: -_holds_for_several(a < b)), strides)])
+        return stock_order([*map(functools.cmp_to_key(_compared_for_several), strides)])
 
     def overlaps_itself(x: Any) -> int:
         """A copy asks only so that it can raise an error."""
@@ -182,11 +182,11 @@ def branching_as_for_several(functions: Mapping[str, str]) -> contextlib.Abstrac
     return patched([(SymNodeVariable, "evaluate_expr", evaluate_expr)])
 
 
-def _holds_for_several(question: Any) -> bool:
-    """With a guard, unless only a size of 1 leaves it open."""
-    is_open = isinstance(question, torch.SymBool)
-    answer = _answer_from_two(question.node.shape_env, question.node.expr) if is_open else None
-    return bool(question if answer is None else answer)
+def _compared_for_several(a: Any, b: Any) -> int:
+    """-1 if a < b, which is all that a sort asks. That gets a guard, unless only a size of 1 leaves it open."""
+    less = a < b
+    answer = _answer_from_two(less.node.shape_env, less.node.expr) if isinstance(less, torch.SymBool) else None
+    return -bool(less if answer is None else answer)
 
 
 def _answer(shapes: Any, question: Any, default: bool) -> bool:

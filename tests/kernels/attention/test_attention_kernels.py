@@ -5,7 +5,7 @@ import torch
 from attention_cases import causal, heads, padded, reference, triton_call, triton_forward
 from support import assert_close_to, assert_same_bits, changed, dtypes, mixed
 
-from bi_compile.kernels.attention.op import attention
+from bi_compile.kernels.attention.op import attention, attention_for_training
 
 GPU = torch.cuda.is_available()
 LENGTH = 600 if GPU else 290  # past the end of a segment
@@ -100,6 +100,33 @@ def test_schedules_agree(triton_device, dtype, dim, biased):
     assert others
     for schedule, got in zip(choices[1:], others, strict=True):
         assert_same_bits(got, first, schedule)
+
+
+@dtypes(torch.float32, torch.bfloat16)
+@pytest.mark.parametrize("value_dim", [5, 40, 128])
+def test_idle_threads_share_the_columns_of_the_values(dtype, value_dim, monkeypatch):
+    """Over two segments. One value is NaN, where only the last query sees it."""
+    q, k, v = heads(500, dtype, "cpu", 1, 32, value_dim)
+    v[:, :, -1, -1], results = torch.nan, []
+    for threads in (1, 5, 16, 64):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        operands = q[:, :, -2:], k, v, causal(500, "cpu")[:, :, -2:], None, False, None, None, 0.0
+        results.append(attention_for_training(*operands))
+    assert_same_bits(results[1:], results[:1] * 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "value_dim"), [(32, 32), (64, 48), (80, 80), (192, 128)])
+def test_many_float32_rows_go_through_thirds_and_have_the_bits_of_few(dim, value_dim):
+    from bi_compile.kernels.attention import gpu
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    q, k, v, mask = padded(heads(290, torch.float32, "cuda", 1, dim, value_dim), causal(290, "cuda"), 37, 5, torch.nan)
+    many = [x.repeat(16, 1, 1, 1) for x in (q, k, v, mask)]
+    call, chip, want = triton_call(*many), chip_of(q.device), run_triton(q, k, v, mask)
+    launches = gpu._forward.plan(chip, want.new_empty(32, 332, 4, value_dim), None, *call)
+    assert {each.options["PRECISION"] for each in launches} == {"thirds" if chip.runs_gluon else "bf16x6"}
+    assert_same_bits(attention(*many, None, False, None).transpose(1, 2)[-1, :, 37:-5], want[-1, :, 37:-5])
 
 
 @pytest.mark.gpu

@@ -28,7 +28,7 @@ def by_each_schedule(samples, counts, page, window):
     q, k, v, *requests = packed(samples, counts, page, lambda *x: paged_gpu.plan_write(chip, *x).run(device))
     want = expected(lambda *x: triton_forward(triton_call(*x))[0], samples, counts, window)
     operands = *(x.transpose(1, 2) for x in (q[None], k, v)), *requests, window or NO_WINDOW, q.shape[2] ** -0.5
-    got, plain = torch.empty_like(want), [each for each in schedules(chip, q.itemsize) if not each.overlapped]
+    got, plain = torch.empty_like(want), [x for x in schedules(chip, q.itemsize) if not (x.overlapped or x.in_thirds)]
     plans = {x: paged_gpu.plan(chip, x._replace(stages=1) if q.itemsize > 2 else x, got, *operands) for x in plain}
     if chip.runs_gluon and paged_gpu.suits_tokens(*operands[:3]):
         plans["as a mixed step"] = paged_gpu.attend.plan(chip._replace(processors=1), got, *operands)
@@ -56,6 +56,13 @@ def test_prefill_a_chunk_and_decode_in_one_call(engine, dtype, page, window):
     longest = 290 if check is by_each_schedule and not GPU else 900  # past the end of a segment
     lengths, counts = (40, longest, 1, 257, 9), (40, 45, 1, 1, 0)
     check([heads(length, dtype, device, dim=128 if GPU else 32) for length in lengths], counts, page, window)
+
+
+def test_idle_threads_of_a_cpu_share_a_decode_step(monkeypatch):
+    samples = [heads(length, torch.float32, "cpu", dim=40) for length in (500, 3)]
+    want = expected(lambda *x: attention(*x, None, False, None), samples, (1, 1), None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
+    assert_same_bits(paged_attention(*packed(samples, (1, 1), 16), NO_WINDOW, None), want)
 
 
 @dtypes(torch.bfloat16)

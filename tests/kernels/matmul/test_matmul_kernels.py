@@ -148,10 +148,25 @@ def test_a_narrow_stream_passes_its_check_with_either_instruction(rows, is_tall,
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("N", [1000, 2000, 4000])
+def test_one_float32_row_passes_its_check_and_keeps_the_bits_of_unusual_values(N):
+    from bi_compile.kernels.matmul import gpu
+    from bi_compile.kernels.runtime.chip import chip_of
+
+    a, b = mixed(64, 4112), mixed(N, 4112).T
+    a[1, 700], a[2], a[3], b[3000, 7], b[:, 8] = torch.inf, a[2] * 1e-38, -0.0, -torch.inf, 0.0
+    (launch,) = gpu._one.plan(chip := chip_of(a.device), a.new_empty(1, N), a[:1], b, None, "bf16x6")
+    assert ("ROUND" in launch.options) == chip.runs_gluon
+    assert_same_bits(torch.cat([product(row[None], b) for row in a[:4]]), product(a, b)[:4])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype, rows, widths, depth, biased", [
     (torch.bfloat16, 1, (144, 40, 49), 4160, True), (torch.bfloat16, 8, (33,), 192, False),
     (torch.float16, 9, (4300, 64), 2112, False), (torch.bfloat16, 17, (9000,), 1216, True),
     (torch.float16, 32, (72, 8), 6144, True), (torch.bfloat16, 3, (5000, 5000), 2048, False),
+    (torch.float32, 1, (144, 41, 49), 4160, True), (torch.float32, 1, (1500,), 2064, False),
+    (torch.float32, 1, (4300, 9), 9040, True),
 ])  # fmt: skip
 def test_few_rows_have_the_bits_of_many(dtype, rows, widths, depth, biased):
     """The two halves of the terms cancel, and leave the accumulator's rounding errors. One column is NaN."""

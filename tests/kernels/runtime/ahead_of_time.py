@@ -142,6 +142,12 @@ def small_kernels(chip, dtype):
     if dtype != torch.float64:
         yield "added rows", rows_gpu.plan(x, x, x.float(), *routes.long().sort())
         yield "groups", groups_gpu.plan(torch.empty(3, 1, 32, 1, 1), x[None].mT, chip)
+    for N in (1000, 2000, 4000) if dtype == torch.float32 and chip.runs_gluon else ():
+        row, weight = torch.empty(1, 2048), torch.empty(N, 2048)
+        yield (
+            f"one row of {N}",
+            matmul._one.plan(chip, torch.empty(1, N), row, weight.T, weight[:, 0].clone(), "bf16x6"),
+        )
     if dtype.itemsize == 2 and chip.runs_gluon:
         image, weight = x.new_empty(8, 1, 32, 64, 128), x.new_empty(128, 1, 3, 3, 128)
         yield "boxes", convolution._launcher.plan(chip, image, image, weight, x[0], (1,) * 12, dot_precision(dtype))
