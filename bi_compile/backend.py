@@ -32,6 +32,7 @@ def batch_invariant(
 ) -> Callable[..., Any]:
     """An error that Dynamo would wrap, or answer with eager kernels, is raised when the result is called."""
     fallbacks.lift_recompile_limits()
+    dynamo.guard_every_weight()
     try:
         chosen = Options.parse(mode, options)
         if fallbacks.has_own_recompile_limit():

@@ -45,7 +45,7 @@ def batch_dimensions(call: Call, model: object, has_positions: bool) -> size_one
         return None
 
     def batch_of(name: str, sizes: Sequence[int]) -> int | None:
-        dim = int(len(sizes) == 3) if batch is None else batch  # PyTorch's padding masks have the batch first even so
+        dim = batch if batch is not None else 1 if len(sizes) == 3 else 0  # [length, batch, width], or a padding mask
         return dim if (sizes[dim] == 1 or _BY_HEAD in name) and not any(each in name for each in shared) else None
 
     return batch_of

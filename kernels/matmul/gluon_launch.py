@@ -9,7 +9,7 @@ from bi_compile.kernels.matmul.first_use import Product
 from bi_compile.kernels.matmul.gluon_chains import chain_siblings
 from bi_compile.kernels.matmul.gluon_kernel import PART, stream_siblings
 from bi_compile.kernels.matmul.gluon_row import row_siblings
-from bi_compile.kernels.matmul.schedule import ByHand, Chains, Row, Stream
+from bi_compile.kernels.matmul.schedule import ByHand, Row, Stream
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.gluon import descriptor
 from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
@@ -19,10 +19,15 @@ def plan(choice: ByHand, a: Tensor, products: list[Product], settled: bool, chip
     if isinstance(choice, Stream):
         return _streaming(choice, a, products, settled)
     three = _three([(out, b, bias, b.shape[1], _pitch(b.T)) for out, b, bias in products])
-    widths = [b.shape[1] for _, b, _ in products]
-    launch = _chains(choice, a, widths) if isinstance(choice, Chains) else _row(choice, a, widths)
-    options = {"COLUMNS": choice.columns, "PARTS": choice.parts, "STAGES": choice.stages} | launch.options
-    return launch._replace(arguments=(*three, a, *launch.arguments), options=options | starting(chip.overlaps_launches))
+    (M, K), widths, options = a.shape, [b.shape[1] for _, b, _ in products], starting(chip.overlaps_launches)
+    options = options | {"COLUMNS": choice.columns, "PARTS": choice.parts, "STAGES": choice.stages}
+    if isinstance(choice, Row):
+        options |= {"ROUND": choice.steps, "num_warps": choice.warps}
+        return Launch(row_siblings, (choice.programs(widths),), (*three, a, K, ceil_div(K, 32 * choice.parts)), options)
+    options |= {"ROWS": choice.rows, "PIECES": choice.pieces, "LANES": choice.lanes}
+    options |= {"WARPS": choice.warps[0], "num_warps": math.prod(choice.warps)}
+    arguments = *three, a, _pitch(a), M, K, ceil_div(K * a.itemsize, 16 * choice.pieces * choice.parts)
+    return Launch(chain_siblings, (choice.programs(M, widths),), arguments, options)
 
 
 def _three(operands: list[Any]) -> list[Any]:
@@ -32,18 +37,6 @@ def _three(operands: list[Any]) -> list[Any]:
 def _pitch(lines: Tensor) -> int:
     """In pieces of 16 bytes."""
     return lines.stride(0) * lines.itemsize // 16 if len(lines) > 1 else 0
-
-
-def _row(tile: Row, a: Tensor, widths: list[int]) -> Launch:
-    K, options = a.shape[1], {"ROUND": tile.steps, "num_warps": tile.warps}
-    return Launch(row_siblings, (tile.programs(widths),), (K, ceil_div(K, 32 * tile.parts)), options)
-
-
-def _chains(tile: Chains, a: Tensor, widths: list[int]) -> Launch:
-    (M, K), options = a.shape, {"ROWS": tile.rows, "PIECES": tile.pieces, "LANES": tile.lanes}
-    options |= {"WARPS": tile.warps[0], "num_warps": math.prod(tile.warps)}
-    arguments = _pitch(a), M, K, ceil_div(K * a.itemsize, 16 * tile.pieces * tile.parts)
-    return Launch(chain_siblings, (tile.programs(M, widths),), arguments, options)
 
 
 def _streaming(stream: Stream, a: Tensor, products: list[Product], settled: bool) -> Launch:

@@ -28,6 +28,15 @@ ORIGINAL_MODULE = "_orig_mod"  # the attribute of an OptimizedModule
 _LOGGER_METHODS = ("debug", "info", "warning", "info_once", "warning_once", "warning_advice")  # three are transformers'
 
 
+def guard_every_weight() -> None:
+    """Older releases skip a weight's guards while its module holds the same object, as after `module.bfloat16()`.
+
+    The guards are built after the backend has returned, so the setting has to stay.
+    """
+    if torch.__version__ < "2.14":
+        config.skip_tensor_guards_with_matching_dict_tags = False
+
+
 def is_tracing() -> bool:
     """For code that Dynamo runs on fake tensors, and does not trace."""
     return getattr(symbolic_convert.tls, "current_tx", None) is not None

@@ -110,9 +110,9 @@ def without_guards() -> Iterator[None]:
             raise AssertionError(f"{left} differs from {right}")
         return stock_check(sizes, left, right)
 
-    def argsort(strides: Any) -> list[int]:
+    def argsort(strides: Any, **settings: Any) -> list[int]:
         """A dimension of size 1 may lie anywhere in their order."""
-        return stock_order([*map(functools.cmp_to_key(_compared_for_several), strides)])
+        return stock_order([*map(functools.cmp_to_key(_compared_for_several), strides)], **settings)
 
     def overlaps_itself(x: Any) -> int:
         """A copy asks only so that it can raise an error."""

@@ -147,6 +147,26 @@ def test_inputs_that_share_memory_while_it_is_recorded():
     assert_same_bits(graph(*given), eagerly(both, *given))
 
 
+CHANGES = {
+    "dtype": torch.Tensor.bfloat16,
+    "strides": lambda x: x.t().contiguous().t(),
+    "shape": lambda x: x[:4].clone(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_weight_that_changes_in_place_is_noticed(change):
+    layer, x = torch.nn.Linear(8, 8, device=DEVICE), mixed(4, 8)
+
+    def run(x):
+        return layer(x.to(layer.weight.dtype))
+
+    graph = recorded(run, (x,))
+    for each in layer.parameters():
+        each.data = change(each.data)
+    assert_same_bits(graph(x), eagerly(run, x))
+
+
 def test_code_that_names_anything_else_is_left_as_it_is():
     def known(args):
         args.clear()
