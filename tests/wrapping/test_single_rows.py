@@ -173,9 +173,9 @@ def test_one_graph_from_inductor_serves_one_row_and_several(rows):
 def test_inductor_reshapes_one_row_and_several_in_one_graph(rows):
     twin = eager_twin(model := decoder())
     wrap(model, compile=True)
-    for inputs in map(OTHER_KINDS["PyTorch's decoder"][1], rows):
+    for inputs in ([mixed(count, length, 16).requires_grad_() for length in (7, 9)] for count in rows):
         with torch.enable_grad():
-            assert_same_bits(model(**inputs), twin(**inputs))
+            assert_same_bits(model(*inputs), twin(*inputs))
     assert graphs() == 1
 
 

@@ -83,11 +83,7 @@ def let_symbols_be_one(batch_of: BatchOf | None) -> None:
 @contextlib.contextmanager
 def without_guards() -> Iterator[None]:
     """PyTorch's code takes its general path for a symbol that may be 1."""
-    from torch._inductor import ir
-    from torch._inductor.sizevars import SizeVarAllocator
-
     stock_strides: Any = fake_impls._compute_stride
-    stock_check, stock_order = SizeVarAllocator.check_equals, ir.argsort
     stock_overlap, stock_copying = (
         torch._debug_has_internal_overlap,
         fake_impls.run_and_return_new_tensor_of_input_device,
@@ -103,16 +99,6 @@ def without_guards() -> Iterator[None]:
             return question
         shapes = question.node.shape_env
         return bool(question) if shapes is None else _answer(shapes, question.node.expr, default)
-
-    def check_equals(sizes: Any, left: Any, right: Any) -> Any:
-        """A reshape first tries to pair its sizes off. If that fails, it takes a path that is right for all sizes."""
-        if sympy.Eq(left, right).xreplace(sizes.shape_env.backed_var_to_val) is sympy.false:
-            raise AssertionError(f"{left} differs from {right}")
-        return stock_check(sizes, left, right)
-
-    def argsort(strides: Any, **settings: Any) -> list[int]:
-        """A dimension of size 1 may lie anywhere in their order."""
-        return stock_order([*map(functools.cmp_to_key(_compared_for_several), strides)], **settings)
 
     def overlaps_itself(x: Any) -> int:
         """A copy asks only so that it can raise an error."""
@@ -133,13 +119,43 @@ def without_guards() -> Iterator[None]:
         return x if torch._prims_common.is_contiguous_or_false(x) else x.clone(memory_format=memory_format)
 
     hooks: list[Hook] = [(fake_impls, "_compute_stride", strides_of_view), (symbolic_shapes, "_guard_or", guard_or)]
-    hooks += [(SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False))]
-    hooks += [(SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True))]
-    hooks += [(SizeVarAllocator, "check_equals", check_equals), (torch, "_debug_has_internal_overlap", overlaps_itself)]
-    hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying), (ir, "argsort", argsort)]
+    hooks += [(torch, "_debug_has_internal_overlap", overlaps_itself), *_for_inductor()]
+    hooks += [(fake_impls, "run_and_return_new_tensor_of_input_device", copying)]
     hooks += [(each, "contiguous", contiguous) for each in (fake_tensor.FakeTensor, FunctionalTensor)]
     with config.patch(backed_size_oblivious=True), patched(hooks):
         yield
+
+
+def _for_inductor() -> Iterator[Hook]:
+    from torch._inductor import ir
+    from torch._inductor.sizevars import SizeVarAllocator
+
+    stock_check, stock_order = SizeVarAllocator.check_equals, ir.argsort
+    stock_view = ir.ExternKernel.convert_to_reinterpret_view
+
+    def check_equals(sizes: Any, left: Any, right: Any) -> Any:
+        """A reshape first tries to pair its sizes off. If that fails, it takes a path that is right for all sizes."""
+        if sympy.Eq(left, right).xreplace(sizes.shape_env.backed_var_to_val) is sympy.false:
+            raise AssertionError(f"{left} differs from {right}")
+        return stock_check(sizes, left, right)
+
+    def argsort(strides: Any, **settings: Any) -> list[int]:
+        """A dimension of size 1 may lie anywhere in their order."""
+        return stock_order([*map(functools.cmp_to_key(_compared_for_several), strides)], **settings)
+
+    def has_format(x: torch.Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> bool:
+        return torch._prims_common.is_contiguous_for_memory_format_or_false(x, memory_format=memory_format)
+
+    def as_view(x: Any) -> Any:
+        """It asks only to choose a layout, and torch 2.11 guards on the answer."""
+        with patched([(fake_tensor.FakeTensor, "is_contiguous", has_format)]):
+            return stock_view(x)
+
+    yield SizeVarAllocator, "guard_or_false", lambda sizes, question: _answer(sizes.shape_env, question, False)
+    yield SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True)
+    yield SizeVarAllocator, "check_equals", check_equals
+    yield ir, "argsort", argsort
+    yield ir.ExternKernel, "convert_to_reinterpret_view", staticmethod(as_view)
 
 
 def without_logging_errors() -> contextlib.AbstractContextManager[None]:
