@@ -117,6 +117,18 @@ def _flatten(x: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     return dispatcher.composite_kernel(aten.flatten.using_ints)(None, x, start_dim, end_dim)
 
 
+def _repeat(x: Tensor, counts: Any) -> Tensor:
+    """The gradient of PyTorch's asks which counts are 1. This one takes the same sums, and does not ask."""
+    if (new := len(counts) - x.ndim) < 0 or any(count < 0 for count in counts):
+        raise RuntimeError("PyTorch's own repeat says what is wrong, when the call is traced again.")
+    pairs = [*zip(counts[new:], x.shape, strict=True)]
+    spread = x[(None, slice(None)) * x.ndim].expand([each for pair in pairs for each in pair])
+    x = spread.clone(memory_format=torch.contiguous_format).view([count * size for count, size in pairs])
+    for count in reversed(counts[:new]):
+        x = x.expand(count, *x.shape).clone(memory_format=torch.contiguous_format)
+    return x
+
+
 def _to(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
     """PyTorch's asks for the sizes of 1, to learn whether `x` has the memory format already."""
     named = dict(zip((each.name for each in schema(operator).arguments), args, strict=False)) | kwargs
@@ -128,6 +140,7 @@ def _to(operator: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 _ALWAYS: dict[Any, Callable[..., Tensor]] = {aten.reshape.default: _reshape, aten.flatten.using_ints: _flatten}
+_ALWAYS[aten.repeat.default] = _repeat
 _ALWAYS |= {each: functools.partial(_to, each) for each in (aten.to.dtype, aten.to.device, aten.to.dtype_layout)}
 _FOR_DYNAMO = (
     _ALWAYS

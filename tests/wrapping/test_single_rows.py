@@ -11,7 +11,7 @@ from tiny_models import TEXT, build, graphs, llama, padded, prompt
 from torch import nn
 
 from bi_compile import wrap
-from bi_compile.wrapping import regions
+from bi_compile.wrapping import regions, single_rows
 
 pytestmark = pytest.mark.usefixtures("no_graphs_yet")
 
@@ -177,6 +177,30 @@ def test_inductor_reshapes_one_row_and_several_in_one_graph(rows):
         with torch.enable_grad():
             assert_same_bits(model(*inputs), twin(*inputs))
     assert graphs() == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [(1, 5), (5, 1)])
+def test_the_gradient_of_a_repeat_needs_no_graph_for_a_single_row(rows):
+    def repeated(block, x):
+        return x @ block.layer.weight[None, :4].repeat(len(x), 2, 1) + block.layer.weight[0, :4].repeat(len(x), 4, 2)
+
+    twin, model = eager_twin(model := Block(repeated)), wrap(model, compile=True)
+    for x in (mixed(count, 4, 8) for count in rows):
+        with torch.enable_grad():
+            assert_same_bits(*(torch.autograd.grad(each(x).sum(), each.layer.weight) for each in (model, twin)))
+    assert graphs() == 1
+
+
+@pytest.mark.parametrize("counts", [(), (2,), (1, 1), (3, 0), (2, 1, 3), (2, 2, 1, 2), (-1, 1)])
+@pytest.mark.parametrize("x", [torch.tensor(3.0), torch.arange(6.0).view(2, 3).T, torch.ones(1, 1)], ids=range(3))
+def test_the_repeat_that_is_traced_is_pytorchs(x, counts):
+    if len(counts) < x.ndim or -1 in counts:
+        with pytest.raises(RuntimeError):
+            single_rows._repeat(x, counts)
+    else:
+        assert torch.equal(got := single_rows._repeat(x, counts), x.repeat(counts))
+        assert got.is_contiguous() and got.data_ptr() != x.data_ptr()
 
 
 @pytest.mark.parametrize("squeeze", [torch.squeeze, lambda x: x.squeeze(0), lambda x: x.clone().squeeze_((0, -1))])
