@@ -155,6 +155,8 @@ def _for_inductor() -> Iterator[Hook]:
     yield SizeVarAllocator, "guard_or_true", lambda sizes, question: _answer(sizes.shape_env, question, True)
     yield SizeVarAllocator, "check_equals", check_equals
     yield ir, "argsort", argsort
+    if torch.__version__ >= "2.15":  # which takes the same order through this function
+        yield ir, "argsort_sym", functools.partial(_sorting_for_several, ir.argsort_sym)
     yield ir.ExternKernel, "convert_to_reinterpret_view", staticmethod(as_view)
 
 
@@ -196,6 +198,17 @@ def branching_as_for_several(functions: Mapping[str, str]) -> contextlib.Abstrac
         return stock(variable, graph) if answer is None else bool(answer)
 
     return patched([(SymNodeVariable, "evaluate_expr", evaluate_expr)])
+
+
+def _sorting_for_several(stock: Callable[..., Any], shapes: Any, *args: Any, **kwargs: Any) -> Any:
+    evaluate = shapes.evaluate_expr
+
+    def evaluate_expr(question: Any, *args: Any, **kwargs: Any) -> Any:
+        answer = _answer_from_two(shapes, question)
+        return evaluate(question, *args, **kwargs) if answer is None else answer
+
+    with patched([(shapes, "evaluate_expr", evaluate_expr)]):
+        return stock(shapes, *args, **kwargs)
 
 
 def _compared_for_several(a: Any, b: Any) -> int:
