@@ -63,6 +63,12 @@ class StandIns(NamedTuple):
         ]
         return cls(Layout.like(a, (2, SIDE, DEPTH)), tuple(layouts))
 
+    def on_meta(self) -> list[tuple[Tensor, list[Product]]]:
+        """What `agree` gives its reference."""
+        layouts = self.a, *(b for _, b, _ in self.products)
+        a, *matrices = (torch.empty(each.shape, dtype=each.dtype, device="meta") for each in layouts)
+        return [(left, [product]) for left, product in (_for_reference(a, b) for b in matrices)]
+
     def agree(
         self,
         device: torch.device,
@@ -87,10 +93,9 @@ class StandIns(NamedTuple):
         ]
         candidate(a, products)
         for out, b, bias in products:
-            left, right = _dense(a), _dense(b.mT).mT
-            want = left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=accumulator_type(a.dtype))
-            reference(left, [(want, right, None)])
-            want = want[..., : out.shape[-2], : out.shape[-1]]
+            left, product = _for_reference(a, b)
+            reference(left, [product])
+            want = product[0][..., : out.shape[-2], : out.shape[-1]]
             if not torch.equal(out, (want if bias is None else want + bias).to(out.dtype)):
                 return False
         return True
@@ -104,6 +109,11 @@ def _cancelling(values: Tensor, dim: int, sign: int) -> Tensor:
     """The second half of K takes back the first. What is left are roundings, which show even in a 16-bit result."""
     half = values.narrow(dim, 0, values.shape[dim] // 2)
     return torch.cat([half, half * sign, values.narrow(dim, 0, values.shape[dim] % 2) * 1e-3], dim)
+
+
+def _for_reference(a: Tensor, b: Tensor) -> tuple[Tensor, Product]:
+    left, right = _dense(a), _dense(b.mT).mT
+    return left, (left.new_empty((*left.shape[:-1], right.shape[-1]), dtype=accumulator_type(a.dtype)), right, None)
 
 
 def _dense(matrices: Tensor) -> Tensor:

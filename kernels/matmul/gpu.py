@@ -34,7 +34,7 @@ from bi_compile.kernels.matmul.triton_kernels import (
 from bi_compile.kernels.runtime.chip import Chip
 from bi_compile.kernels.runtime.first_use import RESULTS, agree, is_sound, noise
 from bi_compile.kernels.runtime.fitting import first_to_fit, fitted
-from bi_compile.kernels.runtime.launch import Launch, ceil_div, starting
+from bi_compile.kernels.runtime.launch import Launch, ceil_div, collected, starting
 from bi_compile.kernels.runtime.launcher import Launcher
 
 
@@ -137,7 +137,7 @@ def _on_a_tile(
     reference = reference_tile(a.itemsize)
 
     def may_run(tile: Tile) -> bool:
-        if not a.is_cuda or a.shape[-1] == 0:  # a sum of no terms has no order
+        if a.is_cpu or a.shape[-1] == 0:  # a sum of no terms has no order
             return True
         case = planner.__name__, tile, precision, StandIns.of(a, products)
         check = functools.partial(has_reference_bits, planner, a, products, precision, tile, chip)
@@ -157,8 +157,11 @@ def has_reference_bits(
 
         return run
 
-    reference = runner(_plan_one, reference_tile(a.itemsize))
-    return StandIns.of(a, products).agree(a.device, runner(planner, tile), reference)
+    stand_ins, reference = StandIns.of(a, products), reference_tile(a.itemsize)
+    if a.is_meta:  # the candidate's kernel is that of the call itself
+        collected.get().extend(_plan_one(*each, precision, reference, chip) for each in stand_ins.on_meta())
+        return True
+    return stand_ins.agree(a.device, runner(planner, tile), runner(_plan_one, reference))
 
 
 def _plan_one(a: Tensor, products: list[Product], precision: str, tile: Tile, chip: Chip) -> Launch:

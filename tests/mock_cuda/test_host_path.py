@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +21,22 @@ ADDRESS = 2**44  # no size is as large
 
 def without_addresses(launches):
     return [(name, [min(each, ADDRESS) for each in numbers]) for name, numbers in launches]
+
+
+def the_kernels_of_a_products_check_are_built_ahead():
+    import triton
+    from support import compiled
+
+    from bi_compile.kernels.runtime import first_use
+
+    threads, (x, weight) = [], (torch.zeros(shape).half().cuda() for shape in [(3, 171, 136), (136, 240)])
+    with (
+        mock.patch.object(triton.knobs.runtime, "jit_cache_hook", lambda **_: threads.append(threading.get_ident())),
+        mock.patch.object(first_use, "_checked", lambda case, check, *_: check() or True),
+    ):
+        compiled(torch.matmul)(x, weight)
+    assert len(threads) >= 2  # the tile and its reference
+    assert threading.get_ident() not in threads
 
 
 def a_record_does_not_serve_the_same_sizes_with_other_strides():
@@ -184,6 +201,7 @@ if __name__ == "__main__":
     mock_cuda.trust_all_tiles()
     with torch.no_grad():
         a_record_asks_for_what_the_generated_code_does()
+        the_kernels_of_a_products_check_are_built_ahead()
         a_record_does_not_serve_the_same_sizes_with_other_strides()
         a_head_is_normed_and_rotated_in_one_kernel()
         a_record_of_a_training_graph_returns_the_same_layouts()
